@@ -1,0 +1,1 @@
+"""The intermediate representation: UOps, sizes, views and the rewrite driver."""

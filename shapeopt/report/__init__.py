@@ -1,0 +1,1 @@
+"""What a run found, as plain data and in each written form."""
