@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from shapeopt.formats.walk import all_graphs
 from shapeopt.ir.tensor import Tensor
 
 SMALL_BYTES = 1024  # tensors up to this size stay in the proto, where shape inference can read them
@@ -37,3 +38,14 @@ class Model:
         proto.data_location = onnx.TensorProto.EXTERNAL
         proto.external_data.add(key="location", value=key)
         return proto
+
+    def to_proto(self) -> onnx.ModelProto:
+        """A whole, standalone copy."""
+        whole = onnx.ModelProto()
+        whole.CopyFrom(self.proto)
+        for graph in all_graphs(whole.graph):
+            values = (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+            for tensor in (*graph.initializer, *values):
+                if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                    tensor.CopyFrom(numpy_helper.from_array(self.tensor(tensor).array(), tensor.name))
+        return whole
