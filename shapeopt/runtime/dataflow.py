@@ -1,0 +1,104 @@
+"""Who makes and who reads each tensor of a model. It knows nothing of shapes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from shapeopt.formats.model import Model
+from shapeopt.formats.walk import all_graphs, all_nodes, captured_names, subgraphs
+from shapeopt.ir.tensor import Tensor
+
+# Operators whose output holds the values of their data operands.
+MOVES = frozenset(
+    "Cast Concat DequantizeLinear Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split "
+    "Squeeze Tile Transpose Unsqueeze".split()
+)
+
+
+class Dataflow:
+    def __init__(self, model: Model) -> None:
+        self.model, self.graph = model, model.proto.graph
+        self.nodes = list(all_nodes(self.graph))
+        self.maker = {name: node for node in self.nodes for name in node.output if name}
+        self.readers: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
+        for node in self.nodes:
+            for position, name in enumerate(node.input):
+                self.readers[name].append((node, position))
+        self.initializers = {t.name: t for graph in all_graphs(self.graph) for t in graph.initializer}
+
+    def constant(self, name: str) -> Tensor | None:
+        """The stored tensor that `name` is, perhaps in another type."""
+        while (node := self.maker.get(name)) and node.op_type in ("Cast", "DequantizeLinear", "Identity"):
+            name = node.input[0]
+        if name in self.initializers:
+            return self.model.tensor(self.initializers[name])
+        if node is None or node.op_type != "Constant":
+            return None
+        value = helper.get_attribute_value(node.attribute[0])
+        if isinstance(value, TensorProto):
+            return self.model.tensor(value)
+        return Tensor.of(np.array(value))
+
+    def uses(self, name: str, passes: Callable[[NodeProto, int], bool]) -> Iterator[tuple[NodeProto, int]]:
+        """The readers of `name` with its position in each, and those beyond each reader that `passes`."""
+        queue, seen = [name], {name, ""}
+        for tensor in queue:
+            for node, position in self.readers[tensor]:
+                yield node, position
+                if passes(node, position):
+                    queue += (output for output in node.output if output not in seen)
+                    seen.update(node.output)
+
+    def ancestors(self, names: Iterable[str], stop: Callable[[str], bool] = lambda _: False) -> list[str]:
+        """`names` and what they are computed from, nearest first, up to the tensors that `stop`."""
+        queue = list(dict.fromkeys(names))
+        seen = set(queue)
+        for name in queue:
+            if name in self.maker and not stop(name):
+                fresh = [source for source in operands(self.maker[name]) if source not in seen]
+                queue += fresh
+                seen.update(fresh)
+        return queue
+
+    @cached_property
+    def varying(self) -> set[str]:
+        """The tensors of the main graph that depend on the values of its inputs."""
+        found = {value.name for value in self.graph.input} - self.initializers.keys()
+        for node in self.graph.node:
+            if node.op_type not in ("Shape", "Size") and not found.isdisjoint(operands(node)):
+                found.update(node.output)
+        return found - {""}
+
+
+def operands(node: NodeProto) -> list[str]:
+    """What `node` reads, in its bodies too."""
+    captured = (name for body in subgraphs(node) for name in captured_names(body))
+    return [name for name in dict.fromkeys((*node.input, *captured)) if name]
+
+
+def moves(node: NodeProto, position: int) -> bool:
+    return node.op_type in MOVES and (position == 0 or node.op_type == "Concat")
+
+
+def same_operation(a: NodeProto, b: NodeProto) -> bool:
+    def key(node: NodeProto) -> object:
+        attributes = sorted(node.attribute, key=lambda attribute: attribute.name)
+        return node.domain, node.op_type, attributes, [bool(name) for name in node.input], len(node.output)
+
+    return key(a) == key(b)
+
+
+def counterparts(old: list[NodeProto], new: list[NodeProto]) -> list[NodeProto | None]:
+    """For each node of `old`, the one of `new` that has its outputs, or else its name, or else its type and turn."""
+    found: dict[int, int] = {}
+    for key in (lambda n: tuple(n.output), lambda n: n.name, lambda n: n.op_type):
+        free = defaultdict(list)
+        for index in sorted(set(range(len(new))) - set(found.values()), reverse=True):
+            free[key(new[index])].append(index)
+        for index, node in enumerate(old):
+            if index not in found and key(node) and free[key(node)]:
+                found[index] = free[key(node)].pop()
+    return [new[found[index]] if index in found else None for index in range(len(old))]

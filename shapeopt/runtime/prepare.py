@@ -1,0 +1,75 @@
+"""Edits that both models get alike, so that onnxruntime can run them and their results can be compared."""
+
+from onnx import NodeProto, TensorProto, helper, inliner
+
+from shapeopt.formats.model import Model
+from shapeopt.formats.walk import all_graphs, all_nodes
+from shapeopt.runtime.dataflow import counterparts
+from shapeopt.runtime.rig import Rig
+
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_NOT_IN_NUMPY = {code for name, code in TensorProto.DataType.items() if name.startswith(("BFLOAT", "FLOAT8"))}
+
+
+def is_random(node: NodeProto) -> bool:
+    return node.op_type in _RANDOM or (node.op_type == "Dropout" and len(node.input) == 3)
+
+
+def seeded(rig: Rig, original: Rig) -> Rig:
+    """Give each random node the seed of its counterpart in `original`, so that both draw the same numbers."""
+    rig = _inlined(rig)
+    if not any(map(is_random, rig.flow.nodes)):
+        return rig
+    rig = rig.copy()
+    old, new = ([node for node in side.flow.nodes if is_random(node)] for side in (_inlined(original), rig))
+    for turn, node in enumerate(counterparts(old, new), 1):
+        if node is not None:
+            seed = 7919 * turn  # the generator is linear, so neighbouring seeds start alike
+            others = [attribute for attribute in node.attribute if attribute.name != "seed"]
+            del node.attribute[:]
+            node.attribute.extend(
+                [*others, helper.make_attribute("seed", seed if node.op_type == "Dropout" else 1.0 * seed)]
+            )
+    return rig
+
+
+def repeats_names(rig: Rig) -> bool:
+    names = ([node.name for node in graph.node if node.name] for graph in all_graphs(rig.flow.graph))
+    return any(len(set(each)) < len(each) for each in names)
+
+
+def with_distinct_names(rig: Rig) -> Rig:
+    """onnxruntime refuses two nodes of one name, which ONNX allows."""
+    rig = rig.copy()
+    for index, node in enumerate(rig.flow.nodes):
+        node.name = node.name and f"{node.name}#{index}"
+    return rig
+
+
+def with_numpy_types(rig: Rig) -> Rig:
+    """onnxruntime cannot take or give bfloat16 or float8 arrays, so these cross the border as float32."""
+    graph = rig.model.proto.graph
+    if not any(value.type.tensor_type.elem_type in _NOT_IN_NUMPY for value in (*graph.input, *graph.output)):
+        return rig
+    rig = rig.copy()
+    graph, watched = rig.model.proto.graph, dict(rig.watched)
+    for value in graph.output:
+        if value.type.tensor_type.elem_type in _NOT_IN_NUMPY:
+            graph.node.append(helper.make_node("Cast", [value.name], [f"{value.name}#wide"], to=TensorProto.FLOAT))
+            watched |= {label: f"{name}#wide" for label, name in watched.items() if name == value.name}
+            value.name, value.type.tensor_type.elem_type = f"{value.name}#wide", TensorProto.FLOAT
+    for value in graph.input:
+        if (narrow := value.type.tensor_type.elem_type) in _NOT_IN_NUMPY:
+            for node, position in rig.flow.readers[value.name]:
+                node.input[position] = f"{value.name}#narrow"
+            graph.node.insert(0, helper.make_node("Cast", [value.name], [f"{value.name}#narrow"], to=narrow))
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    return Rig(rig.model, None, watched)
+
+
+def _inlined(rig: Rig) -> Rig:
+    """Each call of a function that draws random numbers needs a seed of its own."""
+    proto = rig.model.proto
+    if not any(is_random(node) for function in proto.functions for node in all_nodes(function)):
+        return rig
+    return Rig(Model(inliner.inline_local_functions(proto), rig.model.weights), None, rig.watched)

@@ -1,0 +1,53 @@
+"""Execution providers, built in or plugged in, by the names that users give them."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Mapping
+
+import onnxruntime as ort
+
+from shapeopt.errors import CannotVerify
+
+CPU = "CPUExecutionProvider"
+_STRICT_FLOAT32 = {"CUDAExecutionProvider": {"use_tf32": "0"}}  # TF32 keeps 10 bits, and is CUDA's default
+
+
+def short_name(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
+
+
+@functools.cache
+def find(name: str) -> str:
+    """The full name of an installed provider. A plugin `NAME` is the package `onnxruntime_ep_NAME`."""
+    short = short_name(name)
+    package = f"onnxruntime_ep_{short}"
+    if short not in _installed() and short.isidentifier() and importlib.util.find_spec(package):
+        try:
+            ort.register_execution_provider_library(short, importlib.import_module(package).get_library_path())
+        except Exception as error:  # onnxruntime's errors have no base class of their own
+            raise CannotVerify(f"the provider {name} does not load: {' '.join(str(error).split())}") from error
+    if short not in (installed := _installed()):
+        raise CannotVerify(f"the provider {name} is not available; onnxruntime has {', '.join(sorted(installed))}")
+    return installed[short]
+
+
+def attach(provider: str, options: ort.SessionOptions, chosen: Mapping[str, str]) -> list[object] | None:
+    """Make `provider` the first choice of a session. Returns the session's `providers` argument."""
+    own = {} if provider == CPU else {key: value for key, value in chosen.items() if ":" not in key}
+    for key, value in chosen.items():
+        owner, _, option = key.partition(":")
+        if option and short_name(owner) == short_name(provider):
+            own[option] = value
+    own = _STRICT_FLOAT32.get(provider, {}) | own
+    if provider in _BUILT_IN:
+        return [(provider, own)]
+    options.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == provider][:1], own)
+    return None
+
+
+def _installed() -> dict[str, str]:
+    return {short_name(name): name for name in (*_BUILT_IN, *(device.ep_name for device in ort.get_ep_devices()))}
+
+
+_BUILT_IN: list[str] = ort.get_available_providers()

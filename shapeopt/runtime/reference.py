@@ -1,0 +1,100 @@
+"""The original's side of a comparison: its results, and the noise in them, each computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shapeopt.errors import CannotVerify
+from shapeopt.runtime.compare import Difference, compare
+from shapeopt.runtime.rig import Result, Rig
+from shapeopt.runtime.session import Engine, Refused, Values
+from shapeopt.runtime.settings import VerifySettings
+from shapeopt.runtime.tolerance import Tolerances
+
+_NUDGE = {"float16": 1e-3, "float32": 4e-6, "float64": 4e-6}  # about what regrouping a long sum does to each term
+
+
+@dataclass
+class Reference:
+    rig: Rig
+    feeds: Sequence[Values]
+    settings: VerifySettings
+    home: Engine
+    """The engine that found the feeds."""
+    known: dict[Engine, list[Result]] = field(default_factory=dict)
+
+    def results(self, engine: Engine) -> list[Result]:
+        if engine not in self.known:
+            self.known[engine] = self.rig.run(engine, self.settings, self.feeds).results
+        return self.known[engine]
+
+    def judge(self, results: Sequence[Result], engine: Engine, *, allow_noise: bool) -> Difference:
+        """The first fault in the candidate's `results`, or else their largest error."""
+        errors = []
+        for index, actual in enumerate(results):
+            difference = self._compare(self.results(self.home)[index], actual)
+            if difference.fault and (engine != self.home or allow_noise):
+                if isinstance(expected := self.results(engine)[index], Refused):
+                    continue  # the fault is the engine's own
+                difference = self._compare(expected, actual)
+                if difference.fault and allow_noise and not isinstance(actual, Refused):
+                    difference = self._compare(expected, actual, self._noisy(index, engine))
+            if difference.fault and not self._is_free(index, actual):
+                return Difference(f"{difference.fault} ({engine}; {_shapes(self.feeds[index])})")
+            errors.append(difference.error)
+        if not errors:
+            raise CannotVerify(f"the original does not run ({engine}): {self.results(engine)[0]}")
+        return Difference(error=max(errors))
+
+    def _compare(self, expected: Result, actual: Result, noisy: Sequence[Values] = ()) -> Difference:
+        if isinstance(expected, Refused):
+            return Difference(f"the original does not run: {expected}")
+        if isinstance(actual, Refused):
+            return Difference(f"the model fails where the original runs: {actual}")
+        largest = 0.0
+        for label in (label for label in reversed(expected) if label in actual):
+            tolerance = self._tolerances.of(self.rig.watched[label])
+            difference = compare(expected[label], actual[label], tolerance, [other[label] for other in noisy])
+            if difference.fault:
+                return Difference(f"{label} {difference.fault}")
+            largest = max(largest, difference.error)
+        return Difference(error=largest)
+
+    def _is_free(self, index: int, actual: Result) -> bool:
+        return False
+
+    def _noisy(self, index: int, engine: Engine) -> list[Values]:
+        """The original's results with other kernels, and with its inputs off by a few roundings."""
+        if self.settings.rtol is not None or self.settings.atol is not None:
+            return []
+        others = (self.results(self.home), self.results(replace(engine, optimized=True)), self._nudged)
+        return [result for results in others if not isinstance(result := results[index], Refused)]
+
+    @cached_property
+    def _tolerances(self) -> Tolerances:
+        return Tolerances(self.rig.flow, self.settings)
+
+    @cached_property
+    def _nudged(self) -> list[Result]:
+        rng = np.random.default_rng(self.settings.seed)
+
+        def nudge(value: Any) -> Any:
+            if not isinstance(value, np.ndarray) or value.dtype.name not in _NUDGE:
+                return value
+            return np.asarray(value * (1 + _NUDGE[value.dtype.name] * rng.standard_normal(value.shape)), value.dtype)
+
+        feeds = [{name: nudge(value) for name, value in feed.items()} for feed in self.feeds]
+        return self.rig.run(self.home, self.settings, feeds).results
+
+
+def shapes_of(feed: Values) -> dict[str, list[int]]:
+    """A sequence or a map counts as a list of its items."""
+    return {name: list(v.shape) if isinstance(v, np.ndarray) else [len(v)] for name, v in feed.items()}
+
+
+def _shapes(feed: Values) -> str:
+    shown = [f"{name}{shape}".replace(" ", "") for name, shape in shapes_of(feed).items()]
+    return " ".join(shown[:3]) + " ..." * (len(shown) > 3) or "no inputs"

@@ -1,0 +1,88 @@
+"""An onnxruntime session that is silent, bounded in memory, and never changes provider by itself."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from shapeopt.errors import CannotVerify
+from shapeopt.runtime import providers
+from shapeopt.runtime.settings import VerifySettings
+
+Values = dict[str, Any]  # by name: an array, or a list or dict for a sequence or a map
+
+WORKING_MEMORY = 4 << 30  # what a run may allocate, besides twice the model's weights
+_NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]|int[24]\b")
+_BOILERPLATE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Non-zero status code returned |Status Message: "
+    r"|\S+\.(?:cc|h|cpp|cu):\d+ (?:[^\n]*?onnxruntime::[^\n]*?\)(?: const)?(?: \[with .*?\])? (?=[^\s&*,)>])|\S+ )"
+)
+
+
+class Refused(Exception):
+    """onnxruntime would not load a model or run a feed. The message is its reason, on one line."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    provider: str = providers.CPU
+    optimized: bool = False
+
+    def __str__(self) -> str:
+        return f"{providers.short_name(self.provider)}, optimizations {'on' if self.optimized else 'off'}"
+
+
+class Session:
+    def __init__(
+        self, model: Path | bytes, engine: Engine, settings: VerifySettings, options: ort.SessionOptions
+    ) -> None:
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores free
+        if not engine.optimized:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        with _refusals():
+            for library in settings.custom_ops:
+                options.register_custom_ops_library(str(Path(library).resolve()))
+            chosen = providers.attach(engine.provider, options, settings.provider_options)
+            self.ort = ort.InferenceSession(model, options, chosen, enable_fallback=False)
+        if engine.provider not in self.ort.get_providers():
+            raise CannotVerify(f"{engine.provider} did not start, and onnxruntime fell back to the CPU")
+        self.outputs: list[str] = [v.name for v in self.ort.get_outputs() if not _NOT_IN_NUMPY.search(v.type)]
+        self._quiet = ort.RunOptions()
+        self._quiet.log_severity_level = 4
+
+    def run(self, feed: Mapping[str, Any]) -> Values:
+        """Every output whose type numpy has."""
+        with _refusals():
+            return dict(zip(self.outputs, self.ort.run(self.outputs, feed, self._quiet)))
+
+    def placement(self) -> dict[str, int]:
+        """How many nodes each provider runs."""
+        counts: Counter[str] = Counter()
+        for part in self.ort.get_provider_graph_assignment_info():
+            counts[providers.short_name(part.ep_name)] += len(part.get_nodes())
+        return dict(counts)
+
+
+def bounded_options(weight_bytes: int) -> ort.SessionOptions:
+    """Options under which a run that asks for too much memory is refused."""
+    cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": WORKING_MEMORY + 2 * weight_bytes}))
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.use_env_allocators", "1")
+    options.enable_mem_pattern = False  # it pays only when a shape comes again
+    return options
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # onnxruntime's errors have no base class of their own
+        raise Refused(" ".join(_BOILERPLATE.sub("", str(error)).split())) from None

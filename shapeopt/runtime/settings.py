@@ -1,0 +1,26 @@
+"""What the user can choose about how models are run and compared."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifySettings:
+    input_data: Sequence[str | Path | Mapping[str, Any]] = ()
+    """Feeds to use in place of generated ones: .npz files, `test_data_set_N` folders, or arrays by input name."""
+    test_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The shapes of generated inputs. The model's own sizes stay dynamic."""
+    input_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """The least and the greatest value of generated inputs."""
+    seed: int = 0
+    rtol: float | None = None
+    """The error allowed, as a share of a value's magnitude. By default it follows the type and the rounding noise."""
+    atol: float | None = None
+    providers: Sequence[str] = ("cpu",)
+    """Short or full names of execution providers. The first one computes the reference."""
+    provider_options: Mapping[str, str] = field(default_factory=dict)
+    """Options for every provider but the CPU, or for one when the key is `PROVIDER:KEY`."""
+    custom_ops: Sequence[str | Path] = ()
+    """Shared libraries of custom operators."""

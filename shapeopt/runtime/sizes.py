@@ -1,0 +1,120 @@
+"""Guesses at the free sizes of a model's inputs. Only running the model tells which are right."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from shapeopt.runtime.inputs import Input, Shape
+
+Axis = tuple[str, int]  # an input's name and a position in its shape
+
+# Sizes are multiples of a unit, since strides and patches must divide them. Some models take one size only.
+_UNITS = (1, 2, 4, 6, 8, 16, 32, 12, 14, 64, 10, 128)
+_USUAL_SIZES = (224, 256, 384, 512, 640, 1024, 2048, 16000)
+_SMALL_ROW = 4096  # elements
+
+
+@dataclass(frozen=True)
+class Tying:
+    """Which axes have one size. Each group of them is known by its first axis."""
+
+    dims: Mapping[str, tuple[int | Axis, ...]]
+    batch: Axis | None
+    sums: Mapping[Axis, tuple[Axis, Axis]] = field(default_factory=dict)
+
+    @property
+    def extents(self) -> list[Axis]:
+        groups = (dim for dims in self.dims.values() for dim in dims if not isinstance(dim, int))
+        return [group for group in dict.fromkeys(groups) if group != self.batch and group not in self.sums]
+
+
+@dataclass(frozen=True)
+class Guess:
+    tying: Tying
+    sizes: Mapping[Axis, int]
+    unit: int = 1
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        sizes = {**self.sizes, **{group: self.sizes[a] + self.sizes[b] for group, (a, b) in self.tying.sums.items()}}
+        return {
+            name: tuple(dim if isinstance(dim, int) else sizes[dim] for dim in dims)
+            for name, dims in self.tying.dims.items()
+        }
+
+    @property
+    def elements(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def with_sizes(self, sizes: Mapping[Axis, int]) -> Guess:
+        return replace(self, sizes={**self.sizes, **sizes})
+
+
+def tyings(inputs: Sequence[Input], fixed: Mapping[str, Shape]) -> list[Tying]:
+    """The likeliest first. Exporters give equal sizes different names, and unequal ones the same name."""
+    found: list[Tying] = []
+    for rank in (2, 4, 3, 1) if any(i.dims is None and i.name not in fixed for i in inputs) else (0,):
+        ranked = [replace(i, dims=("",) * len(fixed.get(i.name, range(rank)))) if i.dims is None else i for i in inputs]
+        alike = _tie(ranked, fixed, by_name=True, by_place=True)
+        options = (
+            _with_cache(alike, ranked),
+            alike,
+            _tie(ranked, fixed, by_name=True, by_place=False),
+            _tie(ranked, fixed, by_name=False, by_place=True),
+        )
+        found += (tying for index, tying in enumerate(options) if tying not in options[:index])
+    return found
+
+
+def first_guesses(options: Sequence[Tying]) -> Iterator[Guess]:
+    """Small sizes that all differ, in ever coarser units; then the sizes that models are often fixed to."""
+    for unit in _UNITS:
+        for tying in options:
+            least = max(3, math.ceil(5 / unit))
+            sizes = {group: unit * (least + 2 * turn) for turn, group in enumerate(tying.extents)}
+            yield Guess(tying, sizes | ({tying.batch: 2} if tying.batch else {}), unit)
+    for size in _USUAL_SIZES:
+        for tying in options:
+            yield Guess(tying, dict.fromkeys(tying.extents, size) | ({tying.batch: 2} if tying.batch else {}), size)
+
+
+def second_guess(tying: Tying, unit: int) -> Guess:
+    """Larger sizes, of the other parity and in the other order."""
+    least = max(4, math.ceil(16 / unit)) if unit in _UNITS else 1
+    sizes = {group: unit * (least + 2 * turn) for turn, group in enumerate(reversed(tying.extents))}
+    return Guess(tying, sizes | ({tying.batch: 3} if tying.batch else {}), unit)
+
+
+def _tie(inputs: Sequence[Input], fixed: Mapping[str, Shape], *, by_name: bool, by_place: bool) -> Tying:
+    groups: dict[object, int | Axis] = {}
+    dims: dict[str, tuple[int | Axis, ...]] = {}
+    for spec in sorted(inputs, key=lambda spec: spec.name not in fixed):  # fixed sizes spread to the other inputs
+        row: list[int | Axis] = []
+        for position, dim in enumerate(declared := spec.dims or ()):
+            if isinstance(dim, int):
+                row.append(dim)
+                continue
+            keys: list[object] = [dim] if by_name and any(letter.isalnum() for letter in dim) else []
+            keys += [position and (len(declared), position)] if by_place else []
+            group = next((groups[key] for key in keys if key in groups), (spec.name, position))
+            row.append(fixed[spec.name][position] if spec.name in fixed else group)
+            for key in keys:
+                groups.setdefault(key, row[-1])
+        dims[spec.name] = tuple(row)
+    tying = Tying(dims, next((row[0] for row in dims.values() if row and not isinstance(row[0], int)), None))
+    if tying.batch and not tying.extents and Guess(tying, {tying.batch: 1}).elements < _SMALL_ROW:
+        return replace(tying, batch=None)  # short rows are cheap, and their count may have to divide too
+    return tying
+
+
+def _with_cache(tying: Tying, inputs: Sequence[Input]) -> Tying:
+    """A decoder's mask is as long as its new tokens and its cache together."""
+    masks = [spec.name for spec in inputs if spec.is_mask and len(tying.dims[spec.name]) == 2]
+    extents = [group for group in tying.extents if group[0] not in masks]
+    new = next((group for group in extents if len(tying.dims[group[0]]) <= 3), None)
+    past = next((group for group in extents if len(tying.dims[group[0]]) >= 3 and group != new), None)
+    if not (masks and new and past) or isinstance(tying.dims[mask := masks[-1]][1], int):
+        return tying
+    return Tying({**tying.dims, mask: (tying.dims[mask][0], (mask, 1))}, tying.batch, {(mask, 1): (new, past)})

@@ -1,0 +1,49 @@
+"""How far rounding alone may move each tensor of a model."""
+
+from dataclasses import dataclass
+
+from onnx import NodeProto, TensorProto
+
+from shapeopt.runtime.dataflow import MOVES, Dataflow, operands
+from shapeopt.runtime.settings import VerifySettings
+
+FLOAT32 = 1e-4
+_NARROW: dict[int, float] = {TensorProto.FLOAT16: 5e-3, TensorProto.BFLOAT16: 4e-2}
+_SQUASHING = {"Sigmoid", "HardSigmoid"}  # computed as 0.5 + x, so a result near 0 has the absolute error of a half
+_SQUASHING_ERROR = 5e-7
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float
+    atol: float
+
+
+class Tolerances:
+    """A tensor is as exact as the narrowest type that it was computed through."""
+
+    def __init__(self, flow: Dataflow, settings: VerifySettings) -> None:
+        self._flow, self._settings = flow, settings
+        self._rtol = {v.name: _NARROW.get(v.type.tensor_type.elem_type, 0.0) for v in flow.graph.input}
+        self._rtol |= {name: _NARROW.get(tensor.data_type, 0.0) for name, tensor in flow.initializers.items()}
+        for node in flow.graph.node:
+            rtol = max([self._made(node), *(self._rtol.get(name, 0.0) for name in operands(node))])
+            stored = node.op_type == "Cast" and node.input[0] in flow.initializers  # a narrow weight is still exact
+            self._rtol |= dict.fromkeys(node.output, self._made(node) if stored else rtol)
+
+    @property
+    def narrow(self) -> bool:
+        return any(self._rtol.get(value.name) for value in self._flow.graph.output)
+
+    def of(self, name: str) -> Tolerance:
+        rtol = self._rtol.get(name) or FLOAT32
+        while (node := self._flow.maker.get(name)) and node.op_type in MOVES:
+            name = node.input[0]
+        atol = _SQUASHING_ERROR if node and node.op_type in _SQUASHING else 0.0
+        chosen = self._settings
+        return Tolerance(rtol if chosen.rtol is None else chosen.rtol, atol if chosen.atol is None else chosen.atol)
+
+    @staticmethod
+    def _made(node: NodeProto) -> float:
+        types = (a.i if a.name in ("to", "dtype") else a.t.data_type for a in node.attribute)
+        return max((_NARROW.get(code, 0.0) for code in types), default=0.0)

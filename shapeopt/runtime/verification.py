@@ -1,0 +1,30 @@
+"""The outcome of a verification, as plain data."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of the original was checked."""
+
+    nodes: int = 0
+    nodes_run: int = 0
+    """All but those that were cut out, and those in branches that no feed reached."""
+    cut_operators: list[str] = field(default_factory=list)
+    """Operators that onnxruntime cannot load. They are unchanged, and their operands were compared."""
+    inner_tensors: int = 0
+    """Tensors that were compared besides the outputs."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    mismatch: str = ""
+    """Empty if the models agree, else one line that says where and how they differ."""
+    feeds: list[dict[str, list[int]]] = field(default_factory=list)
+    """The shape of each input in each feed."""
+    largest_error: float = 0.0
+    """The largest accepted difference of a float, as a share of the magnitude that `rtol` applies to."""
+    providers: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each provider that was asked for, how many nodes of the candidate it and the CPU ran."""
+    coverage: Coverage = Coverage()
+    notes: list[str] = field(default_factory=list)
