@@ -1,41 +1,124 @@
-"""Write a model so that the output is always either the old model or the new one."""
+"""Write a model in a hidden folder, to be verified there and then moved into place."""
 
 from __future__ import annotations
 
+import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnx.checker import MAXIMUM_PROTOBUF
+
 from shapeopt.errors import BadInput
+from shapeopt.formats import serialize, wire
+from shapeopt.formats.layout import INTERIM_SUFFIX, Layout, Shard, plan_shards
 from shapeopt.formats.model import Model
+from shapeopt.formats.replacement import Move, Replacement
 
+__all__ = ["Layout", "Staged", "check_writable", "stage"]
 
-@dataclass(frozen=True)
-class Layout:
-    external_data: str | bool = False
-    max_shard_size: int | None = None
-    single_file: bool = False
-
-
-@dataclass
-class Staged:
-    path: Path
-    size: int
-    output: Path
-
-    def commit(self) -> None:
-        self.path.replace(self.output)
-
-
-def check_writable(output: Path) -> None:
-    if not output.parent.is_dir():
-        raise BadInput(f"{output}: cannot be written: its folder does not exist")
+_THIS_RUN = os.urandom(4).hex()
 
 
 @contextmanager
-def stage(model: Model, output: Path, layout: Layout = Layout()) -> Iterator[Staged]:  # noqa: B008
-    with tempfile.TemporaryDirectory(dir=output.parent) as folder:
-        path = Path(folder, output.name)
-        yield Staged(path, path.write_bytes(model.to_proto().SerializeToString()), output)
+def stage(model: Model, output: Path, layout: Layout = Layout()) -> Iterator[Staged]:  # noqa: B008 (it is frozen)
+    """Write `model` beside `output`. Unless the result is committed, nothing changes and nothing is left."""
+    check_writable(output)
+    contents, shards = _arrange(model, output, layout)
+    folder = output.with_name(f"{_staging_prefix(output)}{_THIS_RUN}-{os.urandom(4).hex()}")
+    try:
+        with _writing(output):
+            replacement = Replacement(output, [shard.location for shard in shards], model.path)
+            _remove_leftovers(output)
+            path = folder / "model" / output.name
+            serialize.write(path, contents)
+            for shard in shards:
+                serialize.write(path.parent / shard.location, serialize.shard_contents(shard))
+        size = wire.total_size(contents) + sum(shard.size for shard in shards)
+        yield Staged(path, size, model, shards, replacement)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def check_writable(output: Path) -> None:
+    with _writing(output):
+        if output.exists() and not output.is_file():
+            raise BadInput(f"{output}: cannot be written: it is {'a folder' if output.is_dir() else 'no regular file'}")
+        if output.exists() and not os.access(output, os.W_OK):
+            raise BadInput(f"{output}: cannot be written: it is read-only")
+        if not output.parent.is_dir():
+            raise BadInput(f"{output}: cannot be written: its folder does not exist")
+        tempfile.TemporaryFile(dir=output.parent).close()
+
+
+@dataclass(frozen=True)
+class Staged:
+    path: Path  # a complete model
+    size: int  # of all its files
+    _model: Model
+    _shards: list[Shard]
+    _replacement: Replacement
+
+    def commit(self) -> None:
+        """Make this the output. Close its sessions first: Windows does not rename open files."""
+        output = self._replacement.output
+        with _writing(output):
+            taken = [shard for shard in self._shards if self._replacement.is_in_use(shard.location)]
+            free = [shard for shard in self._shards if shard not in taken]
+            moves = [self._move(shard) for shard in free]
+            if taken:
+                moves += self._write_interim(free, taken)
+                moves += map(self._move, taken)
+            self._replacement.carry_out([*moves, Move(self.path, output)])
+
+    def _move(self, shard: Shard) -> Move:
+        return Move(self.path.parent / shard.location, self._replacement.output.parent / shard.location)
+
+    def _write_interim(self, free: list[Shard], taken: list[Shard]) -> list[Move]:
+        """Two files cannot be replaced at once, so a model with copies of the `taken` shards stands in meanwhile."""
+        folder, output = self.path.parent.parent, self._replacement.output
+        copies = [replace(shard, location=shard.location + INTERIM_SUFFIX) for shard in taken]
+        moves = [Move(folder / str(index), output.parent / copy.location) for index, copy in enumerate(copies)]
+        for shard, move in zip(taken, moves):
+            shutil.copyfile(self._move(shard).source, move.source)
+        serialize.write(folder / "interim", serialize.with_external_weights(self._model, [*free, *copies]))
+        return [*moves, Move(folder / "interim", output)]
+
+
+def _arrange(model: Model, output: Path, layout: Layout) -> tuple[Sequence[wire.Piece], list[Shard]]:
+    """The contents of the model's own file, and its data files."""
+    if layout.single_file or not (layout.asks_for_data_files or model.data_files):
+        contents = serialize.with_inline_weights(model)
+        size = wire.total_size(contents)
+        if size < MAXIMUM_PROTOBUF:
+            return contents, []
+        if layout.single_file:
+            raise BadInput(
+                f"{output}: {size:,} bytes do not fit in one ONNX file, which holds 2 GB: drop --single-file"
+            )
+    shards = plan_shards(model, output, layout)
+    return serialize.with_external_weights(model, shards), shards
+
+
+def _staging_prefix(output: Path) -> str:
+    return f".shapeopt-{zlib.crc32(os.fsencode(output.name)):08x}-"
+
+
+def _remove_leftovers(output: Path) -> None:
+    """Remove what killed runs have staged for `output`."""
+    prefix = _staging_prefix(output)
+    for folder in output.parent.glob(f"{prefix}*"):
+        if not folder.name.startswith(prefix + _THIS_RUN):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"{output}: cannot be written: {error.strerror}") from error

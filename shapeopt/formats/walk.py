@@ -1,8 +1,8 @@
 """Walk a graph and the graphs nested in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from onnx import FunctionProto, GraphProto, NodeProto
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -10,7 +10,8 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.g
-        yield from attribute.graphs
+        elif attribute.type == AttributeProto.GRAPHS:
+            yield from attribute.graphs
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
@@ -49,3 +50,47 @@ def captured_names(graph: GraphProto) -> list[str]:
         defined.update(node.output)
     used += (value.name for value in graph.output)
     return [name for name in dict.fromkeys(used) if name not in defined]
+
+
+def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
+    """Every tensor, and whether it is a weight: an initializer or a Constant's value, in the graph or its bodies."""
+    yield from _graph_tensors(model.graph, weights=True)
+    for function in model.functions:
+        yield from _attribute_tensors(function.attribute_proto, constant=False, weights=False)
+        yield from _node_tensors(function.node, weights=False)
+    for training in model.training_info:
+        yield from _graph_tensors(training.initialization, weights=False)
+        yield from _graph_tensors(training.algorithm, weights=False)
+
+
+def _graph_tensors(graph: GraphProto, weights: bool) -> Iterator[tuple[TensorProto, bool]]:
+    yield from ((tensor, weights) for tensor in graph.initializer)
+    yield from _sparse_parts(graph.sparse_initializer)
+    yield from _node_tensors(graph.node, weights)
+
+
+def _node_tensors(nodes: Iterable[NodeProto], weights: bool) -> Iterator[tuple[TensorProto, bool]]:
+    for node in nodes:
+        if attributes := node.attribute:
+            constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+            yield from _attribute_tensors(attributes, constant, weights)
+
+
+def _attribute_tensors(
+    attributes: Iterable[AttributeProto], constant: bool, weights: bool
+) -> Iterator[tuple[TensorProto, bool]]:
+    for attribute in attributes:
+        match attribute.type:
+            case AttributeProto.TENSOR if attribute.HasField("t"):
+                yield attribute.t, constant and weights
+            case AttributeProto.TENSORS:
+                yield from ((tensor, False) for tensor in attribute.tensors)
+            case AttributeProto.SPARSE_TENSOR | AttributeProto.SPARSE_TENSORS:
+                yield from _sparse_parts([attribute.sparse_tensor, *attribute.sparse_tensors])
+            case AttributeProto.GRAPH | AttributeProto.GRAPHS:
+                for body in (attribute.g, *attribute.graphs):
+                    yield from _graph_tensors(body, weights)
+
+
+def _sparse_parts(tensors: Iterable[SparseTensorProto]) -> Iterator[tuple[TensorProto, bool]]:
+    return ((part, False) for sparse in tensors for part in (sparse.values, sparse.indices))
