@@ -42,7 +42,8 @@ class ExternalData:
 
 
 def entries_of(proto: TensorProto) -> dict[str, str]:
-    return {entry.key: entry.value for entry in proto.external_data}
+    """The external data entries of `proto`, without those that are not UTF-8, which protobuf gives as bytes."""
+    return {entry.key: entry.value for entry in proto.external_data if isinstance(entry.value, str)}
 
 
 def stays_inside(location: str) -> bool:
