@@ -64,12 +64,12 @@ def _compare_arrays(expected: Array, actual: Array, tolerance: Tolerance, noisy:
             return _first_of(wrong, expected, actual)
         want, got = np.where(finite, want, 0), np.where(finite, got, 0)
     with np.errstate(all="ignore"):
-        error, magnitude = np.abs(got - want), np.abs(want)
+        error, magnitude = np.abs(got - want) - tolerance.atol, np.abs(want)
         magnitude += _typical(magnitude)
         excess = error - tolerance.rtol * magnitude
-        if excess.max() > (slack := tolerance.atol + _noise(expected, noisy)):
+        if excess.max() > (slack := _noise(expected, noisy)):
             return _first_of(excess > slack, expected, actual, int(excess.argmax()))
-        return Difference(error=float(np.divide(error, magnitude, out=error, where=magnitude > 0).max()))
+        return Difference(error=float(np.divide(error, magnitude, out=error, where=magnitude > 0).max(initial=0)))
 
 
 def _typical(magnitudes: Array) -> float:

@@ -66,7 +66,7 @@ def cut(rig: Rig, nodes: Sequence[NodeProto], originals: Sequence[NodeProto], fe
     graph.input.extend(fed.values())
     types = {value.name: value.type.tensor_type.elem_type for value in graph.output}
     removed = {tuple(node.output): original for node, original in zip(nodes, originals)}
-    watched = {}
+    watched: dict[str, str] = {}
     for node in rig.flow.graph.node:
         if (original := removed.get(tuple(node.output))) is None:
             graph.node.append(node)

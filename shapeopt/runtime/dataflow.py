@@ -12,10 +12,10 @@ from shapeopt.formats.walk import all_graphs, all_nodes, captured_names, subgrap
 from shapeopt.ir.tensor import Tensor
 
 # Operators whose output holds the values of their data operands.
-MOVES = frozenset(
-    "Cast Concat DequantizeLinear Expand Flatten Gather GatherElements GatherND Identity Pad Reshape Slice Split "
-    "Squeeze Tile Transpose Unsqueeze".split()
-)
+MOVES = {
+    "Cast", "Concat", "DequantizeLinear", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity",
+    "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze",
+}  # fmt: skip
 
 
 class Dataflow:

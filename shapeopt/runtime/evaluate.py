@@ -10,10 +10,11 @@ from shapeopt.runtime.settings import VerifySettings
 
 def evaluate(model: onnx.ModelProto) -> list[Array] | None:
     """The outputs of a model without inputs, or None unless onnxruntime gives an array for each."""
-    options = bounded_options(0)
+    settings = VerifySettings()
+    options = bounded_options(settings)
     options.intra_op_num_threads = 1
     try:
-        values = Session(model.SerializeToString(), Engine(), VerifySettings(), options).run({})
+        values = Session(model.SerializeToString(), Engine(), settings, options).run({})
     except Refused:
         return None
     arrays = [array for output in model.graph.output if isinstance(array := values.get(output.name), np.ndarray)]

@@ -17,7 +17,17 @@ from shapeopt.runtime.session import Values
 from shapeopt.runtime.settings import VerifySettings
 
 
-def check_settings(settings: VerifySettings, inputs: Sequence[Input]) -> None:
+def check_options(settings: VerifySettings) -> None:
+    numbers = {"rtol": settings.rtol, "atol": settings.atol, "seed": settings.seed, "max-memory": settings.max_memory}
+    for flag, number in numbers.items():
+        if number is not None and not 0 <= number < math.inf:
+            raise BadInput(f"--{flag}: {number} is not a number of zero or more")
+    for library in map(Path, settings.custom_ops):
+        if not library.is_file():
+            raise BadInput(f"--custom-ops: {library}: no such file")
+
+
+def check_shapes_and_ranges(settings: VerifySettings, inputs: Sequence[Input]) -> None:
     for name, shape in settings.test_shapes.items():
         spec = _named(name, inputs, "--test-shape")
         if not spec.accepts(tuple(shape)) or min(shape, default=0) < 0:
@@ -26,12 +36,6 @@ def check_settings(settings: VerifySettings, inputs: Sequence[Input]) -> None:
         spec = _named(name, inputs, "--input-range")
         if not _holds_a_value(spec, low, high):
             raise BadInput(f"--input-range: input '{name}' is {spec}, and cannot range from {low} to {high}")
-    for flag, number in (("--rtol", settings.rtol), ("--atol", settings.atol), ("--seed", settings.seed)):
-        if number is not None and not number >= 0:
-            raise BadInput(f"{flag}: {number} is not zero or more")
-    for library in map(Path, settings.custom_ops):
-        if not library.is_file():
-            raise BadInput(f"--custom-ops: {library}: no such file")
 
 
 def read_feeds(settings: VerifySettings, inputs: Sequence[Input]) -> list[Values]:

@@ -1,7 +1,8 @@
 """A model's inputs, as it declares them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from onnx import ModelProto, TypeProto, ValueInfoProto, helper
@@ -45,13 +46,13 @@ def inputs_of(model: ModelProto) -> list[Input]:
     """Before IR 4 every initializer is listed as an input, but none can be fed."""
     defaults = {tensor.name for tensor in model.graph.initializer}
     return [
-        declared(value, has_default=value.name in defaults)
+        _declared(value, has_default=value.name in defaults)
         for value in model.graph.input
         if model.ir_version >= 4 or value.name not in defaults
     ]
 
 
-def declared(value: ValueInfoProto, has_default: bool = False) -> Input:
+def _declared(value: ValueInfoProto, has_default: bool) -> Input:
     kind: TypeProto = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
     if kind.HasField("map_type"):
         return Input(value.name, _dtype(kind.map_type.value_type.tensor_type.elem_type), (), "map")
@@ -60,6 +61,11 @@ def declared(value: ValueInfoProto, has_default: bool = False) -> Input:
     dims = tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param for d in tensor.shape.dim)
     shape = dims if tensor.HasField("shape") else None
     return Input(value.name, _dtype(tensor.elem_type), shape, "sequence" if sequence else "tensor", has_default)
+
+
+def shapes_of(feed: Mapping[str, Any]) -> dict[str, list[int]]:
+    """A sequence or a map counts as a list of its items."""
+    return {name: list(v.shape) if isinstance(v, np.ndarray) else [len(v)] for name, v in feed.items()}
 
 
 def type_name(dtype: DType) -> str:

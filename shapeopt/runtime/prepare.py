@@ -1,21 +1,33 @@
 """Edits that both models get alike, so that onnxruntime can run them and their results can be compared."""
 
+from dataclasses import replace
+
 from onnx import NodeProto, TensorProto, helper, inliner
 
-from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.runtime.dataflow import counterparts
 from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.session import NOT_IN_NUMPY
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-_NOT_IN_NUMPY = {code for name, code in TensorProto.DataType.items() if name.startswith(("BFLOAT", "FLOAT8"))}
+_NOT_IN_NUMPY = {code for name, code in TensorProto.DataType.items() if NOT_IN_NUMPY.search(name)}
+
+
+def runnable(rig: Rig) -> Rig:
+    return _with_numpy_types(_with_distinct_names(rig) if _repeats_names(rig) else rig)
+
+
+def like(rig: Rig, original: Rig) -> Rig:
+    """`rig`, made comparable to `original`. Repeated names that the original does not have remain a fault."""
+    rig = _seeded(rig, original)
+    return runnable(rig) if _repeats_names(original) else _with_numpy_types(rig)
 
 
 def is_random(node: NodeProto) -> bool:
     return node.op_type in _RANDOM or (node.op_type == "Dropout" and len(node.input) == 3)
 
 
-def seeded(rig: Rig, original: Rig) -> Rig:
+def _seeded(rig: Rig, original: Rig) -> Rig:
     """Give each random node the seed of its counterpart in `original`, so that both draw the same numbers."""
     rig = _inlined(rig)
     if not any(map(is_random, rig.flow.nodes)):
@@ -33,12 +45,12 @@ def seeded(rig: Rig, original: Rig) -> Rig:
     return rig
 
 
-def repeats_names(rig: Rig) -> bool:
+def _repeats_names(rig: Rig) -> bool:
     names = ([node.name for node in graph.node if node.name] for graph in all_graphs(rig.flow.graph))
     return any(len(set(each)) < len(each) for each in names)
 
 
-def with_distinct_names(rig: Rig) -> Rig:
+def _with_distinct_names(rig: Rig) -> Rig:
     """onnxruntime refuses two nodes of one name, which ONNX allows."""
     rig = rig.copy()
     for index, node in enumerate(rig.flow.nodes):
@@ -46,8 +58,8 @@ def with_distinct_names(rig: Rig) -> Rig:
     return rig
 
 
-def with_numpy_types(rig: Rig) -> Rig:
-    """onnxruntime cannot take or give bfloat16 or float8 arrays, so these cross the border as float32."""
+def _with_numpy_types(rig: Rig) -> Rig:
+    """onnxruntime cannot take or give bfloat16, float8 or 4-bit arrays, so these cross the border as float32."""
     graph = rig.model.proto.graph
     if not any(value.type.tensor_type.elem_type in _NOT_IN_NUMPY for value in (*graph.input, *graph.output)):
         return rig
@@ -72,4 +84,4 @@ def _inlined(rig: Rig) -> Rig:
     proto = rig.model.proto
     if not any(is_random(node) for function in proto.functions for node in all_nodes(function)):
         return rig
-    return Rig(Model(inliner.inline_local_functions(proto), rig.model.weights), None, rig.watched)
+    return Rig(replace(rig.model, proto=inliner.inline_local_functions(proto)), None, rig.watched)

@@ -3,13 +3,14 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnxruntime as ort
 
 from shapeopt.errors import CannotVerify
 
 CPU = "CPUExecutionProvider"
+_BUILT_IN: list[str] = ort.get_available_providers()  # before any plugin is registered
 _STRICT_FLOAT32 = {"CUDAExecutionProvider": {"use_tf32": "0"}}  # TF32 keeps 10 bits, and is CUDA's default
 
 
@@ -17,8 +18,18 @@ def short_name(provider: str) -> str:
     return provider.lower().removesuffix("executionprovider")
 
 
+def find_all(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(map(_find, names))) or [CPU]
+
+
+def require_work(provider: str, placement: Mapping[str, int]) -> None:
+    """A provider that was given no node has checked nothing."""
+    if any(placement.values()) and not placement.get(short_name(provider)):
+        raise CannotVerify(f"{provider} ran none of the model's nodes: onnxruntime fell back to the CPU")
+
+
 @functools.cache
-def find(name: str) -> str:
+def _find(name: str) -> str:
     """The full name of an installed provider. A plugin `NAME` is the package `onnxruntime_ep_NAME`."""
     short = short_name(name)
     package = f"onnxruntime_ep_{short}"
@@ -48,6 +59,3 @@ def attach(provider: str, options: ort.SessionOptions, chosen: Mapping[str, str]
 
 def _installed() -> dict[str, str]:
     return {short_name(name): name for name in (*_BUILT_IN, *(device.ep_name for device in ort.get_ep_devices()))}
-
-
-_BUILT_IN: list[str] = ort.get_available_providers()

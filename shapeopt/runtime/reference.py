@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from shapeopt.errors import CannotVerify
 from shapeopt.runtime.compare import Difference, compare
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
@@ -31,23 +30,21 @@ class Reference:
             self.known[engine] = self.rig.run(engine, self.settings, self.feeds).results
         return self.known[engine]
 
-    def judge(self, results: Sequence[Result], engine: Engine, *, allow_noise: bool) -> Difference:
-        """The first fault in the candidate's `results`, or else their largest error."""
-        errors = []
-        for index, actual in enumerate(results):
-            difference = self._compare(self.results(self.home)[index], actual)
-            if difference.fault and (engine != self.home or allow_noise):
-                if isinstance(expected := self.results(engine)[index], Refused):
-                    continue  # the fault is the engine's own
-                difference = self._compare(expected, actual)
-                if difference.fault and allow_noise and not isinstance(actual, Refused):
-                    difference = self._compare(expected, actual, self._noisy(index, engine))
-            if difference.fault and not self._is_free(index, actual):
-                return Difference(f"{difference.fault} ({engine}; {_shapes(self.feeds[index])})")
-            errors.append(difference.error)
-        if not errors:
-            raise CannotVerify(f"the original does not run ({engine}): {self.results(engine)[0]}")
-        return Difference(error=max(errors))
+    def difference(self, index: int, actual: Result, engine: Engine, *, allow_noise: bool) -> Difference:
+        """How the candidate's result for one feed differs. The original is run again only to excuse a fault."""
+        at_home = self.results(self.home)[index]
+        if not (difference := self._compare(at_home, actual)).fault:
+            return difference
+        alike = self.results(engine)[index]  # what an engine does to both models is not the candidate's fault
+        if isinstance(actual, Refused):
+            return Difference() if isinstance(alike, Refused) else difference
+        expected = at_home if isinstance(alike, Refused) else alike
+        difference = self._compare(expected, actual) if engine != self.home else difference
+        return (
+            self._compare(expected, actual, self._noisy(index, engine))
+            if difference.fault and allow_noise
+            else difference
+        )
 
     def _compare(self, expected: Result, actual: Result, noisy: Sequence[Values] = ()) -> Difference:
         if isinstance(expected, Refused):
@@ -55,16 +52,13 @@ class Reference:
         if isinstance(actual, Refused):
             return Difference(f"the model fails where the original runs: {actual}")
         largest = 0.0
-        for label in (label for label in reversed(expected) if label in actual):
+        for label in reversed(expected):  # outputs first
             tolerance = self._tolerances.of(self.rig.watched[label])
-            difference = compare(expected[label], actual[label], tolerance, [other[label] for other in noisy])
+            difference = compare(expected[label], actual.get(label), tolerance, [other[label] for other in noisy])
             if difference.fault:
                 return Difference(f"{label} {difference.fault}")
             largest = max(largest, difference.error)
         return Difference(error=largest)
-
-    def _is_free(self, index: int, actual: Result) -> bool:
-        return False
 
     def _noisy(self, index: int, engine: Engine) -> list[Values]:
         """The original's results with other kernels, and with its inputs off by a few roundings."""
@@ -88,13 +82,3 @@ class Reference:
 
         feeds = [{name: nudge(value) for name, value in feed.items()} for feed in self.feeds]
         return self.rig.run(self.home, self.settings, feeds).results
-
-
-def shapes_of(feed: Values) -> dict[str, list[int]]:
-    """A sequence or a map counts as a list of its items."""
-    return {name: list(v.shape) if isinstance(v, np.ndarray) else [len(v)] for name, v in feed.items()}
-
-
-def _shapes(feed: Values) -> str:
-    shown = [f"{name}{shape}".replace(" ", "") for name, shape in shapes_of(feed).items()]
-    return " ".join(shown[:3]) + " ..." * (len(shown) > 3) or "no inputs"

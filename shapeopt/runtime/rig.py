@@ -5,16 +5,16 @@ from __future__ import annotations
 import copy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from shapeopt.errors import CannotVerify
+import onnxruntime as ort
+
 from shapeopt.formats import save
 from shapeopt.formats.model import Model
 from shapeopt.runtime.dataflow import Dataflow
-from shapeopt.runtime.providers import short_name
 from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_options
 from shapeopt.runtime.settings import VerifySettings
 
@@ -31,15 +31,19 @@ class Rig:
 
     @staticmethod
     def of(model: Model, path: Path | None) -> Rig:
-        return Rig(model, path, {output_label(value.name): value.name for value in model.proto.graph.output})
+        return Rig(model, path, {f"output '{value.name}'": value.name for value in model.proto.graph.output})
 
     @cached_property
     def flow(self) -> Dataflow:
         return Dataflow(self.model)
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.model.weights.values())
+
     def copy(self) -> Rig:
         """A rig whose proto may be edited. The weights are shared."""
-        return Rig(Model(copy.deepcopy(self.model.proto), self.model.weights), None, self.watched)
+        return Rig(replace(self.model, proto=copy.deepcopy(self.model.proto)), None, self.watched)
 
     def watching(self, tensors: Mapping[str, str]) -> Rig:
         outputs = {value.name for value in self.model.proto.graph.output}
@@ -49,6 +53,9 @@ class Rig:
             rig.model.proto.graph.output.add(name=name)
         return replace(rig, watched={**tensors, **self.watched}) if tensors else self
 
+    def probing(self, names: Sequence[str]) -> Rig:
+        return self.watching({f"tensor '{name}'": name for name in names})
+
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
         if self.path:
@@ -57,46 +64,37 @@ class Rig:
         with tempfile.TemporaryDirectory() as folder, save.stage(self.model, Path(folder, "model.onnx")) as staged:
             yield staged.path
 
-    def open(self, path: Path, engine: Engine, settings: VerifySettings) -> Session:
-        options = bounded_options(sum(weight.nbytes for weight in self.model.weights.values()))
-        if not engine.optimized:  # packing copies every weight, and pays only over many runs
-            options.add_session_config_entry("session.disable_prepacking", "1")
-        return Session(path, engine, settings, options)
+    @contextmanager
+    def session(
+        self, engine: Engine, settings: VerifySettings, options: ort.SessionOptions | None = None
+    ) -> Iterator[Session]:
+        """By default, one that is made for a few runs in bounded memory."""
+        if options is None:
+            options = bounded_options(settings, self.weight_bytes)
+            if not engine.optimized:  # packing copies every weight
+                options.add_session_config_entry("session.disable_prepacking", "1")
+        with self.on_disk() as path, closing(Session(path, engine, settings, options)) as session:
+            yield session
 
     def labelled(self, outputs: Values) -> Values:
         return {label: outputs[name] for label, name in self.watched.items() if name in outputs}
 
     def run(self, engine: Engine, settings: VerifySettings, feeds: Sequence[Values]) -> Runs:
         """The result of each feed, from a session that is closed again."""
-        with self.on_disk() as path:
-            try:
-                session = self.open(path, engine, settings)
-            except Refused as refusal:
-                return Runs([Refused(str(refusal))] * len(feeds), {})
-            runs = Runs([self._result(session, feed) for feed in feeds], session.placement())
-            del session  # it may map the files that are about to be deleted
-        return runs
+        try:
+            with self.session(engine, settings) as session:
+                return Runs([self._result(session, feed) for feed in feeds], session.placement())
+        except Refused as refusal:
+            return Runs([refusal] * len(feeds), {})
 
     def _result(self, session: Session, feed: Values) -> Result:
         try:
             return self.labelled(session.run(feed))
         except Refused as refusal:
-            return Refused(str(refusal))  # without the traceback, which would keep the session alive
+            return refusal
 
 
 @dataclass(frozen=True)
 class Runs:
     results: list[Result]
     placement: dict[str, int]
-
-    def require(self, provider: str) -> None:
-        if self.placement and not self.placement.get(short_name(provider)):
-            raise CannotVerify(f"{provider} ran none of the model's nodes: onnxruntime fell back to the CPU")
-
-
-def output_label(name: str) -> str:
-    return f"output '{name}'"
-
-
-def tensor_label(name: str) -> str:
-    return f"tensor '{name}'"

@@ -1,6 +1,8 @@
 """An onnxruntime session that is silent, bounded in memory, and never changes provider by itself."""
 
+import copy
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -16,8 +18,7 @@ from shapeopt.runtime.settings import VerifySettings
 
 Values = dict[str, Any]  # by name: an array, or a list or dict for a sequence or a map
 
-WORKING_MEMORY = 4 << 30  # what a run may allocate, besides twice the model's weights
-_NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]|int[24]\b")
+NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\b", re.IGNORECASE)
 _BOILERPLATE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Non-zero status code returned |Status Message: "
     r"|\S+\.(?:cc|h|cpp|cu):\d+ (?:[^\n]*?onnxruntime::[^\n]*?\)(?: const)?(?: \[with .*?\])? (?=[^\s&*,)>])|\S+ )"
@@ -50,30 +51,46 @@ class Session:
             for library in settings.custom_ops:
                 options.register_custom_ops_library(str(Path(library).resolve()))
             chosen = providers.attach(engine.provider, options, settings.provider_options)
-            self.ort = ort.InferenceSession(model, options, chosen, enable_fallback=False)
-        if engine.provider not in self.ort.get_providers():
+            self._ort = ort.InferenceSession(model, options, chosen, enable_fallback=False)
+        if engine.provider not in self._ort.get_providers():
             raise CannotVerify(f"{engine.provider} did not start, and onnxruntime fell back to the CPU")
-        self.outputs: list[str] = [v.name for v in self.ort.get_outputs() if not _NOT_IN_NUMPY.search(v.type)]
+        self._outputs: list[str] = [v.name for v in self._ort.get_outputs() if not NOT_IN_NUMPY.search(v.type)]
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = 4
 
     def run(self, feed: Mapping[str, Any]) -> Values:
         """Every output whose type numpy has."""
         with _refusals():
-            return dict(zip(self.outputs, self.ort.run(self.outputs, feed, self._quiet)))
+            values = self._ort.run(self._outputs, feed, self._quiet)
+        return dict(zip(self._outputs, copy.deepcopy(values)))  # an output would keep all the session's memory alive
+
+    def time(self, feed: Mapping[str, Any]) -> float:
+        """The seconds that one run takes."""
+        with _refusals():
+            start = time.perf_counter()
+            self._ort.run(self._outputs, feed, self._quiet)
+            return time.perf_counter() - start
+
+    def end_profiling(self) -> Path:
+        return Path(self._ort.end_profiling())
+
+    def close(self) -> None:
+        """Free the model's memory and its files now, whoever still holds this object."""
+        del self._ort
 
     def placement(self) -> dict[str, int]:
         """How many nodes each provider runs."""
         counts: Counter[str] = Counter()
-        for part in self.ort.get_provider_graph_assignment_info():
+        for part in self._ort.get_provider_graph_assignment_info():
             counts[providers.short_name(part.ep_name)] += len(part.get_nodes())
         return dict(counts)
 
 
-def bounded_options(weight_bytes: int) -> ort.SessionOptions:
+def bounded_options(settings: VerifySettings, weight_bytes: int = 0) -> ort.SessionOptions:
     """Options under which a run that asks for too much memory is refused."""
     cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": WORKING_MEMORY + 2 * weight_bytes}))
+    limit = int(settings.max_memory * 2**30) + 2 * weight_bytes
+    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": limit}))  # replaces the last session's
     options = ort.SessionOptions()
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.enable_mem_pattern = False  # it pays only when a shape comes again

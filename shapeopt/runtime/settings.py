@@ -24,3 +24,5 @@ class VerifySettings:
     """Options for every provider but the CPU, or for one when the key is `PROVIDER:KEY`."""
     custom_ops: Sequence[str | Path] = ()
     """Shared libraries of custom operators."""
+    max_memory: float = 4.0
+    """The GiB that one run may allocate on the CPU, besides twice the model's weights."""

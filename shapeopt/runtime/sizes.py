@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from shapeopt.runtime.inputs import Input, Shape
@@ -13,7 +13,7 @@ Axis = tuple[str, int]  # an input's name and a position in its shape
 # Sizes are multiples of a unit, since strides and patches must divide them. Some models take one size only.
 _UNITS = (1, 2, 4, 6, 8, 16, 32, 12, 14, 64, 10, 128)
 _USUAL_SIZES = (224, 256, 384, 512, 640, 1024, 2048, 16000)
-_SMALL_ROW = 4096  # elements
+_SMALL_ROW = 1024  # elements
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,13 @@ class Guess:
     def elements(self) -> int:
         return sum(map(math.prod, self.shapes.values()))
 
+    @property
+    def length(self) -> int:
+        """The size that a length input most likely describes."""
+        if extents := self.tying.extents:
+            return self.sizes[extents[0]]
+        return next((shape[1] for shape in self.shapes.values() if len(shape) > 1), 1)
+
     def with_sizes(self, sizes: Mapping[Axis, int]) -> Guess:
         return replace(self, sizes={**self.sizes, **sizes})
 
@@ -68,23 +75,25 @@ def tyings(inputs: Sequence[Input], fixed: Mapping[str, Shape]) -> list[Tying]:
     return found
 
 
-def first_guesses(options: Sequence[Tying]) -> Iterator[Guess]:
+def first_guesses(options: Sequence[Tying]) -> list[Guess]:
     """Small sizes that all differ, in ever coarser units; then the sizes that models are often fixed to."""
-    for unit in _UNITS:
-        for tying in options:
-            least = max(3, math.ceil(5 / unit))
-            sizes = {group: unit * (least + 2 * turn) for turn, group in enumerate(tying.extents)}
-            yield Guess(tying, sizes | ({tying.batch: 2} if tying.batch else {}), unit)
-    for size in _USUAL_SIZES:
-        for tying in options:
-            yield Guess(tying, dict.fromkeys(tying.extents, size) | ({tying.batch: 2} if tying.batch else {}), size)
+    guesses = [_spread(t, t.extents, unit, max(3, math.ceil(5 / unit)), 2) for unit in _UNITS for t in options]
+    guesses += (_spread(t, t.extents, size, 1, 2, step=0) for size in _USUAL_SIZES for t in options)
+    distinct: dict[str, Guess] = {}
+    for guess in guesses:
+        distinct.setdefault(str(guess.shapes), guess)
+    return list(distinct.values())
 
 
-def second_guess(tying: Tying, unit: int) -> Guess:
-    """Larger sizes, of the other parity and in the other order."""
-    least = max(4, math.ceil(16 / unit)) if unit in _UNITS else 1
-    sizes = {group: unit * (least + 2 * turn) for turn, group in enumerate(reversed(tying.extents))}
-    return Guess(tying, sizes | ({tying.batch: 3} if tying.batch else {}), unit)
+def larger_guess(tying: Tying, unit: int, least: int, batch: int) -> Guess:
+    """Sizes of at least `least`, in the other order."""
+    count = max(4, math.ceil(least / unit)) if unit in _UNITS else 1
+    return _spread(tying, tying.extents[::-1], unit, count, batch)
+
+
+def _spread(tying: Tying, extents: Sequence[Axis], unit: int, count: int, batch: int, step: int = 2) -> Guess:
+    sizes = {group: unit * (count + step * turn) for turn, group in enumerate(extents)}
+    return Guess(tying, sizes | ({tying.batch: batch} if tying.batch else {}), unit)
 
 
 def _tie(inputs: Sequence[Input], fixed: Mapping[str, Shape], *, by_name: bool, by_place: bool) -> Tying:

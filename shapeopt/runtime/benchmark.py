@@ -1,0 +1,33 @@
+"""The outcome of timing, as plain data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One model on one provider, with onnxruntime's optimizations on."""
+
+    milliseconds: Estimate
+    runs: int
+    operators: dict[str, float]
+    """Milliseconds per run in each type of kernel, the largest first. Profiling adds a little to each call."""
+    providers: dict[str, int]
+    """How many nodes each provider ran."""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    provider: str
+    feed: dict[str, list[int]]
+    timings: list[Timing]
+    speedup: Estimate | None
+    """The first model's time divided by the second's."""

@@ -1,0 +1,133 @@
+"""Time models side by side."""
+
+import json
+import math
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnxruntime as ort
+
+from shapeopt.errors import BadInput
+from shapeopt.formats.model import Model
+from shapeopt.runtime import given, prepare, providers
+from shapeopt.runtime.baseline import cannot_run
+from shapeopt.runtime.benchmark import Benchmark, Estimate, Timing
+from shapeopt.runtime.inputs import inputs_of, shapes_of
+from shapeopt.runtime.interface import interface_change
+from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.search import Search
+from shapeopt.runtime.session import Engine, Refused, Session, Values
+from shapeopt.runtime.settings import VerifySettings
+
+# Two sessions of one model differ in speed more than two runs of one session, so each sample is a fresh session.
+_SESSIONS = 5
+_STUDENT = 2.776  # the 97.5th percentile of t, with one degree of freedom fewer than there are sessions
+_LEAST_RUNS = 3
+_PROFILED_RUNS = 5
+_HAS_BODIES = {"If", "Loop", "Scan"}  # their time is that of the nodes inside them
+
+
+def benchmark(
+    models: Sequence[tuple[Model, Path | None]],
+    settings: VerifySettings,
+    *,
+    seconds: float = 3.0,
+    threads: int = 0,
+    progress: Callable[[str], None] = lambda _: None,
+) -> list[Benchmark]:
+    """Time one or two models, each with its path if it is on disk, for `seconds` on each provider.
+
+    The feed is the first of `input_data`, or a generated one. With `threads` 0, onnxruntime chooses.
+    """
+    given.check_options(settings)
+    chosen = providers.find_all(settings.providers)
+    if change := interface_change(models[0][0].proto, models[-1][0].proto):
+        raise BadInput(f"the models cannot be timed on one feed: {change}")
+    rigs = [prepare.runnable(Rig.of(model, path)) for model, path in models]
+    try:
+        feed = _feed(rigs[0], Engine(chosen[0]), settings)
+        with ExitStack() as stack:
+            rigs = [Rig.of(rig.model, stack.enter_context(rig.on_disk())) for rig in rigs]
+            results = []
+            for provider in chosen:
+                progress(f"timing on {providers.short_name(provider)}")
+                results.append(_Bench(rigs, Engine(provider, optimized=True), settings, threads, feed).measure(seconds))
+            return results
+    except Refused as refusal:
+        raise cannot_run(refusal, settings, "the model") from None
+
+
+def estimate(samples: Sequence[float]) -> Estimate:
+    """The geometric mean of one positive figure from each set of sessions."""
+    logs = [math.log(sample) for sample in samples]
+    middle, margin = statistics.fmean(logs), _STUDENT * statistics.stdev(logs) / math.sqrt(_SESSIONS)
+    return Estimate(math.exp(middle), math.exp(middle - margin), math.exp(middle + margin))
+
+
+def _feed(rig: Rig, engine: Engine, settings: VerifySettings) -> Values:
+    feeds = given.read_feeds(settings, inputs_of(rig.model.proto))
+    with rig.session(engine, settings) as session:
+        search = Search(rig.flow, settings, session.run)
+        return (search.complete(feeds[0]) if feeds else search.typical()).feed
+
+
+@dataclass(frozen=True)
+class _Bench:
+    rigs: Sequence[Rig]
+    engine: Engine
+    settings: VerifySettings
+    threads: int
+    feed: Values
+
+    def measure(self, seconds: float) -> Benchmark:
+        profiles = [self._profile(rig) for rig in self.rigs]
+        by_model = list(zip(*(self._interleaved(seconds / _SESSIONS) for _ in range(_SESSIONS))))
+        medians = [[1000 * statistics.median(times) for times in sets] for sets in by_model]
+        timings = [
+            Timing(estimate(each), sum(map(len, sets)), *profile)
+            for each, sets, profile in zip(medians, by_model, profiles)
+        ]
+        speedup = estimate([a / b for a, b in zip(*medians)]) if len(medians) == 2 else None
+        return Benchmark(providers.short_name(self.engine.provider), shapes_of(self.feed), timings, speedup)
+
+    def _interleaved(self, seconds: float) -> list[list[float]]:
+        """The seconds that each run of each model took. They take turns, so that drift affects all alike."""
+        with ExitStack() as stack:
+            turns = [(stack.enter_context(self._session(rig)), list[float]()) for rig in self.rigs]
+            times = [taken for _, taken in turns]
+            for session, _ in turns:
+                session.time(self.feed)  # the first run allocates, and may compile
+            end = time.perf_counter() + seconds
+            while len(times[0]) < _LEAST_RUNS or time.perf_counter() < end:
+                for session, taken in turns:
+                    taken.append(session.time(self.feed))
+                turns.reverse()
+        return times
+
+    def _profile(self, rig: Rig) -> tuple[dict[str, float], dict[str, int]]:
+        """Milliseconds by operator, and nodes by provider."""
+        with tempfile.TemporaryDirectory() as folder, self._session(rig, Path(folder, "profile")) as session:
+            providers.require_work(self.engine.provider, placement := session.placement())
+            for _ in range(1 + _PROFILED_RUNS):
+                session.time(self.feed)
+            events = json.loads(session.end_profiling().read_text(encoding="utf-8"))
+        warm = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
+        totals: dict[str, float] = defaultdict(float)
+        for event in events:
+            if event["name"].endswith("_kernel_time") and event["ts"] >= warm:
+                totals[event["args"]["op_name"]] += event["dur"] / 1000 / _PROFILED_RUNS
+        ranked = sorted(totals.keys() - _HAS_BODIES, key=lambda operator: (-totals[operator], operator))
+        return {operator: totals[operator] for operator in ranked}, placement
+
+    def _session(self, rig: Rig, profile: Path | None = None) -> AbstractContextManager[Session]:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = self.threads
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        return rig.session(self.engine, self.settings, options)
