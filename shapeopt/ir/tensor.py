@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,14 @@ import numpy as np
 Array = np.ndarray[Any, np.dtype[Any]]
 DType = np.dtype[Any]
 
+EAGER_BYTES = 1 << 16  # a smaller result is computed at once, and kept
+MOST_WORK = 32  # so is one that would take more steps than this each time it is read
+
 
 class Tensor:
     """A constant, equal only to itself. `array()` is not cached, so memory does not follow the weights."""
+
+    work = 1
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], array: Callable[[], Array]) -> None:
         self.dtype, self.shape, self.array = dtype, shape, array
@@ -21,6 +26,18 @@ class Tensor:
     @staticmethod
     def of(values: Array) -> Tensor:
         return Tensor(values.dtype, values.shape, lambda: values)
+
+    @staticmethod
+    def derived(
+        dtype: DType, shape: tuple[int, ...], compute: Callable[..., Array], sources: Sequence[Tensor]
+    ) -> Tensor:
+        def array() -> Array:
+            with np.errstate(all="ignore"):
+                return np.asarray(compute(*(source.array() for source in sources)), dtype).reshape(shape)
+
+        tensor = Tensor(dtype, shape, array)
+        tensor.work = 1 + sum(source.work for source in sources)
+        return Tensor.of(array()) if tensor.nbytes <= EAGER_BYTES or tensor.work > MOST_WORK else tensor
 
     @property
     def size(self) -> int:

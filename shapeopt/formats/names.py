@@ -1,0 +1,78 @@
+"""Names in the written model: of tensors and nodes, and of sizes."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+
+from onnx import GraphProto, ValueInfoProto, helper
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Type
+from shapeopt.ir.dim import Dim
+from shapeopt.ir.graph import Graph
+
+LONGEST_SIZE_NAME = 48
+
+
+class Names:
+    """Each name is given out once. A new one is none of the original's, which stand for what they stood for."""
+
+    def __init__(self, reserved: set[str]) -> None:
+        self.reserved = reserved
+        self.taken: set[str] = set()
+        self._serials = itertools.count()
+
+    def claim(self, wish: str, stem: str) -> str:
+        name = wish
+        while not name or name in self.taken or (name is not wish and name in self.reserved):
+            name = f"{stem}_{next(self._serials)}"
+        self.taken.add(name)
+        return name
+
+
+class SizeNames:
+    """One name for each distinct Dim. Runtimes take equal names for equal sizes."""
+
+    def __init__(self, declared: GraphProto, graph: Graph) -> None:
+        meanings: dict[str, set[Dim | None]] = defaultdict(set)
+        for value, u in (*zip(declared.input, graph.params), *zip(declared.output, graph.outputs)):
+            sizes = value.type.tensor_type.shape.dim
+            for size, true in zip(sizes, u.type.shape or [None] * len(sizes)):
+                meanings[size.dim_param].add(true)
+        self._names = Names(set(meanings))
+        self._names.taken.update(meanings)
+        self._given = {size: name for name, (size, *others) in reversed(meanings.items()) if name and not others}
+        self._inputs = {s for param in graph.params for size in param.type.shape or () for s in dim.symbols(size)}
+
+    def _name(self, size: Dim) -> str:
+        if size not in self._given:
+            text = str(size)
+            self._given[size] = self._names.claim(text if len(text) <= LONGEST_SIZE_NAME else "", "size")
+        return self._given[size]
+
+    def describe(self, value: ValueInfoProto, type: Type) -> None:
+        assert type.dtype is not None
+        tensor = value.type.tensor_type
+        tensor.elem_type = helper.np_dtype_to_tensor_dtype(type.dtype)
+        tensor.ClearField("shape")
+        if type.shape is not None:
+            tensor.shape.SetInParent()
+        for size in type.shape or ():
+            tensor.shape.dim.add(**{"dim_value": size} if isinstance(size, int) else {"dim_param": self._name(size)})
+
+    def correct(self, output: ValueInfoProto, type: Type) -> None:
+        """Keep the names in an output's declared shape; fill in what it lacks, and replace what is false."""
+        if type.dtype is None or type.shape is None:
+            return
+        shape = output.type.tensor_type.shape
+        if len(shape.dim) != len(type.shape) or not output.type.tensor_type.HasField("shape"):
+            self.describe(output, type)
+            return
+        for declared, size in zip(shape.dim, type.shape):
+            if declared.dim_param:
+                continue
+            if isinstance(size, int):
+                declared.dim_value = size
+            elif declared.dim_value <= 0 or size.symbols <= self._inputs:
+                declared.dim_param = self._name(size)

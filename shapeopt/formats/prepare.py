@@ -1,0 +1,147 @@
+"""Apply what the user asked for before any rule runs: fixed sizes, a cut, frozen defaults, an opset."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from onnx import GraphProto, ModelProto, ValueInfoProto, inliner, version_converter
+
+from shapeopt.errors import BadInput
+from shapeopt.formats.model import Model
+from shapeopt.formats.walk import all_graphs, all_nodes, captured_names, given_names, subgraphs
+
+RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")  # where a kernel may take a function's place
+
+
+def overridable(graph: GraphProto) -> list[str]:
+    """Inputs that have a default, and so are no constants."""
+    defaults = {tensor.name for tensor in graph.initializer}
+    return [value.name for value in graph.input if value.name in defaults]
+
+
+def freeze_initializers(model: ModelProto) -> None:
+    for graph in all_graphs(model.graph) if model.ir_version < 4 else [model.graph]:
+        frozen = set(overridable(graph))
+        _keep(graph.input, lambda value: value.name not in frozen)  # noqa: B023
+    model.ir_version = max(model.ir_version, 4)
+
+
+def _keep(items: Sequence[object], wanted: Callable[..., object]) -> None:
+    kept = list(filter(wanted, items))
+    del items[:]  # type: ignore[attr-defined]
+    items.extend(kept)  # type: ignore[attr-defined]
+
+
+def fix_shapes(graph: GraphProto, shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """Returns the axes that were fixed. A size of -1 leaves its axis as it is."""
+    inputs, fixed = {value.name: value for value in graph.input}, []
+    for name, sizes in shapes.items():
+        if name not in inputs or not inputs[name].type.HasField("tensor_type"):
+            raise BadInput(f"--input-shape: there is no tensor input {name!r}; the inputs are {list(inputs)}")
+        tensor = inputs[name].type.tensor_type
+        if not tensor.HasField("shape"):
+            tensor.shape.SetInParent()
+            for _ in sizes:
+                tensor.shape.dim.add()
+        if len(sizes) != len(tensor.shape.dim) or min(sizes, default=0) < -1:
+            raise BadInput(f"--input-shape: {name!r} needs {len(tensor.shape.dim)} sizes, not {list(sizes)}")
+        for axis, (declared, size) in enumerate(zip(tensor.shape.dim, sizes)):
+            if declared.HasField("dim_value") and declared.dim_value >= 0:
+                if size not in (-1, declared.dim_value):
+                    raise BadInput(f"--input-shape: axis {axis} of {name!r} is {declared.dim_value}, not {size}")
+            elif size >= 0:
+                declared.dim_value = size
+                fixed.append(f"{name}[{axis}]={size}")
+    return fixed
+
+
+def fix_dims(graph: GraphProto, sizes: Mapping[str, int]) -> list[str]:
+    """Returns the axes that were fixed."""
+    axes = [(v.name, axis, size) for v in graph.input for axis, size in enumerate(v.type.tensor_type.shape.dim)]
+    names = sorted({size.dim_param for *_, size in axes} - {""})
+    for name, value in sizes.items():
+        if name not in names:
+            raise BadInput(f"--dim: no input has a size named {name!r}; the names are {names}")
+        if value < 0:
+            raise BadInput(f"--dim: {name!r} cannot be {value}")
+    fixed = [(name, axis, size) for name, axis, size in axes if size.dim_param in sizes]
+    for *_, size in fixed:
+        size.dim_value = sizes[size.dim_param]
+    return [f"{name}[{axis}]={size.dim_value}" for name, axis, size in fixed]
+
+
+def forget_output_names(graph: GraphProto, is_stale: Callable[[str], bool]) -> None:
+    """An output size whose name no longer means anything is worked out anew."""
+    for size in (size for value in graph.output for size in value.type.tensor_type.shape.dim):
+        if size.dim_param and is_stale(size.dim_param):
+            size.ClearField("dim_param")
+
+
+def input_size_names(graph: GraphProto) -> set[str]:
+    return {size.dim_param for value in graph.input for size in value.type.tensor_type.shape.dim} - {""}
+
+
+def require_tensors(graph: GraphProto, names: Sequence[str], option: str) -> None:
+    known = given_names(graph).union(*(node.output for node in graph.node)) if names else set()
+    for name in names:
+        if not name or name not in known:
+            raise BadInput(f"{option}: the main graph has no tensor {name!r}")
+
+
+def cut(graph: GraphProto, inputs: Sequence[ValueInfoProto], outputs: Sequence[ValueInfoProto]) -> None:
+    """Keep what leads to `outputs` from `inputs`, and from any of the old inputs that are still needed."""
+    given = {value.name for value in inputs}
+    needed, live = {value.name for value in outputs}, set()
+    for index, node in reversed(list(enumerate(graph.node))):
+        if needed.intersection(node.output) - given:
+            live.add(index)
+            needed.update(node.input, *map(captured_names, subgraphs(node)))
+    nodes = [graph.node[index] for index in sorted(live)]
+    for node in nodes:
+        node.output[:] = [f"{name}/unused" if name in given else name for name in node.output]
+    kept = [*inputs, *(value for value in graph.input if value.name in needed - given)]
+    for name, items in (("node", nodes), ("input", kept), ("output", list(outputs))):
+        graph.ClearField(name)  # type: ignore[arg-type]
+        getattr(graph, name).extend(items)
+    _keep(graph.initializer, lambda tensor: tensor.name in needed - given)
+    _keep(graph.sparse_initializer, lambda tensor: tensor.values.name in needed - given)
+    _keep(graph.value_info, lambda value: value.name in needed - given)
+
+
+def inline_functions(model: Model) -> Model:
+    """Inline the local functions that onnxruntime would. Those that need another opset stay as they are."""
+    chosen = [(f.domain, f.name) for f in model.proto.functions if f.domain not in RUNTIME_DOMAINS]
+    if chosen:
+        source = model.copy().proto
+        _pass_defaults(source)
+        with contextlib.suppress(RuntimeError):
+            return replace(model, proto=inliner.inline_selected_functions(source, chosen))
+    return model
+
+
+def _pass_defaults(model: ModelProto) -> None:
+    """onnx's inliner leaves out the attributes that a call leaves to their defaults."""
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    for node in (node for owner in (model.graph, *model.functions) for node in all_nodes(owner)):
+        given = {attribute.name for attribute in node.attribute}
+        node.attribute.extend(
+            a for a in defaults.get((node.domain, node.op_type, node.overload), ()) if a.name not in given
+        )
+
+
+def convert_opset(model: Model, opset: int) -> Model:
+    try:
+        converted = version_converter.convert_version(model.proto, opset)
+    except Exception as error:  # the converter's errors share no base class
+        raise BadInput(f"--opset: cannot convert to opset {opset}: {str(error).rpartition('failed: ')[2]}") from None
+    result = model.copy()
+    graph = result.proto.graph
+    for name in ("node", "initializer"):  # the converter drops metadata and sparse tensors, so take only these
+        graph.ClearField(name)  # type: ignore[arg-type]
+        getattr(graph, name).extend(getattr(converted.graph, name))
+    for entry in result.proto.opset_import:
+        if entry.domain in ("", "ai.onnx"):
+            entry.version = opset
+    return result

@@ -1,0 +1,52 @@
+"""The model that the user asks for: the file's, with the inputs and outputs that the options give it."""
+
+from __future__ import annotations
+
+from onnx import ValueInfoProto
+
+from shapeopt.configure import lift_model
+from shapeopt.errors import BadInput
+from shapeopt.formats import prepare
+from shapeopt.formats.model import Model
+from shapeopt.formats.names import SizeNames
+from shapeopt.options import RewriteOptions
+
+
+def prepared(model: Model, options: RewriteOptions) -> tuple[Model, list[str]]:
+    """The model that is rewritten and that the result must equal, and the input axes that were fixed."""
+    if model.proto.training_info:
+        raise BadInput(f"{model.path or 'the model'}: holds training graphs, which refer to its weights by name")
+    is_old = model.proto.ir_version < 4
+    is_cut = bool(options.inputs or options.outputs)
+    fixed: list[str] = []
+    if is_old or is_cut or options.freeze_initializers or options.input_shapes or options.dims:
+        model = model.copy()
+        graph = model.proto.graph
+        if is_old or options.freeze_initializers:
+            prepare.freeze_initializers(model.proto)
+        if is_cut:
+            _cut(model, options)
+        names = prepare.input_size_names(graph)
+        fixed = prepare.fix_dims(graph, options.dims) + prepare.fix_shapes(graph, options.input_shapes)
+        kept = prepare.input_size_names(graph)
+        prepare.forget_output_names(graph, lambda name: name in names - kept or (bool(fixed) and not kept))
+    prepare.require_tensors(model.proto.graph, options.keep_tensors, "--keep-tensor")
+    return model, fixed
+
+
+def _cut(model: Model, options: RewriteOptions) -> None:
+    graph = model.proto.graph
+    prepare.require_tensors(graph, options.inputs, "--inputs")
+    prepare.require_tensors(graph, options.outputs, "--outputs")
+    names = list(dict.fromkeys((*options.inputs, *options.outputs)))
+    lifted, _ = lift_model(model, RewriteOptions(keep_tensors=names))
+    sizes = SizeNames(graph, lifted)
+    declared = {value.name: value for value in (*graph.value_info, *graph.output, *graph.input)}
+    interface = {value.name for value in (*graph.input, *graph.output)}
+    for name, u in zip(names, lifted.outputs[len(graph.output) :]):
+        if name not in interface and u.type.dtype is not None and (u.is_typed or name not in declared):
+            sizes.describe(declared.setdefault(name, ValueInfoProto(name=name)), u.type)
+        elif name not in declared:
+            raise BadInput(f"cannot cut at {name!r}: its type is neither declared nor known")
+    inputs, outputs = ([declared[name] for name in dict.fromkeys(side)] for side in (options.inputs, options.outputs))
+    prepare.cut(graph, inputs, outputs or list(graph.output))

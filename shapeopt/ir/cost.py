@@ -1,0 +1,51 @@
+"""What a UOp costs, in bytes read and written at typical sizes."""
+
+from shapeopt.ir import dim, steps
+from shapeopt.ir.args import Conv, Move
+from shapeopt.ir.ops import LEAVES, Op, Role
+from shapeopt.ir.uop import UOp
+
+LAUNCH = 4096  # starting a kernel takes about as long as moving this much
+PRODUCTS_PER_BYTE = 8
+
+
+def nbytes(u: UOp) -> int:
+    """The size of a value; 0 where it is not known."""
+    return max(dim.typical(u.count), 0) * u.dtype.itemsize if u.is_typed else 0
+
+
+def step_traffic(u: UOp, step: steps.Step) -> int:
+    """A copy reads no more than it writes."""
+    read, written = (dim.typical(dim.product(shape)) for shape in (step.source, step.shape))
+    return (min(read, written) + written) * u.dtype.itemsize if step.copies else 0
+
+
+def traffic(u: UOp) -> int:
+    """The bytes that the kernels of `u` read and write."""
+    if u.op in LEAVES:
+        return 0
+    if isinstance(u.arg, Move):
+        return sum(step_traffic(u, step) for step in u.arg.steps)
+    if u.op is Op.PICK:
+        return nbytes(u)
+    if u.op is Op.GATHER:
+        return 2 * nbytes(u) + nbytes(u.src[1])
+    return nbytes(u) + sum(map(nbytes, set(u.src)))
+
+
+def products(u: UOp) -> int:
+    """The multiplications of a matrix product or a convolution."""
+    if isinstance(u.arg, Conv):
+        visited = u if u.op is Op.CONV else u.src[0]
+        return dim.typical(visited.count * dim.product(u.src[1].shape[1:]))
+    if u.op in (Op.MATMUL, Op.GEMM):
+        return dim.typical(u.count * u.src[0].shape[u.relation.links[0].index(Role.CONTRACTED)])
+    return 0
+
+
+def cost(u: UOp) -> int:
+    if isinstance(u.arg, Move):
+        return traffic(u) + LAUNCH * steps.node_count(u.arg.steps)
+    if u.op in LEAVES:
+        return LAUNCH * (u.op is Op.SIZES)
+    return traffic(u) + products(u) // PRODUCTS_PER_BYTE + LAUNCH * (u.op is not Op.PICK)

@@ -1,0 +1,92 @@
+"""What a model's operators imply about its sizes: if it runs at all, these hold."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from shapeopt.ir import dim
+from shapeopt.ir.dim import Dim, Symbol
+
+
+class Facts:
+    """Hands out symbols and collects what is learned about them.
+
+    Nothing that was handed out ever changes: lift starts over when `learned` is set, and gets better symbols.
+    """
+
+    def __init__(self) -> None:
+        self._symbols: dict[Hashable, Symbol] = {}
+        self._lows: dict[int, int] = {}
+        self._values: dict[int, Dim] = {}
+        self.start_over()
+
+    def start_over(self) -> None:
+        self.learned = False
+        self.listening = True  # off inside a body, which may never run
+        self.now = 0  # 0 for the graph's inputs, then one more for each node
+        self._born: dict[int, int] = {}
+        self._exact: set[Dim] = set()
+
+    def size(self, key: Hashable, name: str, typical: int = 128) -> Dim:
+        """The best description of the unknown size that `key` names."""
+        symbol = self._symbols.setdefault(key, Symbol(len(self._symbols), name, typical=typical))
+        self._born[symbol.serial] = self.now
+        return self._resolve(symbol)
+
+    def _resolve(self, symbol: Symbol) -> Dim:
+        value = self._values.get(symbol.serial)
+        if value is not None and all(s.serial in self._born for s in dim.symbols(value)):
+            return dim.substitute(value, self._resolve)
+        return dim.symbol(symbol._replace(low=self._lows.get(symbol.serial, 0)))
+
+    def known_before(self, size: Dim, time: int) -> bool:
+        return all(self._born[s.serial] < time for s in dim.symbols(size))
+
+    def quotient(self, a: Dim, b: Dim) -> Dim:
+        """`a / b`, where the model fails unless `b` divides `a`."""
+        self._exact.add(result := a // b)
+        return result
+
+    def equal(self, a: Dim, b: Dim) -> None:
+        if a == b or not self.listening:
+            return
+        for side, other in ((a, b), (b, a)):
+            if side in self._exact and (atom := dim.atom_of(side)) and atom.kind == "floordiv":
+                return self.equal(atom.args[0], other * atom.args[1])
+        difference = dim.substitute(a - b, self._resolve)
+        if not isinstance(difference, int):
+            self._solve(dim.cancel(difference, dim.terms(difference)[0][1])[0])
+
+    def _solve(self, zero: Dim) -> None:
+        """Define the newest symbol that stands alone in `zero == 0` by those that exist before it."""
+        alone = [(atoms[0].symbol, c) for atoms, c in dim.terms(zero) if len(atoms) == 1 and atoms[0].symbol]
+        for symbol, c in sorted(alone, key=lambda pair: (self._born[pair[0].serial], pair[0].serial), reverse=True):
+            value = dim.symbol(symbol) - c * zero
+            defined = abs(c) == 1 and symbol not in dim.symbols(value) and symbol.serial not in self._values
+            if defined and dim.at_most(0, value) and self.known_before(value, self._born[symbol.serial] + 1):
+                self._values[symbol.serial] = value
+                self.learned = True
+                self.at_least(value, symbol.low)
+                return
+
+    def at_least(self, size: Dim, bound: int) -> None:
+        if dim.low(size) >= bound or not self.listening:
+            return
+        varying = [term for term in dim.terms(size) if term[0]]
+        if len(varying) != 1 or varying[0][1] < 0:
+            return
+        atoms, c = varying[0]
+        bound = -((dim.low(size - dim.polynomial(varying)) - bound) // c)
+        if bound > 0:
+            for atom in atoms:
+                self._atom_at_least(atom, bound if len(atoms) == 1 else 1)
+
+    def _atom_at_least(self, atom: dim.Atom, bound: int) -> None:
+        if atom.symbol and bound > self._lows.get(atom.symbol.serial, 0):
+            self._lows[atom.symbol.serial] = bound
+            self.learned = True
+        elif atom.kind == "floordiv":
+            self.at_least(atom.args[0], bound * max(dim.low(atom.args[1]), 1))
+        else:
+            for arg in atom.args:
+                self.at_least(arg, bound if atom.kind == "min" else 1)

@@ -1,0 +1,190 @@
+"""From a View back to operators: select, then arrange, then broadcast, each only if needed."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from shapeopt.ir import dim, steps
+from shapeopt.ir.dim import Dim, Shape, divide, product, typical
+from shapeopt.ir.steps import END, Cut, Dialect, Expand, Gather, Reshape, Slice, Spelling, Step, Tile, Transpose
+from shapeopt.ir.view import IndexMap, Sub, View, fits, merged, strides_of, tiling
+
+PORTABLE_RANK = 5  # converters stop here
+MOST_INDICES = 4096  # a generated Gather stores its indices
+
+
+@lru_cache(maxsize=4096)
+def cheapest(view: View, source: Shape, dialect: Dialect, known: Spelling | None = None) -> Spelling | None:
+    """The best spelling of `view`. One that is `known` stays unless another is cheaper."""
+    if known is None:
+        return min(spellings(view, source), key=lambda s: (len(steps.hazards(s, dialect)), _cost(s)), default=None)
+    tolerated, highest = steps.hazards(known, dialect), max(PORTABLE_RANK, steps.rank(known))
+    allowed = (
+        s for s in spellings(view, source) if steps.hazards(s, dialect) <= tolerated and steps.rank(s) <= highest
+    )
+    return min((known, *allowed), key=_cost)
+
+
+def _cost(spelling: Spelling) -> tuple[int, int, int]:
+    return steps.moved(spelling), steps.node_count(spelling), max(steps.rank(spelling), PORTABLE_RANK)
+
+
+def spellings(view: View, source: Shape) -> Iterator[Spelling]:
+    if view.covers:
+        yield from _arrangements(view, source)
+        return
+    for frame in dict.fromkeys(_frames(view, source)):
+        for selection, rest in _selections(view, frame):
+            for arrangement in _arrangements(rest, selection[-1].shape):
+                yield (*_reshape(source, frame), *selection, *arrangement)
+
+
+def _reshape(source: Shape, target: Shape) -> Spelling:
+    return () if source == target else (Reshape(source, target),)
+
+
+def _fine_subs(view: View) -> tuple[Sub, ...]:
+    """The sub-axes, cut wherever a result axis ends."""
+    return view.subs if view.axes is None else tuple(sub for axis in view.axes for sub in axis)
+
+
+def _frames(view: View, source: Shape) -> Iterator[Shape]:
+    """Shapes of the source in which a Slice may pick what the view reads.
+
+    Those cut at the view's own strides come first: views that share a source can share that Reshape.
+    """
+    for subs in (_fine_subs(view), merged(_by_stride(view.subs))):
+        strides = [sub.stride for sub in _by_stride(subs) if typical(sub.stride) > 0]
+        for cuts in (strides[:-1], strides):
+            frame, rest = [], view.extent
+            for stride in cuts:
+                if stride != 1 and (size := divide(rest, stride)) is not None:
+                    frame.append(size)
+                    rest = stride
+            yield (1,) * (len(view.shape) - len(frame) - 1) + (*frame, rest)
+    yield source
+
+
+def _by_stride(subs: Sequence[Sub]) -> list[Sub]:
+    return sorted((sub for sub in subs if sub.stride != 0), key=lambda sub: -abs(typical(sub.stride)))
+
+
+def _selections(view: View, frame: Shape) -> Iterator[tuple[Spelling, View]]:
+    """Steps that copy exactly what the view reads, and the view of that copy which is left."""
+    placed = view.index_map(frame)
+    if placed is None or (rest := _after_selection(view, placed, frame)) is None:
+        return
+    runs = [merged(_by_stride(placed.on(axis))) for axis in range(len(frame))]
+    partial = [axis for axis, size in enumerate(frame) if placed.offsets[axis] != 0 or tiling(runs[axis], size) is None]
+    overlapping = [axis for axis in partial if len(runs[axis]) > 1]
+    single = [axis for axis in partial if not runs[axis]]
+    for gathered in (overlapping, *([single] if len(partial) == len(single) == 1 else [])):
+        cuts = [_cut(a, frame[a], placed.offsets[a], *runs[a]) for a in partial if a not in gathered]
+        found = tuple(cut for cut in cuts if cut)
+        selection: list[Step] = [Slice(frame, found)] if found else []
+        for axis in reversed(gathered):
+            if gather := _gather(selection[-1].shape if selection else frame, axis, placed.offsets[axis], runs[axis]):
+                selection.append(gather)
+        if len(found) == len(cuts) and 0 < len(selection) == bool(found) + len(gathered):
+            yield tuple(selection), rest
+
+
+def _after_selection(view: View, placed: IndexMap, frame: Shape) -> View | None:
+    """The selected elements lie in the order of their axes and strides."""
+    ranges = [r for group in placed.ranges for r in group]
+    moving = [index for index, r in enumerate(ranges) if r.axis is not None]
+    moving.sort(key=lambda index: (ranges[index].axis, -abs(typical(ranges[index].stride))))
+    lengths = tuple(ranges[index].length for index in moving)
+    strides = dict(zip(moving, strides_of(lengths)))
+    rest = View.of(product(lengths), 0, (Sub(r.length, strides.get(i, 0)) for i, r in enumerate(ranges)), view.shape)
+    return rest if rest.covers else None
+
+
+def _cut(axis: int, size: Dim, first: Dim, run: Sub = Sub(1, 1)) -> Cut | None:  # noqa: B008
+    """Bounds that give this run for every size: constants if there are any."""
+    if not isinstance(run.stride, int):
+        return None
+    stop = first + (run.length - 1) * run.stride + (1 if run.stride > 0 else -1)
+    starts = [*_unclamped(first), *_unclamped(first - size)]
+    ends = [
+        *_unclamped(stop),
+        END if run.stride > 0 else -END,
+        *_unclamped(stop - size),
+        first + run.length * run.stride,
+    ]
+    cuts = (Cut(axis, start, end, run.stride) for start in starts for end in ends)
+    right = (cut for cut in cuts if cut.resolve(size) == (first, run.length))
+    return min(right, key=lambda cut: sum(len(dim.symbols(bound)) for bound in (cut.start, cut.end)), default=None)
+
+
+def _unclamped(bound: Dim) -> list[Dim]:
+    """`bound`, and what it would be without a `min` that Slice may apply by itself."""
+    clamps = [(atoms, c) for atoms, c in dim.terms(bound) if len(atoms) == 1 and atoms[0].kind == "min"]
+    return [bound, *(bound - dim.polynomial([(atoms, c)]) + c * arg for atoms, c in clamps for arg in atoms[0].args)]
+
+
+def _gather(source: Shape, axis: int, first: Dim, runs: tuple[Sub, ...]) -> Gather | None:
+    lengths, strides = dim.static(run.length for run in runs), dim.static(run.stride for run in runs)
+    if lengths is None or strides is None or not isinstance(first, int) or not fits(first, runs, source[axis]):
+        return None
+    return (
+        Gather(source, axis, first, tuple(zip(lengths, strides))) if typical(product(lengths)) <= MOST_INDICES else None
+    )
+
+
+def _arrangements(view: View, source: Shape) -> Iterator[Spelling]:
+    """Spell a view that reads every element."""
+    if not view.broadcasts:
+        yield from _permutations(view, source)
+        return
+    moving = [sub for sub in view.subs if sub.stride != 0]
+    for narrow, widen in _broadcasts(view):
+        for spelling in _permutations(View.of(view.extent, 0, moving, narrow), source):
+            yield (*spelling, *widen)
+
+
+def _broadcasts(view: View) -> Iterator[tuple[Shape, Spelling]]:
+    """A shape for the distinct elements, and steps that repeat them."""
+    if view.axes is not None:
+        narrow = tuple(product(sub.length for sub in axis if sub.stride != 0) for axis in view.axes)
+        if all(old in (1, new) for old, new in zip(narrow, view.shape)):
+            for skipped in range(len(list(itertools.takewhile(lambda size: size == 1, narrow))) + 1):
+                yield narrow[skipped:], (Expand(narrow[skipped:], view.shape),)
+            return
+        if all(sub.stride != 0 for axis in view.axes for sub in axis[1:]):
+            yield narrow, (Tile(narrow, tuple(a[0].length if a and a[0].stride == 0 else 1 for a in view.axes)),)
+    for subs in (_fine_subs(view), view.subs):
+        narrow, wide = tuple(1 if s.stride == 0 else s.length for s in subs), tuple(s.length for s in subs)
+        yield narrow, (Expand(narrow, wide), *_reshape(wide, view.shape))
+
+
+def _permutations(view: View, source: Shape) -> Iterator[Spelling]:
+    if view.is_reshape:
+        yield _reshape(source, view.shape)
+        return
+    cuttings = [view.subs, _fine_subs(view)]
+    strides = strides_of(source)
+    for subs in cuttings[:]:
+        if placed := view.index_map(source, subs):
+            cuttings.append(tuple(Sub(r.length, r.stride * strides[r.axis or 0]) for g in placed.ranges for r in g))
+    for subs in dict.fromkeys(cuttings):
+        if order := tiling(subs, view.extent):
+            before, after = tuple(sub.length for sub in order), tuple(sub.length for sub in subs)
+            # Axes of length 1 ride along wherever that saves a Reshape.
+            start = source if _squeezed(source) == before else before
+            end = view.shape if _squeezed(view.shape) == after else after
+            for rank in dict.fromkeys((len(start), len(end))):
+                frame, result = (
+                    full if len(full) == rank else (1,) * (rank - len(bare)) + bare
+                    for full, bare in ((start, before), (end, after))
+                )
+                position = dict(zip(order, (axis for axis, size in enumerate(frame) if size != 1)))
+                moves, units = iter(subs), (axis for axis, size in enumerate(frame) if size == 1)
+                perm = tuple(next(units) if size == 1 else position[next(moves)] for size in result)
+                yield (*_reshape(source, frame), Transpose(frame, perm), *_reshape(result, view.shape))
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,111 @@
+"""A graph: its parameters, its results, and what must stay alive beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from shapeopt.ir.args import Node
+from shapeopt.ir.dim import Dim
+from shapeopt.ir.uop import UOp
+
+
+class Reading(NamedTuple):
+    """Where a size can be read while the model runs."""
+
+    value: UOp
+    axis: int
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    params: tuple[UOp, ...]
+    outputs: tuple[UOp, ...]
+    captures: tuple[UOp, ...] = ()  # parameters that stand for values of the enclosing graph
+    effects: tuple[UOp, ...] = ()  # nodes that run, in this order, whether or not they are used
+    unknowns: dict[Dim, Reading] = field(default_factory=dict)  # the sizes that arise in this graph
+    interface: bytes = b""  # all of the ONNX graph that passes through unchanged
+
+    @property
+    def roots(self) -> tuple[UOp, ...]:
+        return (*self.effects, *self.outputs, *(reading.value for reading in self.unknowns.values()))
+
+    @cached_property
+    def order(self) -> list[UOp]:
+        return toposort(self.roots)
+
+    def mapped(self, new: Callable[[UOp], UOp]) -> Graph:
+        roots = self.roots
+        if all(new(root) is root for root in roots):
+            return self
+        unknowns = {size: Reading(new(value), axis) for size, (value, axis) in self.unknowns.items()}
+        return replace(self, outputs=(*map(new, self.outputs),), effects=(*map(new, self.effects),), unknowns=unknowns)
+
+    def nested(self) -> Iterator[Graph]:
+        """This graph and all the bodies in it."""
+        yield self
+        for u in self.order:
+            if isinstance(u.arg, Node):
+                for body in u.arg.bodies:
+                    yield from body.graph.nested()
+
+
+def toposort(
+    roots: Iterable[UOp], known: Container[UOp] = (), sources: Callable[[UOp], Iterable[UOp]] = lambda u: u.src
+) -> list[UOp]:
+    """Every UOp under `roots` after its sources, stopping at those that are `known`."""
+    order: list[UOp] = []
+    seen: set[UOp] = set()
+    path: list[UOp] = []
+    stack = [iter(roots)]
+    while stack:
+        for u in stack[-1]:
+            if u not in seen and u not in known:
+                seen.add(u)
+                path.append(u)
+                stack.append(iter(sources(u)))
+                break
+        else:
+            stack.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def with_bodies(u: UOp, change: Callable[[Graph, tuple[UOp, ...]], tuple[Graph, tuple[UOp, ...]]]) -> UOp:
+    """`u` after `change` has seen each body with the values that it captures."""
+    node = u.arg_as(Node)
+    position = len(u.src) - node.captures
+    src, bodies = list(u.src[:position]), []
+    for body in node.bodies:
+        end = position + len(body.graph.captures)
+        graph, captured = change(body.graph, u.src[position:end])
+        bodies.append(body._replace(graph=graph))
+        src += captured
+        position = end
+    return u.arena.make(u.op, tuple(src), replace(node, bodies=tuple(bodies)), u.type).labelled_like(u)
+
+
+class Users:
+    """Who reads each value of a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._roots = set(graph.roots)
+        self._users: dict[UOp, list[UOp]] = {u: [] for u in graph.order}
+        for u in graph.order:
+            for source in dict.fromkeys(u.src):
+                self._users[source].append(u)
+        self.tried: set[object] = set()  # so that a rule proposes a region once, not from each of its members
+
+    def __getitem__(self, u: UOp) -> list[UOp]:
+        return self._users[u]
+
+    def escapes(self, u: UOp) -> bool:
+        """Whether the graph hands `u` out as it is."""
+        return u in self._roots
+
+    def only(self, u: UOp) -> UOp | None:
+        users = self._users[u]
+        return users[0] if len(users) == 1 and u not in self._roots else None

@@ -1,0 +1,98 @@
+"""Use counts, and from them what a replacement would really add and free."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from shapeopt.ir import steps
+from shapeopt.ir.args import Move
+from shapeopt.ir.cost import cost
+from shapeopt.ir.graph import toposort
+from shapeopt.ir.operators import operators
+from shapeopt.ir.ops import LEAVES
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.uop import UOp
+
+
+@dataclass
+class Trade:
+    """The effect of a proposal."""
+
+    proposal: Proposal
+    born: list[UOp]
+    dead: list[UOp]
+    bypassed: bool  # an inner value stays alive for its other users
+    changes: Counter[UOp]
+
+    @cached_property
+    def saving(self) -> int:
+        return sum(map(cost, self.dead)) - sum(map(cost, self.born))
+
+    @property
+    def adds_hazards(self) -> bool:
+        return not _hazards(self.born) <= _hazards(self.dead)
+
+    @property
+    def new_operators(self) -> set[str]:
+        added, removed = (Counter(name for u in side for name in operators(u)) for side in (self.born, self.dead))
+        return set(added - removed)
+
+    @property
+    def new_rank(self) -> int:
+        """The highest rank that it makes, or 0 if it removes one as high."""
+        added, removed = (max(map(_rank, side), default=0) for side in (self.born, self.dead))
+        return added if added > removed else 0
+
+
+def _rank(u: UOp) -> int:
+    return steps.rank(u.arg.steps) if isinstance(u.arg, Move) else len(u.type.shape or ())
+
+
+def _hazards(values: Iterable[UOp]) -> set[steps.Step]:
+    return {step for u in values if isinstance(u.arg, Move) for step in steps.hazards(u.arg.steps, u.arena.dialect)}
+
+
+class Ledger:
+    """The number of uses of each live UOp. A replaced one forwards to its replacement."""
+
+    def __init__(self, uses: dict[UOp, int]) -> None:
+        self.uses = uses
+        self.forwards: Proposal = {}
+
+    def resolve(self, u: UOp, proposal: Proposal | None = None) -> UOp:
+        while further := self.forwards.get(u) or (proposal and proposal.get(u)):
+            u = further
+        return u
+
+    def weigh(self, proposal: Proposal) -> Trade:
+        def sources(u: UOp) -> list[UOp]:
+            return [self.resolve(source, proposal) for source in u.src]
+
+        targets = [self.resolve(new, proposal) for new in proposal.values()]
+        born = toposort(targets, self.uses, sources)
+        changes = Counter(source for u in born for source in sources(u))
+        for old, new in zip(proposal, targets):
+            changes[new] += self.uses[old]
+            changes[old] -= self.uses[old]
+        needed, dead, touched = set(changes), list(proposal), set()
+        for u in dead:
+            for source in sources(u):
+                changes[source] -= 1
+                touched.add(source)
+                if self.uses.get(source, 0) + changes[source] == 0:
+                    dead.append(source)
+        gone, fresh = set(dead), set(born)
+        bypassed = any(u.op not in LEAVES for u in touched - gone - needed)
+        return Trade(
+            proposal, [u for u in born if u not in gone], [u for u in dead if u not in fresh], bypassed, changes
+        )
+
+    def settle(self, trade: Trade) -> None:
+        for u, change in trade.changes.items():
+            if count := self.uses.get(u, 0) + change:
+                self.uses[u] = count
+            else:
+                self.uses.pop(u, None)

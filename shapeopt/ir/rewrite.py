@@ -1,0 +1,227 @@
+"""The rewrite driver: it sweeps, weighs each replacement, numbers those it accepts and records the rest."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from shapeopt.ir.args import Node
+from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
+from shapeopt.ir.ledger import Ledger, Trade
+from shapeopt.ir.ops import Op
+from shapeopt.ir.rules import Apply, Local, Proposal, Rule, Stage
+from shapeopt.ir.tensor import Tensor
+from shapeopt.ir.trace import Firing, Refusal, Trace
+from shapeopt.ir.uop import SMALL_BYTES, Arena, Declined, Origin, UOp
+
+MOST_SWEEPS = 64
+MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear
+
+
+class Limits(NamedTuple):
+    growth: int  # the bytes by which constants may grow, in all
+    firings: int | None = None  # after this many nothing more is changed, which is how a fault is bisected
+    rank: int | None = None
+    forbidden: frozenset[str] = frozenset()
+
+
+class Rewriter:
+    def __init__(self, arena: Arena, enabled: Callable[[Rule[Any]], bool], limits: Limits) -> None:
+        self.arena, self.enabled, self.limits = arena, enabled, limits
+        self.trace = Trace()
+        self._grown = 0
+        self._indexed = cache(self._index)
+        self._settled: dict[Stage, set[UOp]] = defaultdict(set)  # rules are pure: what did not match never will
+        self._finished: dict[Stage, Graph] = {}
+        self._shared: set[UOp] = set()  # constants that several graphs read
+
+    def _index(self, stage: Stage) -> tuple[dict[Op, list[Rule[Any]]], dict[Op, list[Rule[Any]]]]:
+        def by_root(rules: list[Rule[Apply]]) -> dict[Op, list[Rule[Apply]]]:
+            chosen = list(filter(self.enabled, rules))
+            return {op: [rule for rule in chosen if op in rule.roots] for rule in chosen for op in rule.roots}
+
+        return by_root(stage.local), by_root(stage.regional)
+
+    @property
+    def _spent(self) -> bool:
+        return self.limits.firings is not None and len(self.trace.firings) >= self.limits.firings
+
+    def run(self, stage: Stage, graph: Graph) -> Graph:
+        """One sweep of `stage` over `graph` and its bodies. The same object comes back if nothing changed."""
+        if self._finished.get(stage) is graph:
+            return graph
+        if len(graphs := list(graph.nested())) > 1:
+            readers = Counter(u for each in graphs for u in each.order if u.op is Op.CONST)
+            self._shared = {u for u, count in readers.items() if count > 1}
+        result = self._run(stage, graph, {})
+        if result is graph:
+            self._finished[stage] = graph
+        return result
+
+    def exhaust(self, stages: Sequence[Stage], graph: Graph) -> Graph:
+        """Sweep until nothing changes."""
+        for _ in range(MOST_SWEEPS):
+            before = graph
+            for stage in stages:
+                graph = self.run(stage, graph)
+            if graph is before:
+                break
+        return graph
+
+    def eagerly(self, stage: Stage, u: UOp) -> UOp:
+        """Rewrite a UOp that was just lifted and has no users yet."""
+        for rule in self._indexed(stage)[0].get(u.op, ()):
+            if not self._spent and (new := self._attempt(rule, u)):
+                self._record(rule, {u: new}, [u], [] if new in u.src else [new])
+                return self.eagerly(stage, new)
+        return u
+
+    def claim(self, rule: Rule[Any], origin: Origin, result: UOp) -> bool:
+        """Whether lift may apply a rule that it carries out itself."""
+        if allowed := self.enabled(rule) and not self._spent:
+            self.trace.firings.append(Firing(rule.name, (origin,), [], [], result.type))
+        return allowed
+
+    def _run(self, stage: Stage, graph: Graph, given: Proposal) -> Graph:
+        return self._sweep_regions(stage, self._sweep(stage, graph, given))
+
+    def _sweep(self, stage: Stage, graph: Graph, given: Proposal) -> Graph:
+        rules, settled = self._indexed(stage)[0], self._settled[stage]
+        pending, users = _use_counts(graph), cache(partial(Users, graph))
+        ledger, new = Ledger({}), {}
+        uses = ledger.uses
+        for old in graph.order:
+            src = tuple([new[source] for source in old.src])
+            u = given.get(old, old) if src == old.src else old.with_sources(src)
+            if u in uses:  # the same work was done before
+                for source in src:
+                    uses[source] -= 1
+                uses[u] += pending[old]
+                new[old] = u
+                continue
+            uses[u] = pending[old]
+            if (
+                isinstance(u.arg, Node)
+                and u.arg.bodies
+                and (entered := with_bodies(u, partial(self._enter, stage))) is not u
+            ):
+                ledger.settle(ledger.weigh({u: entered}))
+                u = entered
+            while u.op in rules and u not in settled:
+                inner = any(rule.outermost for rule in rules[u.op]) and (user := users().only(old)) and user.op is u.op
+                if not (better := self._improve(u, rules[u.op], ledger, settled, bool(inner))):
+                    break
+                known = uses[better] > pending[old]
+                u = better
+                if known:
+                    break
+            new[old] = u
+        return graph.mapped(new.__getitem__)
+
+    def _improve(self, u: UOp, rules: list[Rule[Local]], ledger: Ledger, settled: set[UOp], inner: bool) -> UOp | None:
+        matched = inner
+        for rule in rules:
+            if not (inner and rule.outermost) and (new := self._attempt(rule, u)):
+                if self._accept(rule, u, ledger.weigh({u: new}), ledger):
+                    return new
+                matched = True
+        if not matched:
+            settled.add(u)
+        return None
+
+    def _attempt(self, rule: Rule[Local], u: UOp) -> UOp | None:
+        try:
+            new = rule.apply(u)
+        except Declined as reason:
+            self._refuse(rule, u, str(reason))
+            return None
+        return None if new is u else new
+
+    def _enter(self, stage: Stage, body: Graph, captured: tuple[UOp, ...]) -> tuple[Graph, tuple[UOp, ...]]:
+        """Sweep a body. Constants need no capture, and captures that nothing reads go."""
+        body = self._run(stage, body, {param: u for param, u in zip(body.captures, captured) if u.op is Op.CONST})
+        live = set(body.order)
+        kept = {param: u for param, u in zip(body.captures, captured) if param in live}
+        return body if len(kept) == len(captured) else replace(body, captures=tuple(kept)), tuple(kept.values())
+
+    def _sweep_regions(self, stage: Stage, graph: Graph) -> Graph:
+        rules = self._indexed(stage)[1]
+        if not (roots := [u for u in graph.order if u.op in rules]):
+            return graph
+        users, ledger = Users(graph), Ledger(_use_counts(graph))
+        for u in roots:
+            for rule in rules[u.op]:
+                try:
+                    for proposal in rule.apply(u, users) if u in ledger.uses else ():
+                        proposal = {old: new for old, new in proposal.items() if old is not new}
+                        if _is_current(proposal, ledger) and self._accept(rule, u, ledger.weigh(proposal), ledger):
+                            ledger.forwards |= proposal
+                            break
+                except Declined as reason:
+                    self._refuse(rule, u, str(reason))
+        if not ledger.forwards:
+            return graph
+        new: Proposal = {}
+        for u in toposort(map(ledger.resolve, graph.roots), sources=lambda u: map(ledger.resolve, u.src)):
+            new[u] = u.with_sources(tuple(new[ledger.resolve(source)] for source in u.src))
+        return graph.mapped(lambda u: new[ledger.resolve(u)])
+
+    def _accept(self, rule: Rule[Any], root: UOp, trade: Trade, ledger: Ledger) -> bool:
+        if self._spent:
+            return False
+        growth = _stored_bytes(trade.born) - _stored_bytes(u for u in trade.dead if u not in self._shared)
+        if growth > max(self.limits.growth - self._grown, SMALL_BYTES):
+            return self._refuse(rule, root, f"the file would grow by {growth:,} bytes")
+        if trade.adds_hazards:
+            return self._refuse(rule, root, "the model's opset cannot say the result for every size")
+        if self.limits.forbidden and (added := self.limits.forbidden & trade.new_operators):
+            return self._refuse(rule, root, f"{min(added)} is forbidden")
+        if self.limits.rank is not None and trade.new_rank > self.limits.rank:
+            return self._refuse(rule, root, f"it needs rank {trade.new_rank}")
+        if trade.bypassed and trade.saving < 0:
+            return self._refuse(rule, root, "an inner value is used elsewhere")
+        if rule.must_pay and trade.saving <= 0:
+            return False
+        self._grown = max(self._grown + growth, 0)
+        ledger.settle(trade)
+        self._record(rule, trade.proposal, trade.dead[::-1], trade.born)
+        return True
+
+    def _record(self, rule: Rule[Any], proposal: Proposal, removed: list[UOp], added: list[UOp]) -> None:
+        origins = _origins(removed)
+        for old, new in proposal.items():
+            if new.op is not Op.PARAM:
+                new.name = new.name or old.name
+        for u in added:
+            if u.op is not Op.CONST and not u.origins:
+                same = [old for old, new in proposal.items() if new is u] if len(proposal) > 1 else []
+                u.origins = (_origins(same) or origins)[:MOST_ORIGINS]
+        self.trace.firings.append(Firing(rule.name, origins, removed, added, next(iter(proposal)).type))
+
+    def _refuse(self, rule: Rule[Any], root: UOp, reason: str) -> bool:
+        self.trace.refusals[rule.name, root] = Refusal(rule.name, root.origins, reason)
+        return False
+
+
+def _use_counts(graph: Graph) -> dict[UOp, int]:
+    counts = Counter([source for u in graph.order for source in u.src])
+    counts.update(graph.roots)
+    return dict(counts)
+
+
+def _is_current(proposal: Proposal, ledger: Ledger) -> bool:
+    """One that builds on a value that this sweep replaced waits for the next: it could close a cycle."""
+    if not proposal or not all(old in ledger.uses for old in proposal):
+        return False
+    return not any(u in ledger.forwards for u in toposort(proposal.values(), ledger.uses))
+
+
+def _stored_bytes(values: Iterable[UOp]) -> int:
+    return sum(u.arg.nbytes for u in values if isinstance(u.arg, Tensor))
+
+
+def _origins(values: Sequence[UOp]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for u in values for origin in u.origins))

@@ -1,0 +1,27 @@
+"""What the rules did, and what they declined to do."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shapeopt.ir.args import Type
+from shapeopt.ir.uop import Origin, UOp
+
+
+class Firing(NamedTuple):
+    rule: str
+    origins: tuple[Origin, ...]
+    removed: list[UOp]
+    added: list[UOp]
+    result: Type
+
+
+class Refusal(NamedTuple):
+    rule: str
+    origins: tuple[Origin, ...]
+    reason: str
+
+
+@dataclass
+class Trace:
+    firings: list[Firing] = field(default_factory=list)  # a firing's number is its position, from 1
+    refusals: dict[tuple[str, UOp], Refusal] = field(default_factory=dict)

@@ -1,0 +1,42 @@
+"""What the user can choose about rewriting."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewriteOptions:
+    target: str = "cpu"
+    """`cpu` or `gpu` for onnxruntime; `portable` for other runtimes, converters and quantizers."""
+    skip: Sequence[str] = ()
+    """Names of rules or stages that must not run."""
+    exact: bool = False
+    """Use only rules that keep the arithmetic and its order."""
+    max_fold_size: int | None = None
+    """The bytes by which folding may grow the file. By default, 1.5% of the weights."""
+    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Fix the shapes of inputs. A size of -1 stays as it is."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """Fix every input axis that has one of these names."""
+    trust_dim_names: bool = False
+    """Take input axes with equal names to have equal sizes."""
+    inputs: Sequence[str] = ()
+    """Cut the model so that these tensors are inputs."""
+    outputs: Sequence[str] = ()
+    """Cut the model so that these tensors are its outputs."""
+    keep_tensors: Sequence[str] = ()
+    """Tensors that must survive under their names."""
+    freeze_initializers: bool = False
+    """Make constants of the inputs that have defaults."""
+    opset: int | None = None
+    """Convert to this opset first."""
+    max_rank: int | None = None
+    """No rewrite makes a tensor of higher rank."""
+    forbid_ops: Sequence[str] = ()
+    """No rewrite introduces these operators."""
+    split_ratio: int | None = None
+    """The least number of inputs for each output at which a reduction is split. By default, the target's."""
+    split_divisors: tuple[int, int] | None = None
+    """The least and the greatest number of partial results."""
+    split_max_intermediate: int | None = None
+    """The most elements between the two stages."""

@@ -1,0 +1,1 @@
+"""Rules that remove data movement between computations."""

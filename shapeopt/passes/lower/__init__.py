@@ -1,0 +1,1 @@
+"""From UOps to the ONNX nodes that are fastest on the target."""

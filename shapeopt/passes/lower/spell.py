@@ -1,0 +1,164 @@
+"""Turn every UOp into NODEs, which nothing folds back."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from shapeopt.ir import dim, generate, steps
+from shapeopt.ir.args import Attrs, Conv, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
+from shapeopt.ir.dim import Dim
+from shapeopt.ir.graph import Graph, Reading, Users, toposort, with_bodies
+from shapeopt.ir.operators import operators
+from shapeopt.ir.ops import Op
+from shapeopt.ir.steps import Spelling
+from shapeopt.ir.uop import Arena, UOp
+from shapeopt.passes.lower.movement import find_splits, write_split, write_step
+from shapeopt.passes.lower.sizes import SizeBuilder
+from shapeopt.passes.lower.writer import Writer
+
+# A Shape node on another result could keep a runtime from fusing it with its reader.
+READABLE = {"Reshape", "Slice", "Expand", "Concat", "Range", "Pad", "Resize", "Tile", "ConstantOfShape"}
+
+
+def spell(graph: Graph, arena: Arena) -> Graph:
+    return Speller(graph, arena, None).run()
+
+
+class Speller:
+    def __init__(self, graph: Graph, arena: Arena, parent: Speller | None) -> None:
+        self.graph, self.arena, self.parent = graph, arena, parent
+        self.users = Users(graph)
+        self.writer = Writer(arena)
+        self.sizes = SizeBuilder(self.writer, self._find)
+        self.lowered: dict[UOp, UOp] = {}
+        self.borrowed: dict[UOp, UOp] = {}  # values of the parent that are captured only for their sizes
+        self.spellings = {u: u.arg.steps for u in graph.order if isinstance(u.arg, Move)}
+        self.squeezed = {u for u in graph.order if isinstance(u.arg, Reduce) and self._drop_kept_axes(u)}
+        self.splits = find_splits((u.src[0], spelling) for u, spelling in self.spellings.items())
+
+    def run(self) -> Graph:
+        graph = self.graph
+        for param in (*graph.params, *graph.captures):
+            self.sizes.offer(param)
+        effects, outputs = (tuple(map(self._lower, roots)) for roots in (graph.effects, graph.outputs))
+        captures = (*graph.captures, *self.borrowed.values())
+        return replace(graph, outputs=outputs, effects=effects, captures=captures, unknowns={})
+
+    def _lower(self, root: UOp) -> UOp:
+        for u in toposort([root], self.lowered):
+            if u not in self.lowered:
+                result = self.lowered[u] = self._write(u, tuple([self.lowered[source] for source in u.src]))
+                if u not in self.squeezed and result.op is not Op.PARAM:
+                    result.name = result.name or u.name
+                _attribute(result, u)
+                if len(self.users[u]) > 1 or u.op in (Op.CONCAT, Op.RAMP, Op.PAD, Op.EXPAND):
+                    self.sizes.offer(result)
+        return self.lowered[root]
+
+    def _find(self, symbol: Dim) -> Reading:
+        if symbol in self.sizes.readings:
+            return self.sizes.readings[symbol]
+        if symbol in self.graph.unknowns:
+            value, axis = self.graph.unknowns[symbol]
+            return Reading(self._lower(value), axis)
+        assert self.parent, f"nothing holds the size {symbol}"
+        value, axis = self.parent._find(symbol)
+        return Reading(self.borrowed.setdefault(value, self.arena.param(value.type)), axis)
+
+    def _drop_kept_axes(self, u: UOp) -> bool:
+        """Whether `keepdims=0` spares the views that follow a step. If so, they are respelled."""
+        views, shape = self.users[u], _without_reduced(u)
+        if u.arg_as(Reduce).pooled or self.users.escapes(u) or not all(view in self.spellings for view in views):
+            return False
+        restore = steps.Reshape(shape, u.shape)
+        respelled = {
+            view: generate.cheapest(view.arg_as(Move).view, shape, self.arena.dialect, (restore, *self.spellings[view]))
+            or ()
+            for view in views
+        }
+        if shorter := sum(map(len, respelled.values())) < sum(len(self.spellings[view]) for view in views):
+            self.spellings |= respelled
+        return shorter
+
+    def _write(self, u: UOp, src: tuple[UOp, ...]) -> UOp:
+        writer, sizes = self.writer, self.sizes
+        match u.arg:
+            case Node() if u.arg.bodies:
+                return with_bodies(u.with_sources(src), self._body)
+            case Sizes():
+                return sizes.tensor(u.arg)
+            case Move():
+                return self._view(u, src[0], self.spellings[u])
+            case Reduce():
+                return self._reduce(u, u.arg, src[0])
+            case Pool(_, window, counts_pads):
+                attrs = _window_attrs(window) | ({"count_include_pad": 1} if counts_pads else {})
+                return writer.node(operators(u)[0], src, u.type, **attrs)
+            case Conv(window, group, padding):
+                attrs = _window_attrs(window) | ({"output_padding": padding} if any(padding) else {})
+                return writer.node(u.op.value, src, u.type, group=group, **attrs)
+            case Pad(before, after, mode) if writer.opset < 11:
+                return writer.node(
+                    "Pad", src[:1], u.type, pads=before + after, mode=mode, value=float(u.src[1].uniform)
+                )
+            case Pad(before, after, mode):
+                value = self.arena.absent if src[1] is u.constant(0) else src[1]
+                return writer.node("Pad", (src[0], sizes.vector(before + after), value), u.type, mode=mode)
+            case Ramp(start, step, length, dtype):
+                bounds = (self.arena.sizes([size], (), dtype) for size in (start, start + step * length, step))
+                return writer.node("Range", [self._write(bound, ()) for bound in bounds], u.type)
+            case Attrs():
+                return self._whole(u, src, dict(u.arg))
+        return u.with_sources(src)
+
+    def _body(self, body: Graph, captured: tuple[UOp, ...]) -> tuple[Graph, tuple[UOp, ...]]:
+        speller = Speller(body, self.arena, self)
+        return speller.run(), (*captured, *speller.borrowed)
+
+    def _view(self, u: UOp, x: UOp, spelling: Spelling) -> UOp:
+        for index, step in enumerate(spelling):
+            if isinstance(step, steps.Reshape) and not index:
+                self.sizes.offer(x)
+            piece = self.splits.get((u.src[0], spelling[: index + 1])) if self.splits else None
+            x = write_split(self.sizes, x, piece) if piece else write_step(self.sizes, x, step)
+            _attribute(x, u)
+            if step.operator in READABLE:
+                self.sizes.offer(x)
+        return x
+
+    def _reduce(self, u: UOp, reduction: Reduce, x: UOp) -> UOp:
+        if reduction.pooled:
+            return self.writer.node(operators(u)[0], (x,), u.type)
+        keep = u not in self.squeezed
+        type = u.type if keep else Type(u.dtype, _without_reduced(u))
+        # onnxruntime finds a spelled-out norm only by these axes, and opsets before 11 take no negative ones.
+        trailing = reduction.axes == (u.rank - 1,) and self.writer.opset >= 11
+        axes = (-1,) if trailing else reduction.axes
+        return self.writer.with_list(operators(u)[0], x, "axes", axes, [type], keepdims=int(keep))[0]
+
+    def _whole(self, u: UOp, src: tuple[UOp, ...], attrs: dict[str, Hashable]) -> UOp:
+        if u.op is Op.EXPAND:
+            src, attrs = (*src, self.sizes.vector(u.attrs["shape"])), {}
+        elif u.op is Op.CLIP and self.writer.opset < 11:
+            src, attrs = src[:1], {k: float(s.uniform) for k, s in zip(("min", "max"), src[1:]) if s.op is Op.CONST}
+        elif u.op in (Op.LAYER_NORM, Op.RMS_NORM) and attrs["axis"] == u.rank - 1:
+            attrs["axis"] = -1
+        attrs.pop("op_type", None)
+        return self.writer.node(operators(u)[0], src, u.type, **attrs)
+
+
+def _attribute(result: UOp, u: UOp) -> None:
+    node = result.src[0] if result.op is Op.PICK else result
+    if node.op is Op.NODE:
+        node.origins = node.origins or u.origins
+
+
+def _without_reduced(u: UOp) -> dim.Shape:
+    return tuple(size for axis, size in enumerate(u.shape) if axis not in u.arg_as(Reduce).axes)
+
+
+def _window_attrs(window: Window) -> dict[str, Hashable]:
+    attrs: dict[str, Hashable] = {"kernel_shape": window.kernel, "strides": window.strides}
+    attrs |= {"auto_pad": window.auto_pad} if window.auto_pad else {"pads": window.before + window.after}
+    return attrs | ({"dilations": window.dilations} if set(window.dilations) != {1} else {})

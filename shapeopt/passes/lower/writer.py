@@ -1,0 +1,38 @@
+"""Make NODEs, with operands where the model's opset has them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+from shapeopt.ir.args import Node, Type
+from shapeopt.ir.steps import Reshape, unit_axes
+from shapeopt.ir.uop import Arena, UOp
+
+# The opset from which a list of integers is an input and no longer an attribute.
+AXES_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "Split": 13, "ReduceSum": 13}
+OTHER_REDUCTIONS = 18
+
+
+class Writer:
+    def __init__(self, arena: Arena) -> None:
+        self.arena, self.opset = arena, arena.dialect.opset
+
+    def nodes(self, op_type: str, inputs: Sequence[UOp], types: Sequence[Type], **attrs: Hashable) -> list[UOp]:
+        while inputs and inputs[-1] is self.arena.absent:
+            inputs = inputs[:-1]
+        return self.arena.node(Node(op_type, tuple(types), tuple(sorted(attrs.items()))), tuple(inputs))
+
+    def node(self, op_type: str, inputs: Sequence[UOp], type: Type, **attrs: Hashable) -> UOp:
+        return self.nodes(op_type, inputs, [type], **attrs)[0]
+
+    def with_list(
+        self, op_type: str, x: UOp, name: str, values: tuple[int, ...], types: Sequence[Type], **attrs: Hashable
+    ) -> list[UOp]:
+        if self.opset >= AXES_INPUT.get(op_type, OTHER_REDUCTIONS):
+            return self.nodes(op_type, (x, self.arena.sizes(values)), types, **attrs)
+        return self.nodes(op_type, (x,), types, **attrs, **{name: values})
+
+    def unit_axes(self, x: UOp, step: Reshape) -> UOp:
+        """A Squeeze or an Unsqueeze."""
+        axes = unit_axes(step.source, step.target) or unit_axes(step.target, step.source) or ()
+        return self.with_list(step.operator, x, "axes", axes, [Type(x.dtype, step.target)])[0]

@@ -1,0 +1,1 @@
+"""Rules that raise what a model spells out."""

@@ -1,0 +1,168 @@
+"""Compute now what is the same in every run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Move, Node, Ramp
+from shapeopt.ir.cost import nbytes
+from shapeopt.ir.graph import Users, toposort
+from shapeopt.ir.ops import INT32, INT64, LEAVES, Op
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.tensor import Array, Tensor
+from shapeopt.ir.uop import SMALL_BYTES, UOp
+from shapeopt.passes.stages import fold, share, simplify
+
+LARGEST_SCRATCH = 1 << 26  # no step of a fold makes more bytes than this, unless it reads as many
+COMPUTED = frozenset(Op) - LEAVES
+
+# Operators whose every result IEEE 754 or integer arithmetic fixes. The runtime computes the others.
+EXACT: dict[Op, Callable[..., Array]] = {
+    Op.ADD: np.add,
+    Op.SUB: np.subtract,
+    Op.MUL: np.multiply,
+    Op.NEG: np.negative,
+    Op.ABS: np.abs,
+    Op.SQRT: np.sqrt,
+    Op.RECIPROCAL: np.reciprocal,
+    Op.MAX: lambda *values: reduce(np.maximum, values),
+    Op.MIN: lambda *values: reduce(np.minimum, values),
+    Op.WHERE: np.where,
+    Op.NOT: np.logical_not,
+    Op.AND: np.logical_and,
+    Op.OR: np.logical_or,
+    Op.XOR: np.logical_xor,
+    Op.EQUAL: np.equal,
+    Op.LESS: np.less,
+    Op.LESS_EQUAL: np.less_equal,
+    Op.GREATER: np.greater,
+    Op.GREATER_EQUAL: np.greater_equal,
+}
+
+
+def numpy_form(u: UOp) -> Callable[..., Array] | None:
+    """`u` as a function of its sources' values, which may be Dims where it only moves them."""
+    match u.arg:
+        case Move(view):
+            return view.apply if view.is_static else None
+        case Ramp(int(start), step, int(length)):
+            return lambda: start + step * np.arange(length)
+    match u.op:
+        case Op.CONCAT:
+            return lambda *parts: np.concatenate(parts, u.attrs["axis"])
+        case Op.GATHER if u.src[1].op is Op.CONST:
+            size, indices = dim.typical(u.src[0].shape[u.attrs["axis"]]), u.src[1].values
+            inside = ((-size <= indices) & (indices < size)).all()
+            return (lambda data, at: np.take(data, at.astype(np.intp), u.attrs["axis"])) if inside else None
+        case Op.CAST if u.dtype.kind not in "iu" or u.src[0].dtype.kind in "biu" or u.dtype in (INT32, INT64):
+            return np.asarray
+        case Op.DIV if u.dtype.kind == "f":
+            return np.divide
+        case Op.DIV | Op.MOD if u.dtype.kind in "iu" and u.src[1].op is Op.CONST and u.src[1].values.all():
+            if u.op is Op.DIV:
+                return lambda a, b: (a - np.fmod(a, b)) // b
+            return np.fmod if u.attrs.get("fmod") else np.mod
+    return EXACT.get(u.op)
+
+
+def computed(u: UOp) -> UOp | None:
+    """`u`, whose sources are constants, as a constant."""
+    whole = u.src[0] if u.op is Op.PICK else u
+    if u.type.dtype is None or nbytes(u) > max(LARGEST_SCRATCH, sum(map(nbytes, whole.src))):
+        return None
+    if function := numpy_form(u):
+        shape = dim.static(u.shape)
+        return None if shape is None else u.arena.derive(function, u.src, shape, (u.op, u.arg), u.dtype)
+    if (key := ("evaluated", whole)) not in u.arena.memo:
+        divides = u.op in (Op.DIV, Op.MOD) and u.dtype.kind in "iu"  # by zero, which is the runtime's to report
+        u.arena.memo[key] = None if divides else u.arena.evaluate(whole)
+    if (results := u.arena.memo[key]) is None:
+        return None
+    present = (
+        [index for index, output in enumerate(whole.arg.outputs) if output] if isinstance(whole.arg, Node) else [0]
+    )
+    result = results[present.index(u.arg_as(int) if u.op is Op.PICK else 0)]
+    return u.arena.const(result) if result.dtype == u.dtype else None
+
+
+def constant_value(root: UOp) -> UOp | None:
+    """A value that is the same in every run, as a constant."""
+    values: dict[UOp, UOp | None] = root.arena.memo.setdefault("constants", {})
+    for u in toposort([root], values):
+        sources = tuple(value for source in u.src if (value := values[source]))
+        if len(sources) < len(u.src):
+            values[u] = None
+        else:
+            rebuilt = u.with_sources(sources)
+            has_picks = isinstance(u.arg, Node) and len(u.arg.outputs) > 1
+            values[u] = rebuilt if u.op in LEAVES or has_picks else computed(rebuilt)
+    value = values[root]
+    return value if value and value.op is Op.CONST else None
+
+
+@fold.rule(*COMPUTED)
+def fold_small_constants(u: UOp) -> UOp | None:
+    """A small result that is the same in every run becomes a constant."""
+    if not u.is_constant:
+        return None
+    is_sized = u.is_typed and dim.static(u.shape) is not None
+    if nbytes(u) > SMALL_BYTES if is_sized else max(map(nbytes, u.src), default=0) > LARGEST_SCRATCH:
+        return None
+    value = constant_value(u)
+    return value if value and nbytes(value) <= SMALL_BYTES else None
+
+
+@simplify.regional_rule(*COMPUTED, must_pay=False)
+def fold_constants(u: UOp, users: Users) -> Iterator[Proposal]:
+    """Computations on weights are done once, here, as far as the file may grow. A broadcast stays one."""
+    if not u.is_constant:
+        return
+    if u not in users.tried:
+        region = _constant_region(u, users)
+        users.tried.update(region)
+        read = (v for v in region if users.escapes(v) or not all(user.is_constant for user in users[v]))
+        yield _as_constants(map(_before_broadcast, read))
+    if _before_broadcast(u) is u:
+        yield _as_constants([u])
+
+
+def _as_constants(values: Iterable[UOp]) -> Proposal:
+    return {u: value for u in values if (value := constant_value(u))}
+
+
+def _constant_region(start: UOp, users: Users) -> list[UOp]:
+    """The constant computations linked to `start`, directly or by a weight that they share."""
+
+    def linked(u: UOp) -> list[UOp]:
+        near = (*u.src, *users[u])
+        return [v for v in near if v.is_constant and (v.op not in LEAVES or nbytes(v) > SMALL_BYTES)]
+
+    return toposort([start], sources=linked)
+
+
+def _before_broadcast(u: UOp) -> UOp:
+    while isinstance(u.arg, Move) and nbytes(u) > max(nbytes(u.src[0]), SMALL_BYTES):
+        u = u.src[0]
+    return u
+
+
+@share.rule(Op.CONST)
+def share_equal_weights(u: UOp) -> UOp | None:
+    """Equal weights are stored once."""
+    tensor = u.arg_as(Tensor)
+    if tensor.nbytes <= SMALL_BYTES or tensor.dtype.hasobject:
+        return None
+    alike: list[UOp] = u.arena.memo.setdefault(("alike", u.type, tensor.head()), [])
+    for other in alike:
+        if other is u or _same_bytes(other.values, u.values):
+            return other
+    alike.append(u)
+    return None
+
+
+def _same_bytes(a: Array, b: Array) -> bool:
+    return np.array_equal(*(np.ascontiguousarray(values).view(np.uint8) for values in (a, b)))

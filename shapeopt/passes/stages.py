@@ -1,0 +1,11 @@
+"""The stages that rules register with."""
+
+from shapeopt.ir.rules import Stage
+
+fold = Stage("fold")  # also applied to each UOp as it is lifted, because shapes hang on its results
+simplify = Stage("simplify")
+recognize = Stage("recognize")
+algebra = Stage("algebra")  # after `recognize`, whose patterns it would scramble
+layout = Stage("layout")
+share = Stage("share")
+lower = Stage("lower")

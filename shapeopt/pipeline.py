@@ -1,0 +1,46 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shapeopt.configure import lift_model
+from shapeopt.formats import prepare
+from shapeopt.formats.emit import emit
+from shapeopt.formats.model import Model
+from shapeopt.ir.graph import Graph
+from shapeopt.ir.trace import Trace
+from shapeopt.options import RewriteOptions
+from shapeopt.passes import stages
+from shapeopt.passes.lower.spell import spell
+
+MOST_ROUNDS = 32
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: Model
+    before: Graph  # as it was lifted, with only its size computations folded
+    after: Graph  # just before it was spelled out as ONNX nodes
+    trace: Trace
+    rounds: int
+
+
+def rewrite(model: Model, options: RewriteOptions, limit: int | None = None) -> Rewritten:
+    """Optimize a prepared model. With a `limit`, only that many rewrites are made."""
+    model = prepare.inline_functions(model)
+    if options.opset is not None:
+        model = prepare.convert_opset(model, options.opset)
+    lifted, rewriter = lift_model(model, options, limit)
+    graph = rewriter.run(stages.share, lifted)
+    for rounds in range(1, MOST_ROUNDS + 1):  # noqa: B007
+        before = graph
+        for stage in (stages.recognize, stages.algebra, stages.layout):
+            graph = rewriter.exhaust((stages.fold, stages.simplify), graph)
+            graph = rewriter.run(stage, graph)
+        if graph is before:
+            break
+    graph = rewriter.run(stages.share, graph)
+    graph = rewriter.run(stages.lower, graph)
+    written = emit(spell(graph, rewriter.arena), model, options.keep_tensors)
+    return Rewritten(written, lifted, graph, rewriter.trace, rounds)

@@ -1,0 +1,98 @@
+"""A rule's test is a few lines of ONNX text in, the expected operators out, and both run in onnxruntime."""
+
+import numpy as np
+import onnx
+import onnx.parser
+from onnx import helper, numpy_helper
+
+from shapeopt import pipeline
+from shapeopt.formats.load import load
+from shapeopt.formats.walk import all_nodes
+from shapeopt.formats.wiring import same_wiring
+from shapeopt.interface import prepared
+from shapeopt.options import RewriteOptions
+
+import onnxruntime as ort  # isort: skip (after shapeopt, which turns its telemetry off)
+
+
+def parse(text, opset=18, domains=(), **weights):
+    imports = ", ".join([f'"": {opset}', *(f'"{domain}": 1' for domain in domains)])
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> {text}")
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in weights.items())
+    return model
+
+
+def rand(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def run(model, feed, optimized=False):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimized:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(model.SerializeToString(), options).run(None, feed)
+
+
+def random_feed(model, sizes):
+    """`sizes` gives each named size. Integers are 0 or 1, so that they can index."""
+    rng, feed = np.random.default_rng(1), {}
+    for value in model.graph.input:
+        tensor = value.type.tensor_type
+        shape = [sizes[size.dim_param] if size.dim_param else size.dim_value for size in tensor.shape.dim]
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        feed[value.name] = np.asarray(
+            rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(0, 2, shape), dtype
+        )
+    return feed
+
+
+def assert_agree(expected, actual, tolerance=1e-4):
+    for want, got in zip(map(np.asarray, expected), map(np.asarray, actual), strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if want.dtype.kind == "f":
+            scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+            np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
+class Rewrite:
+    """Optimizes a model, and asserts that the result is valid, agrees with it, and is left alone by a second run."""
+
+    def __init__(self, model, sizes=None, feeds=None, tolerance=1e-4, stable=True, **options):
+        self.original = parse(model) if isinstance(model, str) else model
+        options = RewriteOptions(**options)
+        reference, _ = prepared(load(self.original), options)
+        self.result = pipeline.rewrite(reference, options)
+        self.model = self.result.model.to_proto()
+        self.ops = [node.op_type for node in all_nodes(self.model.graph) if node.op_type != "Constant"]
+        self.fired = {firing.rule for firing in self.result.trace.firings}
+        self.refusals = {refusal.rule: refusal.reason for refusal in self.result.trace.refusals.values()}
+        assert self.result.rounds < pipeline.MOST_ROUNDS
+        if _is_valid(self.original):
+            onnx.checker.check_model(self.model, full_check=True)
+        reference = reference.to_proto()
+        if feeds is None:
+            names = sorted({d.dim_param for v in reference.graph.input for d in v.type.tensor_type.shape.dim} - {""})
+            default = [dict(zip(names, range(2, 99))), dict.fromkeys(names, 1)] if names else [{}]
+            feeds = [random_feed(reference, each) for each in sizes or default]
+        for feed in feeds:
+            expected = run(reference, feed)
+            for optimized in (False, True):
+                assert_agree(expected, run(self.model, feed, optimized), tolerance)
+        if stable:
+            again = pipeline.rewrite(load(self.model), RewriteOptions(**{k: getattr(options, k) for k in LASTING}))
+            assert same_wiring(again.model.proto.graph, self.model.graph), onnx.printer.to_text(again.model.proto)
+
+
+LASTING = ("target", "skip", "exact", "max_fold_size", "keep_tensors", "trust_dim_names", "max_rank", "forbid_ops")
+LASTING += ("split_ratio", "split_divisors", "split_max_intermediate")
+
+
+def _is_valid(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
