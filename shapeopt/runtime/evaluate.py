@@ -17,5 +17,6 @@ def evaluate(model: onnx.ModelProto) -> list[Array] | None:
         values = Session(model.SerializeToString(), Engine(), settings, options).run({})
     except Refused:
         return None
-    arrays = [array for output in model.graph.output if isinstance(array := values.get(output.name), np.ndarray)]
+    # An output that is not copied keeps all the memory of its session alive.
+    arrays = [array.copy() for output in model.graph.output if isinstance(array := values.get(output.name), np.ndarray)]
     return arrays if len(arrays) == len(model.graph.output) else None

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx import NodeProto
@@ -24,6 +24,7 @@ _SIZES = {
     ("Resize", 2), ("Resize", 3), ("Tile", 1), ("TopK", 1), ("Upsample", 1),
 }  # fmt: skip
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_KEEPS_AXES = {"Add", "Cast", "Div", "Identity", "Mul", "Sub"}
 _VOCABULARY = re.compile(r"(cats|keys|pool|classes)_(strings|int64s)|(string|int64)_vocabulary")
 _UNKNOWN_TABLE = 2  # rows that a computed table is taken to have
 
@@ -68,6 +69,18 @@ def hint(value: Input, flow: Dataflow) -> Hint:
         return Hint(words=tuple(words))
     known = [number for number in _compared_with(uses, flow) if abs(number) < 2**31]
     return Hint(bounds=(min(known), max(known)) if len(set(known)) > 2 else None)
+
+
+def with_channels(value: Input, flow: Dataflow) -> Input:
+    """Exporters often leave the channels free, though the first convolution fixes them."""
+    dims = value.dims or ()
+    if len(dims) < 3 or isinstance(dims[1], int):
+        return value
+    for node, position in flow.uses(value.name, lambda node, _: node.op_type in _KEEPS_AXES):
+        if (node.op_type, position) == ("Conv", 0) and (kernel := flow.constant(node.input[1])):
+            groups = next((a.i for a in node.attribute if a.name == "group"), 1)
+            return replace(value, dims=(dims[0], groups * kernel.shape[1], *dims[2:]))
+    return value
 
 
 def _table_rows(use: _Use, flow: Dataflow) -> int | None:

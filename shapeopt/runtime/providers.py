@@ -51,7 +51,7 @@ def attach(provider: str, options: ort.SessionOptions, chosen: Mapping[str, str]
         if option and short_name(owner) == short_name(provider):
             own[option] = value
     own = _STRICT_FLOAT32.get(provider, {}) | own
-    if provider in _BUILT_IN:
+    if _find(provider) in _BUILT_IN:
         return [(provider, own)]
     options.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == provider][:1], own)
     return None

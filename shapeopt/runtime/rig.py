@@ -10,12 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-import onnxruntime as ort
-
 from shapeopt.formats import save
 from shapeopt.formats.model import Model
 from shapeopt.runtime.dataflow import Dataflow
-from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_options
+from shapeopt.runtime.isolation import IsolatedSession
+from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 
 Result = Values | Refused  # of one feed
@@ -36,10 +35,6 @@ class Rig:
     @cached_property
     def flow(self) -> Dataflow:
         return Dataflow(self.model)
-
-    @property
-    def weight_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.model.weights.values())
 
     def copy(self) -> Rig:
         """A rig whose proto may be edited. The weights are shared."""
@@ -65,15 +60,9 @@ class Rig:
             yield staged.path
 
     @contextmanager
-    def session(
-        self, engine: Engine, settings: VerifySettings, options: ort.SessionOptions | None = None
-    ) -> Iterator[Session]:
-        """By default, one that is made for a few runs in bounded memory."""
-        if options is None:
-            options = bounded_options(settings, self.weight_bytes)
-            if not engine.optimized:  # packing copies every weight
-                options.add_session_config_entry("session.disable_prepacking", "1")
-        with self.on_disk() as path, closing(Session(path, engine, settings, options)) as session:
+    def session(self, engine: Engine, settings: VerifySettings) -> Iterator[IsolatedSession]:
+        weight_bytes = sum(weight.nbytes for weight in self.model.weights.values())
+        with self.on_disk() as path, closing(IsolatedSession(path, engine, settings, weight_bytes)) as session:
             yield session
 
     def labelled(self, outputs: Values) -> Values:
@@ -83,11 +72,11 @@ class Rig:
         """The result of each feed, from a session that is closed again."""
         try:
             with self.session(engine, settings) as session:
-                return Runs([self._result(session, feed) for feed in feeds], session.placement())
+                return Runs([self._result(session, feed) for feed in feeds], session.placement)
         except Refused as refusal:
             return Runs([refusal] * len(feeds), {})
 
-    def _result(self, session: Session, feed: Values) -> Result:
+    def _result(self, session: IsolatedSession, feed: Values) -> Result:
         try:
             return self.labelled(session.run(feed))
         except Refused as refusal:

@@ -9,7 +9,7 @@ import numpy as np
 
 from shapeopt.runtime import given, repair, sizes
 from shapeopt.runtime.dataflow import Dataflow
-from shapeopt.runtime.hints import Hint, hint
+from shapeopt.runtime.hints import Hint, hint, with_channels
 from shapeopt.runtime.inputs import Shape, inputs_of
 from shapeopt.runtime.session import Refused, Values
 from shapeopt.runtime.settings import VerifySettings
@@ -18,7 +18,8 @@ from shapeopt.runtime.values import INTEGER_RANGES, STYLES, Draw
 
 _PATIENCE = 30  # seconds without an accepted feed
 _REPAIRS = 24  # runs spent on one guess
-_MOST_GUESSED = 1 << 24  # elements in a feed whose sizes are ours to choose
+_MOST_GUESSED = 1 << 22  # elements in a feed whose sizes are ours to choose
+_MOST_REPAIRED = 1 << 20
 _CHEAP = 1 << 18  # a model with fewer weight bytes and input elements is run in every style
 _MOST_EDGES = 4  # sizes that are each set to 1 and to 0
 
@@ -40,7 +41,7 @@ class Search:
         inputs = inputs_of(flow.model.proto)
         given.check_shapes_and_ranges(settings, inputs)
         self._flow, self._run, self._rng = flow, run, np.random.default_rng(settings.seed)
-        self._inputs = [spec for spec in inputs if not spec.has_default]
+        self._inputs = [with_channels(spec, flow) for spec in inputs if not spec.has_default]
         self._defaults = [spec.name for spec in inputs if spec.has_default]
         self._fixed = {name: tuple(shape) for name, shape in settings.test_shapes.items()}
         ranges = settings.input_ranges
@@ -70,8 +71,9 @@ class Search:
         tyings = self._tyings({})
         first = self._first(tyings, {})
         larger = self._larger(first, tyings)
-        small = self._edges(first)
-        if len(self._trials) == 1 and self._inputs:
+        small = self._single_row(first)
+        self._set_each_extent(small, 1)
+        if len(self._trials) == 1 and self._inputs:  # one feed cannot tell whether an output is constant
             self._accepts(first, 1)
         cheap = first.elements + sum(weight.nbytes for weight in self._flow.model.weights.values()) < _CHEAP
         for style in range(1 if self._switches or not cheap else 3, max(STYLES, self._switches)):
@@ -84,6 +86,9 @@ class Search:
                 self._trials.pop()
         if self._defaults:
             self._accepts(small, 0, self._other_defaults())
+        self._set_each_extent(small, 0)  # last, since kernels mistreat empty tensors most
+        if first.tying.batch:
+            self._accepts(first.with_sizes({first.tying.batch: 0}), 2)
         return self._trials
 
     def _tyings(self, shapes: Mapping[str, Shape]) -> list[Tying]:
@@ -95,8 +100,9 @@ class Search:
     def _first(self, tyings: Sequence[Tying], fixed: Values) -> Guess:
         """All plain guesses come before any repair, which may settle for sizes so small that they test little."""
         deadline, guesses, furthest = time.monotonic() + _PATIENCE, sizes.first_guesses(tyings), None
+        attempts = [(guess, 0) for guess in guesses] + [(g, _REPAIRS) for g in guesses if g.elements <= _MOST_REPAIRED]
         for style in range(max(2, self._switches)):
-            for guess, repairs in ((guess, repairs) for repairs in (0, _REPAIRS) for guess in guesses):
+            for guess, repairs in attempts:
                 if accepted := self._repaired(guess, style, fixed, repairs):
                     return accepted
                 furthest = max(furthest or self._refusal, self._refusal, key=self._progress)
@@ -114,17 +120,16 @@ class Search:
             self._accepts(sizes.larger_guess(loosest, first.unit, least=4, batch=3), 2)
         return larger or first
 
-    def _edges(self, first: Guess) -> Guess:
-        """Set each size to 1 and to 0. Returns the cheapest guess that is still ordinary."""
-        batch, extents, small = first.tying.batch, first.tying.extents, first
-        if batch and first.sizes[batch] != 1 and self._accepts(first.with_sizes({batch: 1}), 2 if extents else 1):
-            small = first.with_sizes({batch: 1})
-        for size in (1, 0):
-            for group in extents[:_MOST_EDGES]:
-                self._accepts(small.with_sizes({group: size}), 2)
-        if batch:
-            self._accepts(first.with_sizes({batch: 0}), 2)
-        return small
+    def _single_row(self, first: Guess) -> Guess:
+        """`first` with a batch of 1, if that is accepted: the cheapest guess that is still ordinary."""
+        if not (batch := first.tying.batch) or first.sizes[batch] == 1:
+            return first
+        single = first.with_sizes({batch: 1})
+        return single if self._accepts(single, 2 if first.tying.extents else 1) else first
+
+    def _set_each_extent(self, guess: Guess, size: int) -> None:
+        for group in guess.tying.extents[:_MOST_EDGES]:
+            self._accepts(guess.with_sizes({group: size}), 2)
 
     def _repaired(self, guess: Guess, style: int, fixed: Values, repairs: int = _REPAIRS) -> Guess | None:
         """`guess` if it is accepted, or else a change of it. A change that gets further is changed again."""

@@ -1,6 +1,5 @@
 """An onnxruntime session that is silent, bounded in memory, and never changes provider by itself."""
 
-import copy
 import re
 import time
 from collections import Counter
@@ -61,8 +60,7 @@ class Session:
     def run(self, feed: Mapping[str, Any]) -> Values:
         """Every output whose type numpy has."""
         with _refusals():
-            values = self._ort.run(self._outputs, feed, self._quiet)
-        return dict(zip(self._outputs, copy.deepcopy(values)))  # an output would keep all the session's memory alive
+            return dict(zip(self._outputs, self._ort.run(self._outputs, feed, self._quiet)))
 
     def time(self, feed: Mapping[str, Any]) -> float:
         """The seconds that one run takes."""

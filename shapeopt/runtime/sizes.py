@@ -13,6 +13,7 @@ Axis = tuple[str, int]  # an input's name and a position in its shape
 # Sizes are multiples of a unit, since strides and patches must divide them. Some models take one size only.
 _UNITS = (1, 2, 4, 6, 8, 16, 32, 12, 14, 64, 10, 128)
 _USUAL_SIZES = (224, 256, 384, 512, 640, 1024, 2048, 16000)
+_PICTURE = 96  # pixels: in fewer, the last layers of a convolutional network would see one
 _SMALL_ROW = 1024  # elements
 
 
@@ -28,6 +29,16 @@ class Tying:
     def extents(self) -> list[Axis]:
         groups = (dim for dims in self.dims.values() for dim in dims if not isinstance(dim, int))
         return [group for group in dict.fromkeys(groups) if group != self.batch and group not in self.sums]
+
+    @property
+    def has_picture(self) -> bool:
+        """Is there an input with a free height and width, and at most three channels?"""
+        extents = self.extents
+        return any(
+            sum(dim in extents for dim in dims) == 2 and math.prod(d for d in dims if isinstance(d, int)) <= 3
+            for dims in self.dims.values()
+            if len(dims) > 2
+        )
 
 
 @dataclass(frozen=True)
@@ -87,7 +98,10 @@ def first_guesses(options: Sequence[Tying]) -> list[Guess]:
 
 def larger_guess(tying: Tying, unit: int, least: int, batch: int) -> Guess:
     """Sizes of at least `least`, in the other order."""
-    count = max(4, math.ceil(least / unit)) if unit in _UNITS else 1
+    if unit in _UNITS:
+        count = max(4, math.ceil(max(least, _PICTURE * tying.has_picture) / unit))
+    else:
+        count = 2 if len(tying.extents) > 1 else 8
     return _spread(tying, tying.extents[::-1], unit, count, batch)
 
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,11 +53,13 @@ def benchmark(
     try:
         feed = _feed(rigs[0], Engine(chosen[0]), settings)
         with ExitStack() as stack:
-            rigs = [Rig.of(rig.model, stack.enter_context(rig.on_disk())) for rig in rigs]
+            paths = [stack.enter_context(rig.on_disk()) for rig in rigs]
             results = []
             for provider in chosen:
                 progress(f"timing on {providers.short_name(provider)}")
-                results.append(_Bench(rigs, Engine(provider, optimized=True), settings, threads, feed).measure(seconds))
+                results.append(
+                    _Bench(paths, Engine(provider, optimized=True), settings, threads, feed).measure(seconds)
+                )
             return results
     except Refused as refusal:
         raise cannot_run(refusal, settings, "the model") from None
@@ -79,14 +81,14 @@ def _feed(rig: Rig, engine: Engine, settings: VerifySettings) -> Values:
 
 @dataclass(frozen=True)
 class _Bench:
-    rigs: Sequence[Rig]
+    paths: Sequence[Path]
     engine: Engine
     settings: VerifySettings
     threads: int
     feed: Values
 
     def measure(self, seconds: float) -> Benchmark:
-        profiles = [self._profile(rig) for rig in self.rigs]
+        profiles = [self._profile(path) for path in self.paths]
         by_model = list(zip(*(self._interleaved(seconds / _SESSIONS) for _ in range(_SESSIONS))))
         medians = [[1000 * statistics.median(times) for times in sets] for sets in by_model]
         timings = [
@@ -99,7 +101,7 @@ class _Bench:
     def _interleaved(self, seconds: float) -> list[list[float]]:
         """The seconds that each run of each model took. They take turns, so that drift affects all alike."""
         with ExitStack() as stack:
-            turns = [(stack.enter_context(self._session(rig)), list[float]()) for rig in self.rigs]
+            turns = [(stack.enter_context(self._session(path)), list[float]()) for path in self.paths]
             times = [taken for _, taken in turns]
             for session, _ in turns:
                 session.time(self.feed)  # the first run allocates, and may compile
@@ -110,9 +112,9 @@ class _Bench:
                 turns.reverse()
         return times
 
-    def _profile(self, rig: Rig) -> tuple[dict[str, float], dict[str, int]]:
+    def _profile(self, path: Path) -> tuple[dict[str, float], dict[str, int]]:
         """Milliseconds by operator, and nodes by provider."""
-        with tempfile.TemporaryDirectory() as folder, self._session(rig, Path(folder, "profile")) as session:
+        with tempfile.TemporaryDirectory() as folder, self._session(path, Path(folder, "profile")) as session:
             providers.require_work(self.engine.provider, placement := session.placement())
             for _ in range(1 + _PROFILED_RUNS):
                 session.time(self.feed)
@@ -125,9 +127,9 @@ class _Bench:
         ranked = sorted(totals.keys() - _HAS_BODIES, key=lambda operator: (-totals[operator], operator))
         return {operator: totals[operator] for operator in ranked}, placement
 
-    def _session(self, rig: Rig, profile: Path | None = None) -> AbstractContextManager[Session]:
+    def _session(self, path: Path, profile: Path | None = None) -> closing[Session]:
         options = ort.SessionOptions()
         options.intra_op_num_threads = self.threads
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        return rig.session(self.engine, self.settings, options)
+        return closing(Session(path, self.engine, self.settings, options))

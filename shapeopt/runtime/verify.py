@@ -9,7 +9,7 @@ from onnx import NodeProto
 
 from shapeopt.errors import CannotVerify
 from shapeopt.formats.model import Model
-from shapeopt.runtime import baseline, cut, decisions, empties, given, prepare, probes, providers
+from shapeopt.runtime import baseline, cut, decisions, empties, given, isolation, prepare, probes, providers
 from shapeopt.runtime.compare import Difference
 from shapeopt.runtime.inputs import shapes_of
 from shapeopt.runtime.interface import interface_change
@@ -38,6 +38,7 @@ class Verifier:
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         given.check_options(settings)
+        isolation.warm_up()
         self._original, self._settings, self._progress = Rig.of(original, original_path), settings, progress
         self._providers = providers.find_all(settings.providers)
         self._home = Engine(self._providers[0])

@@ -1,0 +1,97 @@
+"""Sessions in a child process. onnxruntime aborts on some feeds (an LSTM on an empty batch), and those are refusals."""
+
+import atexit
+import os
+import pickle
+import subprocess
+import sys
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shapeopt.runtime.session import Engine, Refused, Values
+from shapeopt.runtime.settings import VerifySettings
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shapeopt.runtime.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, method: str, *arguments: object) -> Any:
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump((method, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+            answer = pickle.load(self._process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.stop()
+            raise Refused("onnxruntime crashed") from None
+        except BaseException:  # interrupted, so the next answer would be this call's
+            self.stop()
+            raise
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def stop(self) -> None:
+        with suppress(OSError), self._process:
+            self._process.kill()
+
+
+_idle: dict[int, list[_Worker]] = defaultdict(list)  # by process: a fork must not use its parent's
+
+
+def warm_up() -> None:
+    """Start a worker now, so that it imports onnxruntime while the caller does something else."""
+    _idle[os.getpid()].append(_take())
+
+
+def _take() -> _Worker:
+    with suppress(IndexError):
+        if (worker := _idle[os.getpid()].pop()).alive:
+            return worker
+    return _Worker()
+
+
+@atexit.register
+def _stop_idle() -> None:
+    for worker in _idle[os.getpid()]:
+        worker.stop()
+
+
+class IsolatedSession:
+    def __init__(self, path: Path, engine: Engine, settings: VerifySettings, weight_bytes: int) -> None:
+        libraries = [Path(library).absolute() for library in settings.custom_ops]
+        self._arguments = path.absolute(), engine, replace(settings, input_data=(), custom_ops=libraries), weight_bytes
+        self.placement = self._open()
+
+    def run(self, feed: Values) -> Values:
+        if not self._worker.alive:
+            self._open()
+        outputs: Values = self._worker.call("run", feed)
+        return outputs
+
+    def close(self) -> None:
+        if self._worker.alive:
+            self._worker.call("close")
+            _idle[os.getpid()].append(self._worker)
+
+    def _open(self) -> dict[str, int]:
+        self._worker = _take()
+        try:
+            return dict(self._worker.call("open", *self._arguments))
+        except Exception:
+            _idle[os.getpid()].append(self._worker)
+            raise

@@ -1,0 +1,42 @@
+"""The child process of `isolation`: it holds one session, and answers one pickled call at a time."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+from shapeopt.errors import CannotVerify
+from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_options
+from shapeopt.runtime.settings import VerifySettings
+
+
+class Host:
+    def open(self, path: Path, engine: Engine, settings: VerifySettings, weight_bytes: int) -> dict[str, int]:
+        options = bounded_options(settings, weight_bytes)
+        if not engine.optimized:  # packing copies every weight, and pays only over many runs
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        self._session = Session(path, engine, settings, options)
+        return self._session.placement()
+
+    def run(self, feed: Values) -> Values:
+        return self._session.run(feed)
+
+    def close(self) -> None:
+        self._session.close()
+        bounded_options(VerifySettings())  # a fresh arena, so that the old one is given back
+
+
+def main() -> None:
+    host, answers = Host(), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a provider prints must not be taken for an answer
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        method, arguments = pickle.load(sys.stdin.buffer)
+        try:
+            pickle.dump(getattr(host, method)(*arguments), answers, pickle.HIGHEST_PROTOCOL)
+        except (Refused, CannotVerify) as error:
+            pickle.dump(error, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    main()
