@@ -50,7 +50,9 @@ class Site:
         attribute.CopyFrom(helper.make_attribute(name, values if attribute.ints else values[0]))
 
     def constants(self, kinds: str) -> dict[int, Tensor]:
-        direct = (name for name in self.node.input if self.flow.maker.get(name, NodeProto()).op_type in ("", "Constant"))
+        direct = (
+            name for name in self.node.input if self.flow.maker.get(name, NodeProto()).op_type in ("", "Constant")
+        )
         found = {list(self.node.input).index(name): self.flow.constant(name) for name in direct}
         return {i: tensor for i, tensor in found.items() if tensor and tensor.size and tensor.dtype.kind in kinds}
 

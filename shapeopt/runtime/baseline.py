@@ -1,15 +1,16 @@
 """Get the original to run: cut out what onnxruntime cannot load, and find feeds that it accepts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from onnx import NodeProto, ValueInfoProto
 
 from shapeopt.errors import CannotVerify
 from shapeopt.formats.walk import all_nodes
-from shapeopt.runtime import cut, given, probes
+from shapeopt.runtime import cut, decisions, given, prepare, probes
 from shapeopt.runtime.inputs import inputs_of
+from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Rig
 from shapeopt.runtime.search import Search, Trial
 from shapeopt.runtime.session import Engine, Refused, Values
@@ -19,10 +20,28 @@ from shapeopt.runtime.settings import VerifySettings
 @dataclass(frozen=True)
 class Baseline:
     rig: Rig
+    engine: Engine
+    settings: VerifySettings
     trials: list[Trial]
     foreign: Sequence[NodeProto]
     """The nodes that were cut out."""
     stand_ins: dict[str, ValueInfoProto]
+    _references: dict[tuple[tuple[str, ...], ...], Reference] = field(default_factory=dict)
+
+    def reference(self, inner: Sequence[str]) -> Reference:
+        """The original's outputs, and the tensors `inner`."""
+        if (key := (tuple(inner),)) not in self._references:
+            reference = Reference(self.rig.probing(inner), [t.feed for t in self.trials], self.settings, self.engine)
+            # In the search, feeds that were not kept drew random numbers too.
+            if not inner and not any(map(prepare.is_random, self.rig.flow.nodes)):
+                reference.known[self.engine] = [self.rig.labelled(trial.outputs) for trial in self.trials]
+            self._references[key] = reference
+        return self._references[key]
+
+    def pinned_reference(self, inner: Sequence[str], held: Sequence[NodeProto]) -> Reference:
+        if (key := (tuple(inner), tuple(node.output[0] for node in held))) not in self._references:
+            self._references[key] = decisions.pinned_reference(self.reference(inner), held)
+        return self._references[key]
 
     @cached_property
     def blind(self) -> list[str]:
@@ -52,7 +71,7 @@ def establish(original: Rig, engine: Engine, settings: VerifySettings) -> Baseli
         stand_ins = cut.stand_ins(original, foreign, settings.test_shapes, free=free)
         rig = cut.cut(original, foreign, foreign, stand_ins)
         try:
-            return Baseline(rig, _trials(rig, feeds, engine, settings), foreign, stand_ins)
+            return Baseline(rig, engine, settings, _trials(rig, feeds, engine, settings), foreign, stand_ins)
         except Refused as refusal:
             if (operator := cut.unknown_operator(refusal)) and operator not in unknown:
                 unknown.add(operator)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx import NodeProto, helper
 
+from shapeopt.errors import CannotVerify
 from shapeopt.runtime.cut import cut
 from shapeopt.runtime.dataflow import Dataflow, same_operation
 from shapeopt.runtime.probes import SELECTIONS
@@ -37,11 +38,11 @@ def pinned_reference(free: Reference, decisions: Sequence[NodeProto]) -> Referen
     """The original with `decisions` cut out, and feeds that hold what it decided."""
     names = {name: name for node in decisions for name in node.output}
     records = free.rig.watching(names).run(free.home, free.settings, free.feeds).results
-    feeds = [
-        feed | {name: record[name] for name in names if name in record}
-        for feed, record in zip(free.feeds, records)
-        if not isinstance(record, Refused)
-    ]
+    feeds = []
+    for feed, record in zip(free.feeds, records):
+        if isinstance(record, Refused):
+            raise CannotVerify(f"the original does not run with its discrete results watched: {record}")
+        feeds.append(feed | {name: record[name] for name in names if name in record})
     return Reference(pinned(free.rig, decisions, feeds[0]), feeds, free.settings, free.home)
 
 

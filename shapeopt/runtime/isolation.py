@@ -53,11 +53,6 @@ class _Worker:
 _idle: dict[int, list[_Worker]] = defaultdict(list)  # by process: a fork must not use its parent's
 
 
-def warm_up() -> None:
-    """Start a worker now, so that it imports onnxruntime while the caller does something else."""
-    _idle[os.getpid()].append(_take())
-
-
 def _take() -> _Worker:
     with suppress(IndexError):
         if (worker := _idle[os.getpid()].pop()).alive:

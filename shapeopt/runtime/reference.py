@@ -11,8 +11,9 @@ from shapeopt.runtime.compare import Difference, compare
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.tolerance import Tolerances
+from shapeopt.runtime.tolerance import Tolerance, Tolerances
 
+_FAR = Tolerance(rtol=0.5, atol=1e-4)
 _NUDGE = {"float16": 1e-3, "float32": 4e-6, "float64": 4e-6}  # about what regrouping a long sum does to each term
 
 
@@ -45,6 +46,13 @@ class Reference:
             if difference.fault and allow_noise
             else difference
         )
+
+    def strays(self, index: int, engine: Engine) -> bool:
+        """Was the original seen to give a result on `engine` that is far from the one at home?"""
+        at_home, there = self.results(self.home)[index], self.known.get(engine, self.results(self.home))[index]
+        if isinstance(at_home, Refused) or isinstance(there, Refused):
+            return False
+        return any(compare(at_home[label], there[label], _FAR).fault for label in at_home)
 
     def _compare(self, expected: Result, actual: Result, noisy: Sequence[Values] = ()) -> Difference:
         if isinstance(expected, Refused):

@@ -19,7 +19,7 @@ class VerifySettings:
     """The error allowed, as a share of a value's magnitude. By default it follows the type and the rounding noise."""
     atol: float | None = None
     providers: Sequence[str] = ("cpu",)
-    """Short or full names of execution providers. The first one computes the reference."""
+    """Short or full names of execution providers."""
     provider_options: Mapping[str, str] = field(default_factory=dict)
     """Options for every provider but the CPU, or for one when the key is `PROVIDER:KEY`."""
     custom_ops: Sequence[str | Path] = ()

@@ -5,14 +5,18 @@ import pickle
 import sys
 from pathlib import Path
 
+import onnxruntime as ort
+
 from shapeopt.errors import CannotVerify
+from shapeopt.runtime.providers import CPU
 from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_options
 from shapeopt.runtime.settings import VerifySettings
 
 
 class Host:
     def open(self, path: Path, engine: Engine, settings: VerifySettings, weight_bytes: int) -> dict[str, int]:
-        options = bounded_options(settings, weight_bytes)
+        # Shared allocators corrupt WebGPU's results, so only the CPU provider's memory is bounded.
+        options = bounded_options(settings, weight_bytes) if engine.provider == CPU else ort.SessionOptions()
         if not engine.optimized:  # packing copies every weight, and pays only over many runs
             options.add_session_config_entry("session.disable_prepacking", "1")
         self._session = Session(path, engine, settings, options)

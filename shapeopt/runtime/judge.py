@@ -1,0 +1,75 @@
+"""Hold one candidate against the original, engine by engine."""
+
+from collections.abc import Sequence
+
+from shapeopt.errors import CannotVerify
+from shapeopt.runtime import decisions, empties, probes, providers
+from shapeopt.runtime.baseline import Baseline
+from shapeopt.runtime.compare import Difference
+from shapeopt.runtime.inputs import shapes_of
+from shapeopt.runtime.reference import Reference
+from shapeopt.runtime.rig import Result, Rig
+from shapeopt.runtime.session import Engine, Refused, Values
+
+
+class Judge:
+    def __init__(self, base: Baseline, candidate: Rig) -> None:
+        self._base, self._candidate = base, candidate
+        self._decisions = decisions.shared(base.rig.flow, candidate.flow)
+        self.inner = probes.inner_tensors(base.rig.flow, candidate.flow, base.blind)
+        self.placement: dict[str, dict[str, int]] = {}
+        self.notes: list[str] = []
+
+    def difference(self, engine: Engine) -> Difference:
+        inner = [] if engine.optimized else self.inner  # watching a tensor would stop onnxruntime from fusing it
+        reference, probed = self._base.reference(inner), self._candidate.probing(inner)
+        runs = probed.run(engine, reference.settings, reference.feeds)
+        if not engine.optimized:
+            self.placement[providers.short_name(engine.provider)] = runs.placement
+            providers.require_work(engine.provider, runs.placement)
+        if _all_refused(runs.results) and _all_refused(reference.results(engine)):
+            if not engine.optimized:
+                raise CannotVerify(f"the original does not run ({engine}): {reference.results(engine)[0]}")
+            self.notes.append(f"neither model runs ({engine}): {reference.results(engine)[0]}")
+            return Difference()
+        # Noise that has flipped a decision is so large that it would excuse a real fault.
+        difference = self._first_fault(reference, runs.results, engine, allow_noise=not self._decisions)
+        if difference.fault and self._decisions:
+            return self._with_decisions_pinned(inner, runs.results, engine)
+        return difference
+
+    def _with_decisions_pinned(self, inner: Sequence[str], free: Sequence[Result], engine: Engine) -> Difference:
+        reference = self._base.pinned_reference(inner, self._decisions)
+        rig = decisions.pinned(self._candidate.probing(inner), self._decisions, reference.feeds[0])
+        pinned = rig.run(engine, reference.settings, reference.feeds).results
+        results = [whole if isinstance(whole, Refused) else part for whole, part in zip(free, pinned, strict=True)]
+        difference = self._first_fault(reference, results, engine, allow_noise=True)
+        if not difference.fault:
+            self.notes.append("a rounding flipped a discrete result, so both models were fed the original's")
+        return difference
+
+    def _first_fault(
+        self, reference: Reference, results: Sequence[Result], engine: Engine, *, allow_noise: bool
+    ) -> Difference:
+        """The first fault in `results`, or else their largest error."""
+        largest = 0.0
+        for index, result in enumerate(results):
+            difference = reference.difference(index, result, engine, allow_noise=allow_noise)
+            feed = _summary(self._base.trials[index].feed)
+            if difference.fault and not empties.exempt(self._base.reference([]), self._candidate.flow, index):
+                return Difference(f"{difference.fault} ({engine}; {feed})", largest)
+            if difference.fault:
+                self.notes.append("the models differ on an empty tensor, where the original's result is not binding")
+            elif reference.strays(index, engine):
+                self.notes.append(f"the original's own result changes ({engine}), and the model's changes with it")
+            largest = max(largest, difference.error)
+        return Difference(error=largest)
+
+
+def _all_refused(results: Sequence[Result]) -> bool:
+    return all(isinstance(result, Refused) for result in results)
+
+
+def _summary(feed: Values) -> str:
+    shown = [f"{name}{shape}".replace(" ", "") for name, shape in shapes_of(feed).items()]
+    return " ".join(shown[:3]) + " ..." * (len(shown) > 3) or "no inputs"
