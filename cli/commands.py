@@ -1,0 +1,152 @@
+"""The commands. Each returns its exit status."""
+
+from __future__ import annotations
+
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+import shapeopt
+from shapeopt_cli import flags, outputs, reports, terminal
+from shapeopt_cli.flags import Command, chosen
+from shapeopt_cli.reports import ReportFiles
+
+_PATH = click.Path(path_type=Path, readable=False)  # the API says what is wrong with a file
+_quiet = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")
+_json = click.option("--json", is_flag=True, help="Print JSON.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.version_option(shapeopt.__version__, message="shapeopt %(version)s")
+def program() -> None:
+    """Make ONNX models smaller and faster, and verify the result.
+
+    \b
+    Exit status: 0 done; 1 a mismatch or a budget; 2 bad usage or a bad file; 3 could not verify.
+    """
+
+
+@program.command(cls=Command, params=[*flags.OPTIMIZING, *reports.FLAGS])
+@click.argument("models", nargs=-1, required=True, type=_PATH, metavar="MODEL...")
+@click.option("-o", "--output", type=_PATH, help="The file to write: MODEL.opt.onnx by default. It may be MODEL.")
+@click.option("--out-dir", type=_PATH, help="Write each model into this folder, under its own name.")
+@click.option("--verify/--no-verify", default=True, help="Run both models and compare them: on by default.")
+@click.option("--fail-if-changed", is_flag=True, help="Write nothing, and give status 1 if a model can be improved.")
+@_quiet
+def optimize(
+    models: tuple[Path, ...],
+    output: Path | None,
+    out_dir: Path | None,
+    quiet: bool,
+    report: Path | None,
+    summary: Path | None,
+    html: Path | None,
+    **given: Any,
+) -> int:
+    """Optimize MODEL, verify the result, and write it.
+
+    If anything fails, that model is not written. Flags that take names or files can be repeated.
+    """
+    targets = [None for _ in models] if given["fail_if_changed"] else outputs.plan(models, output, out_dir)
+    with ReportFiles(report, summary, html).collecting([*models, *filter(None, targets)]) as found:
+        for model, target in zip(models, targets):
+            found.append(_run(model, target, quiet, **given, show=("rewrites", "why") if html else ()))
+            brief = replace(found[-1], rewrites=None, near_misses=None, movement=None)
+            _tell(brief, quiet=quiet, apart=len(found) > 1)
+    return max(each.exit_status for each in found)
+
+
+@program.command(cls=Command, params=[*flags.FILTERS, *flags.OPTIMIZING, *reports.FLAGS])
+@click.argument("model", type=_PATH)
+@click.option("--why", is_flag=True, help="Show near misses, and the costliest movement that remains.")
+@click.option("--kernels", is_flag=True, help="List the result's kernels.")
+@click.option("--uops", is_flag=True, help="Print the result's graph.")
+@click.option("--all", "everything", is_flag=True, help="Do not shorten lists.")
+@click.option("--verify/--no-verify", default=False, help="Run both models and compare them: off by default.")
+@_json
+@_quiet
+def inspect(
+    model: Path,
+    everything: bool,
+    json: bool,
+    quiet: bool,
+    report: Path | None,
+    summary: Path | None,
+    html: Path | None,
+    **given: Any,
+) -> int:
+    """Show what `optimize` would do to MODEL. No model is written."""
+    asked = [name for name in ("why", "kernels", "uops") if given.pop(name)]
+    show = {*asked, "rewrites", "why"} if html else asked or ["rewrites"]
+    with ReportFiles(report, summary, html).collecting([model]) as found:
+        found.append(_run(model, None, quiet, **given, show=tuple(show)))
+        if json:
+            click.echo(shapeopt.as_json(models=found), nl=False)
+        _tell(found[0], quiet=quiet or json, most=None if everything else 5)
+    return found[0].exit_status
+
+
+@program.command(cls=Command, params=[*flags.RUNNING, *flags.TOLERANCE, *flags.INTERFACE])
+@click.argument("a", type=_PATH)
+@click.argument("b", type=_PATH)
+@_json
+@_quiet
+def verify(a: Path, b: Path, json: bool, quiet: bool, **given: Any) -> int:
+    """Check that model B computes what model A does.
+
+    B can come from any tool. If its inputs or outputs were changed, say how: those flags are applied to A.
+    """
+    with terminal.progress(b.name, quiet=quiet) as progress:
+        verification = shapeopt.verify(a, b, progress=progress, **chosen(given))
+    if json:
+        click.echo(shapeopt.as_json(verification=verification), nl=False)
+    elif not quiet:
+        click.echo(shapeopt.as_text(verification, color=terminal.has_color()))
+    return 0
+
+
+@program.command(cls=Command, params=list(flags.RUNNING))
+@click.argument("a", type=_PATH)
+@click.argument("b", type=_PATH, required=False)
+@click.option("--seconds", type=click.FloatRange(0, 86400), metavar="X", help="How long to time each provider: 3.")
+@click.option("--threads", type=click.IntRange(0, 4096), metavar="N", help="By default onnxruntime chooses.")
+@_json
+def bench(a: Path, b: Path | None, json: bool, **given: Any) -> int:
+    """Time model A, or A and B in turns, and show where the time goes."""
+    with terminal.progress(a.name, quiet=False) as progress:
+        benchmarks = shapeopt.bench(a, b, progress=progress, **chosen(given))
+    if json:
+        click.echo(shapeopt.as_json(benchmarks=benchmarks), nl=False)
+    else:
+        click.echo("\n\n".join(shapeopt.as_text(each, color=terminal.has_color()) for each in benchmarks))
+    return 0
+
+
+@program.command()
+@_json
+def rules(json: bool) -> int:
+    """List the rules, stage by stage."""
+    found = shapeopt.rules()
+    click.echo(shapeopt.as_json(rules=found).rstrip() if json else shapeopt.as_text(found, color=terminal.has_color()))
+    return 0
+
+
+def _run(model: Path, output: Path | None, quiet: bool, **given: Any) -> shapeopt.Report:
+    with terminal.progress(model.name, quiet=quiet) as progress:
+        result = shapeopt.try_optimize(model, output, progress=progress, **chosen(given))
+    if result.error and not isinstance(result.error, shapeopt.ShapeoptError):
+        traceback.print_exception(result.error)
+    return result.report
+
+
+def _tell(report: shapeopt.Report, *, quiet: bool, apart: bool = False, most: int | None = None) -> None:
+    """The report goes to stdout if there is one to speak of, and its error to stderr."""
+    if report.after and not quiet:
+        text = shapeopt.as_text(report, color=terminal.has_color(), most=most, with_error=False)
+        click.echo("\n" * apart + text)
+    if report.error:
+        named = report.error.startswith(f"{report.model}: ")
+        terminal.complain(report.error if named else f"{report.model}: {report.error}")

@@ -1,0 +1,128 @@
+"""The flags that set `shapeopt.Options`, by topic. Each is stored under the name of its field."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import click
+
+import shapeopt
+from shapeopt_cli import values
+
+
+class Flag(click.Option):
+    """`--help` lists it under its topic."""
+
+    def __init__(self, *names: str, topic: str, **settings: Any) -> None:
+        super().__init__(names, **settings)
+        self.topic = topic
+
+
+class Command(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        topics: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for param in self.get_params(ctx):
+            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
+                topics.setdefault(param.topic if isinstance(param, Flag) else "Options", []).append(record)
+        for topic, records in topics.items():
+            with formatter.section(topic):
+                formatter.write_dl(records)
+
+
+def chosen(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The keywords for the API. It has the defaults, so flags that were not given are left out."""
+    keywords = {name: value for name, value in given.items() if value is not None and value != ()}
+    if keywords.pop("no_split", False):
+        keywords["skip"] = (*keywords.get("skip", ()), "split_reduction")
+    pairs = ("input_shapes", "dims", "test_shapes", "input_ranges", "provider_options")
+    return keywords | {name: dict(keywords[name]) for name in pairs if name in keywords}
+
+
+def _rule_names(ctx: click.Context, param: click.Parameter, start: str) -> list[str]:
+    return sorted({name for rule in shapeopt.rules() for name in (rule.name, rule.stage) if name.startswith(start)})
+
+
+def _topic(topic: str, *flags: tuple[str, str, dict[str, Any]]) -> list[click.Parameter]:
+    return [Flag(*names.split(), topic=topic, help=help, **settings) for names, help, settings in flags]
+
+
+def _one(type: object, metavar: str | None = None, **more: object) -> dict[str, Any]:
+    return {"type": type, "metavar": metavar, **more}
+
+
+def _many(type: object, metavar: str | None = None, **more: object) -> dict[str, Any]:
+    return _one(type, metavar, multiple=True, **more)
+
+
+_SWITCH = {"is_flag": True}
+_COUNT = click.IntRange(0)
+_RULES = _many(str, "NAME", shell_complete=_rule_names)
+
+REWRITING = _topic(
+    "Rewriting",
+    (
+        "--target",
+        "cpu (the default) or gpu for onnxruntime; portable for other runtimes, converters and quantizers.",
+        _one(click.Choice(["cpu", "gpu", "portable"])),
+    ),
+    ("--skip", "Do not use this rule or stage. `shapeopt rules` lists them.", _RULES),
+    ("--exact", "Use only rules that keep the arithmetic and its order.", _SWITCH),
+    ("--opset", "Convert to this opset first.", _one(int, "N")),
+    ("--max-fold-size", "How much folded constants may grow the file: 1.5% of its weights.", _one(values.BYTES)),
+    ("--no-split", "Do not split reductions.", _SWITCH),
+    ("--split-ratio", "Split only reductions with this many inputs for each output.", _one(click.IntRange(1), "N")),
+    ("--split-divisors", "The range of the number of partial results.", _one(values.DIVISORS)),
+    ("--split-max-intermediate", "The most elements between the two stages.", _one(click.IntRange(1), "N")),
+    ("--trust-dim-names", "Take input axes with equal names to have equal sizes.", _SWITCH),
+    ("--keep-tensor keep_tensors", "Keep this tensor, under its name.", _many(str, "TENSOR")),
+)
+INTERFACE = _topic(
+    "Inputs and outputs",
+    ("--input-shape input_shapes", "Fix an input's shape, as in image:1,3,224,224.", _many(values.SHAPE)),
+    ("--dim dims", "Fix every input axis of this name, as in batch=1.", _many(values.DIM)),
+    ("--inputs", "Cut the model so that this tensor is an input.", _many(str, "TENSOR")),
+    ("--outputs", "Cut the model so that these tensors are its outputs.", _many(str, "TENSOR")),
+    ("--freeze-initializers", "Make constants of the inputs that have defaults.", _SWITCH),
+)
+RUNNING = _topic(
+    "Running the models",
+    ("--input-data", "A feed: an .npz file or a test_data_set_N folder.", _many(click.Path(readable=False))),
+    ("--test-shape test_shapes", "The shape of a generated input. The model stays dynamic.", _many(values.SHAPE)),
+    ("--input-range input_ranges", "The values of a generated input, as in image:0,255.", _many(values.RANGE)),
+    ("--seed", "The seed of generated inputs.", _one(int, "N")),
+    ("--provider providers", "cpu (the default), cuda, tensorrt, webgpu, or a full name.", _many(str, "NAME")),
+    ("--provider-option provider_options", "For all providers, or one as PROVIDER:KEY=VALUE.", _many(values.SETTING)),
+    ("--custom-ops", "A shared library of custom operators.", _many(click.Path(readable=False), "LIB")),
+    ("--max-memory", "The GiB that a run may allocate besides the weights: 4.", _one(float, "GIB")),
+)
+TOLERANCE = _topic(
+    "Running the models",
+    ("--rtol", "The relative error allowed. By default it follows the type and the rounding noise.", _one(float, "X")),
+    ("--atol", "The absolute error allowed.", _one(float, "X")),
+)
+FILES = _topic(
+    "Files",
+    (
+        "--external-data",
+        "Put the weights in a file of their own, called NAME if that is given.",
+        _one(lambda name: name or True, "[NAME]", is_flag=False, flag_value=""),
+    ),
+    ("--max-shard-size", "Spread the weights over files of at most this size.", _one(values.BYTES)),
+    ("--single-file", "Put the weights inside the model.", _SWITCH),
+)
+BUDGETS = _topic(
+    "Budgets, which give status 1",
+    ("--max-nodes", "The most nodes in the result.", _one(_COUNT, "N")),
+    ("--max-rank", "The highest rank in the result. No rewrite goes past it.", _one(_COUNT, "N")),
+    ("--forbid-op forbid_ops", "An operator that the result must not have. No rewrite adds it.", _many(str, "OP")),
+    (
+        "--max-slowdown",
+        "The result's latency as a multiple of the original's, as in 1.05.",
+        _one(click.FloatRange(0, min_open=True), "X"),
+    ),
+)
+FILTERS = _topic(
+    "Filters",
+    ("--rule only_rules", "Show only rules and stages whose name holds or matches this.", _RULES),
+    ("--node only_nodes", "Show only what touches a node whose name holds or matches this.", _many(str, "PATTERN")),
+)
+OPTIMIZING = [*REWRITING, *INTERFACE, *RUNNING, *TOLERANCE, *FILES, *BUDGETS]

@@ -1,0 +1,44 @@
+"""The process: its streams, its signals and its exit status."""
+
+import gc
+import io
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+import shapeopt
+from shapeopt_cli import terminal
+from shapeopt_cli.commands import program
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack the letters of a name
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    status = run(sys.argv[1:])
+    gc.freeze()  # or the interpreter would take the graphs apart, object by object, before it exits
+    sys.exit(status)
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return int(program.main(arguments, "shapeopt", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        terminal.complain(" ".join(error.format_message().split()))
+        return error.exit_code
+    except shapeopt.ShapeoptError as error:
+        terminal.complain(str(error))
+        return error.exit_status
+
+
+def _stop(number: int, _: object) -> NoReturn:
+    """An exception unwinds the run, which removes what it has staged."""
+    sys.exit(128 + number)

@@ -1,0 +1,71 @@
+"""How the values of flags are spelled."""
+
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+Value = TypeVar("Value")
+
+_UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+
+
+class Spelled(click.ParamType[Any]):
+    """A value that `parse` reads. It raises ValueError for one that is not like `example`."""
+
+    def __init__(self, name: str, example: str, parse: Callable[[str], object]) -> None:
+        self.name, self._example, self._parse = name, example, parse
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return self.name
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(value)
+        except ValueError:
+            self.fail(f"{value!r} is not {self.name}, such as {self._example}", param, ctx)
+
+
+def _named(separator: str, parse: Callable[[str], Value]) -> Callable[[str], tuple[str, Value]]:
+    def pair(text: str) -> tuple[str, Value]:
+        name, value = text.rsplit(separator, 1)  # the name may hold the separator, as in `input:0`
+        return name, parse(value)
+
+    return pair
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.split("[,x]", text))) if text else ()
+
+
+def _range(text: str) -> tuple[float, float]:
+    low, high = map(float, text.split(","))
+    return low, high
+
+
+def _divisors(text: str) -> tuple[int, int]:
+    low, high = sorted(map(int, text.split(",")))
+    if low < 2:
+        raise ValueError
+    return low, high
+
+
+def _setting(text: str) -> tuple[str, str]:
+    key, value = text.split("=", 1)
+    return key, value
+
+
+def _bytes(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([KMGT])(I?))?B?", text.upper())):
+        raise ValueError
+    number, unit, binary = match.groups("")
+    return int(float(number) * (1024 if binary else 1000) ** _UNITS[unit])
+
+
+SHAPE = Spelled("NAME:SHAPE", "image:1,3,224,224", _named(":", _shape))
+DIM = Spelled("NAME=SIZE", "batch=1", _named("=", int))
+RANGE = Spelled("NAME:LOW,HIGH", "image:0,255", _named(":", _range))
+DIVISORS = Spelled("LOW,HIGH", "8,256", _divisors)
+SETTING = Spelled("KEY=VALUE", "device_id=1", _setting)
+BYTES = Spelled("SIZE", "500MB or 2GiB", _bytes)

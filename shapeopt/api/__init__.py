@@ -1,0 +1,1 @@
+"""The functions that `shapeopt` exports, and the steps that they take."""

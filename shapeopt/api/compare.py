@@ -1,0 +1,53 @@
+"""`verify` and `bench`: run models that any tool has made."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from shapeopt.api.options import Options
+from shapeopt.api.source import Source, read
+from shapeopt.errors import CheckFailed
+from shapeopt.interface import prepared
+from shapeopt.runtime.benchmark import Benchmark
+from shapeopt.runtime.settings import VerifySettings
+from shapeopt.runtime.timing import benchmark
+from shapeopt.runtime.verification import Verification
+from shapeopt.runtime.verify import Verifier
+
+
+def verify(
+    original: Source,
+    candidate: Source,
+    options: Options | None = None,
+    *,
+    progress: Callable[[str], None] = lambda _: None,
+    **changes: Any,
+) -> Verification:
+    """Raises CheckFailed unless `candidate` computes what `original` does.
+
+    The options that change a model's interface, such as `input_shapes`, are first applied to `original`.
+    """
+    options = replace(options or Options(), **changes)
+    first, second = read(original), read(candidate)
+    (reference, _), (result, _) = prepared(first, options), prepared(second, Options())
+    verifier = Verifier(reference, options.part(VerifySettings), first.path if reference is first else None, progress)
+    verification = verifier.check(result, second.path if result is second else None)
+    if verification.mismatch:
+        raise CheckFailed(f"the models differ: {verification.mismatch}")
+    return verification
+
+
+def bench(
+    first: Source,
+    second: Source | None = None,
+    options: Options | None = None,
+    *,
+    seconds: float = 3.0,
+    threads: int = 0,
+    progress: Callable[[str], None] = lambda _: None,
+    **changes: Any,
+) -> list[Benchmark]:
+    """Time one model, or two in turns, for `seconds` on each provider. With `threads` 0, onnxruntime chooses."""
+    settings = replace(options or Options(), **changes).part(VerifySettings)
+    models = [read(source) for source in (first, second) if source is not None]
+    return benchmark([(m, m.path) for m in models], settings, seconds=seconds, threads=threads, progress=progress)

@@ -1,0 +1,40 @@
+"""Everything that the user can choose, in one flat record."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, TypeVar
+
+from shapeopt.formats.layout import Layout
+from shapeopt.options import RewriteOptions
+from shapeopt.report.request import Request
+from shapeopt.runtime.settings import VerifySettings
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Part = TypeVar("Part", bound="DataclassInstance")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(Request, Layout, VerifySettings, RewriteOptions):
+    """Each field is also a keyword of `optimize`, and a flag of the command."""
+
+    verify: bool = True
+    """Run both models, and fail unless they agree."""
+    max_nodes: int | None = None
+    """Fail if the result has more nodes."""
+    max_slowdown: float | None = None
+    """Time both models, and fail if the result surely takes more than this many times as long."""
+    fail_if_changed: bool = False
+    """Write nothing, and fail if the model can be improved."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for field in fields(self):  # a string is a sequence too, of letters
+            value = getattr(self, field.name)
+            if isinstance(field.default, tuple) and isinstance(value, str | os.PathLike | Mapping):
+                object.__setattr__(self, field.name, (value,))
+
+    def part(self, kind: type[Part]) -> Part:
+        return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})

@@ -1,0 +1,126 @@
+"""A report is plain data. Its field names are the keys of the JSON form, which docs/report.md describes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shapeopt.errors import ShapeoptError
+from shapeopt.runtime.benchmark import Benchmark
+from shapeopt.runtime.verification import Verification
+
+INTERNAL_ERROR = 70  # EX_SOFTWARE
+
+
+@dataclass
+class Figures:
+    nodes: int
+    operators: dict[str, int]
+    file_bytes: int
+    kernels: int
+    bytes_moved: int
+    peak_bytes: int
+
+
+@dataclass(frozen=True)
+class Blame:
+    """The first rewrite after which the result is wrong."""
+
+    number: int
+    rule: str
+    nodes: list[str]
+    skip_helps: bool
+
+    def __str__(self) -> str:
+        remedy = "avoids it" if self.skip_helps else "leaves another fault"
+        where = f" at {some(self.nodes)}" if self.nodes else ""
+        return f"rewrite {self.number}, {self.rule}{where}, is at fault, and --skip {self.rule} {remedy}"
+
+
+@dataclass(frozen=True)
+class Box:
+    """One operator in a piece of a graph, or a value that enters the piece."""
+
+    operator: str
+    type: str
+    sources: list[int]  # positions in the same list of boxes
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """Firings of one rule that differ only in their sizes and place, as in repeated layers."""
+
+    count: int
+    bytes_saved: int
+    nodes: list[list[str]]  # the original nodes of each firing
+    before: list[Box]  # of the firing that saved the most
+    after: list[Box]
+
+
+@dataclass(frozen=True)
+class RuleEffect:
+    rule: str
+    count: int
+    bytes_saved: int
+    rewrites: list[Rewrite]
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    rule: str
+    reason: str
+    nodes: list[str]
+
+
+@dataclass(frozen=True)
+class Movement:
+    """Copies of one kind that are still in the result."""
+
+    operators: str
+    source: str
+    result: str
+    reason: str
+    count: int
+    bytes_moved: int
+    nodes: list[str]
+
+
+@dataclass
+class Report:
+    model: str | None = None
+    output: str | None = None
+    target: str | None = None
+    status: Literal["optimized", "unchanged", "failed"] = "failed"
+    exit_status: int = 0
+    error: str | None = None
+    before: Figures | None = None
+    after: Figures | None = None
+    rules: dict[str, int] = field(default_factory=dict)
+    fixed_axes: list[str] = field(default_factory=list)
+    hints: list[str] = field(default_factory=list)
+    verification: Verification | None = None
+    blame: Blame | None = None
+    benchmarks: list[Benchmark] = field(default_factory=list)
+    rewrites: list[RuleEffect] | None = None
+    near_misses: list[NearMiss] | None = None
+    movement: list[Movement] | None = None
+    uops: str | None = None
+
+    def fail(self, error: Exception) -> None:
+        self.status = "failed"
+        if isinstance(error, ShapeoptError):
+            self.exit_status, self.error = error.exit_status, str(error)
+        else:
+            self.exit_status, self.error = INTERNAL_ERROR, f"a bug in shapeopt: {error!r}"
+
+
+@dataclass(frozen=True)
+class RuleInfo:
+    name: str
+    stage: str
+    exact: bool
+    doc: str
+
+
+def some(names: list[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

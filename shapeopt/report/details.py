@@ -1,0 +1,84 @@
+"""The parts of a report that `inspect` asks for, as blocks."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from shapeopt.report.data import Box, Report, Rewrite, RuleEffect, some
+from shapeopt.report.document import Block, Heading, Line, Table, counted, size
+
+_LONGEST_CHAIN = 8
+
+
+def operators(report: Report) -> Iterator[Block]:
+    if report.rewrites is not None and (counts := changed_operators(report)):
+        yield Heading("Operators that changed", 2)
+        rows = [(name, f"{old:,}", f"{new:,}", f"{new - old:+,}") for name, old, new in counts]
+        yield Table(("", "before", "after", "change"), rows, "<>>>")
+
+
+def changed_operators(report: Report) -> list[tuple[str, int, int]]:
+    """Each with its counts before and after; the most removed first."""
+    assert report.before and report.after
+    old, new = report.before.operators, report.after.operators
+    counts = [(name, old.get(name, 0), new.get(name, 0)) for name in old | new if old.get(name) != new.get(name)]
+    return sorted(counts, key=lambda count: count[2] - count[1])
+
+
+def rewrites(report: Report, most: int | None) -> Iterator[Block]:
+    for effect in report.rewrites or ():
+        yield Heading(f"{effect.rule}: {outcome(effect)}", 2)
+        for rewrite in effect.rewrites[:most]:
+            yield Line(f"{outcome(rewrite)}, at {places(rewrite)}", indent=1)
+            for label, boxes in (("before", rewrite.before), ("after ", rewrite.after)):
+                if boxes:
+                    yield Line(f"{label}  {_chain(boxes)}", "faint", 2)
+        yield from more(effect.rewrites, most)
+
+
+def outcome(change: RuleEffect | Rewrite) -> str:
+    saved = change.bytes_saved
+    return counted(change.count, "time") + f", {size(abs(saved))} {'less' if saved > 0 else 'more'} traffic" * bool(
+        saved
+    )
+
+
+def places(rewrite: Rewrite, most: int = 3) -> str:
+    others = f"; likewise in {counted(rewrite.count - 1, 'other place')}" * (rewrite.count > 1)
+    return (some(rewrite.nodes[0], most) or "nodes that other rewrites made") + others
+
+
+def _chain(boxes: Sequence[Box]) -> str:
+    """A piece of a graph on one line: what enters it, its operators, and what leaves it."""
+    entering = [box.type for box in boxes if box.operator == "input"]
+    runs = [(name, len(list(run))) for name, run in groupby(box.operator for box in boxes if box.sources)]
+    if not runs:
+        return f"{boxes[-1].type}, " + ("the operand itself" if boxes[-1].operator == "input" else boxes[-1].operator)
+    names = [name + f" x{count}" * (count > 1) for name, count in runs]
+    return f"{some(entering) or 'constants'} -> {some(names, _LONGEST_CHAIN)} -> {boxes[-1].type}"
+
+
+def remainder(report: Report, most: int | None) -> Iterator[Block]:
+    """What is left, and why."""
+    if report.near_misses is not None:
+        yield Heading("Near misses" + ": none" * (not report.near_misses), 2)
+        for miss in report.near_misses[:most]:
+            yield Line(f"{miss.rule}: {miss.reason}", indent=1)
+            yield Line(f"at {some(miss.nodes)}", "faint", 2)
+        yield from more(report.near_misses, most)
+    if report.movement is not None:
+        yield Heading("Movement that remains" + ": none" * (not report.movement), 2)
+        for copy in report.movement[:most]:
+            times = counted(copy.count, "time")
+            yield Line(
+                f"{size(copy.bytes_moved)}, {times}: {copy.source} -> {copy.operators} -> {copy.result}", indent=1
+            )
+            yield Line(copy.reason + f"; at {some(copy.nodes)}" * bool(copy.nodes), "faint", 2)
+        yield from more(report.movement, most)
+    if report.uops is not None:
+        yield Heading("UOps", 2)
+        yield from (Line(line, indent=1) for line in report.uops.splitlines())
+
+
+def more(items: Sequence[object], most: int | None) -> Iterator[Block]:
+    if most is not None and len(items) > most:
+        yield Line(f"and {len(items) - most:,} more, which `inspect --all` shows", "faint", 1)

@@ -1,0 +1,127 @@
+"""What there is to say about each kind of result, whatever the form."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+
+from shapeopt.report import details
+from shapeopt.report.data import Figures, Report, RuleInfo, some
+from shapeopt.report.document import Block, Heading, Line, Table, counted, size
+from shapeopt.runtime.benchmark import Benchmark, Estimate
+from shapeopt.runtime.verification import Verification
+
+Subject = Report | Verification | Benchmark | Sequence[RuleInfo]
+
+FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
+    "nodes": ("nodes", "{:,}".format),
+    "kernels": ("kernels", "{:,}".format),
+    "bytes_moved": ("bytes moved", size),
+    "peak_bytes": ("peak memory", size),
+    "file_bytes": ("file size", size),
+}
+_OPERATORS_TIMED = 12
+
+
+def outline(subject: Subject, most: int | None) -> Iterator[Block]:
+    """`most` limits each list of details."""
+    match subject:
+        case Report():
+            yield from summary(subject)
+            yield from details.operators(subject)
+            yield from details.rewrites(subject, most)
+            yield from details.remainder(subject, most)
+        case Verification():
+            yield from _verification(subject)
+        case Benchmark():
+            yield from _benchmark(subject)
+        case _:
+            yield from _rules(subject)
+
+
+def summary(report: Report) -> Iterator[Block]:
+    files = " -> ".join(filter(None, (report.model or "model", report.output)))
+    yield Heading(f"{files}: {report.status}" + f" (target {report.target})" * bool(report.target))
+    if report.before and report.after:
+        yield _figures(report.before, report.after)
+    if report.fixed_axes:
+        yield Line(f"fixed: {', '.join(report.fixed_axes)}")
+    if report.rules:
+        fired = [f"{rule} {count:,}" for rule, count in report.rules.items()]
+        yield Line(f"{counted(sum(report.rules.values()), 'rewrite')}: {some(fired)}")
+    if report.verification and not report.verification.mismatch:
+        yield from _verification(report.verification)
+    elif not report.error:
+        yield Line("not verified", "warning")
+    for benchmark in report.benchmarks:
+        assert benchmark.speedup
+        yield Line(f"speedup on {benchmark.provider}: {_estimate(benchmark.speedup, 'x')}")
+    yield from (Line(f"hint: {hint}", "warning") for hint in report.hints)
+    if report.error:
+        yield Line(f"error: {report.error}", "bad")
+
+
+def _figures(before: Figures, after: Figures) -> Table:
+    rows = []
+    for name, (label, spell) in FIGURES.items():
+        old, new = getattr(before, name), getattr(after, name)
+        rows.append((label, spell(old), spell(new), change(old, new)))
+    return Table(("", "before", "after", "change"), rows, "<>>>")
+
+
+def change(old: int, new: int) -> str:
+    return f"{new / old - 1:+.0%}" if old and abs(new - old) > old / 200 else ""
+
+
+def _verification(found: Verification) -> Iterator[Block]:
+    feeds, coverage = counted(len(found.feeds), "feed"), found.coverage
+    inner = f" and {counted(coverage.inner_tensors, 'inner tensor')}" * bool(coverage.inner_tensors)
+    agreement = f"largest error {found.largest_error:.1e}" if found.largest_error else "no difference"
+    yield Line(f"verified on {', '.join(found.providers)}: outputs{inner} on {feeds}, {agreement}", "good")
+    for provider, placement in found.providers.items():
+        if provider != "cpu":
+            yield Line(f"nodes run with {provider}: {_placement(placement)}")
+    if coverage.nodes_run < coverage.nodes:
+        cut = f"; cut at {some(coverage.cut_operators)}" * bool(coverage.cut_operators)
+        yield Line(f"note: {coverage.nodes_run:,} of the original's {coverage.nodes:,} nodes ran{cut}", "warning")
+    yield from (Line(f"note: {note}", "warning") for note in found.notes)
+
+
+def _placement(nodes: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} on {provider}" for provider, count in nodes.items())
+
+
+def _benchmark(found: Benchmark) -> Iterator[Block]:
+    feed = [f"{name}{shape}".replace(" ", "") for name, shape in found.feed.items()]
+    yield Heading(f"{found.provider}: {some(feed) or 'no inputs'}")
+    labels = "AB"[: len(found.timings)]
+    rows = [
+        (label, _estimate(timing.milliseconds, " ms"), f"{timing.runs:,}", _placement(timing.providers))
+        for label, timing in zip(labels, found.timings)
+    ]
+    yield Table(("", "latency (95% interval)", "runs", "nodes"), rows, "<<><")
+    if speedup := found.speedup:
+        verdict = "B is faster" if speedup.low > 1 else "B is slower" if speedup.high < 1 else "no clear difference"
+        yield Line(f"speedup {_estimate(speedup, 'x')}: {verdict}", "good" if speedup.low > 1 else "plain")
+    yield Heading("Milliseconds by operator", 2)
+    profiles = [timing.operators for timing in found.timings]
+    ranked = sorted(sorted(set().union(*profiles)), key=lambda name: -max(each.get(name, 0) for each in profiles))
+    groups = {name: [name] for name in ranked[:_OPERATORS_TIMED]} | {"(others)": ranked[_OPERATORS_TIMED:]}
+    times = [(label, *(_share(each, names) for each in profiles)) for label, names in groups.items() if names]
+    yield Table(("", *labels), times, "<" + ">" * len(labels))
+
+
+def _share(profile: dict[str, float], names: list[str]) -> str:
+    spent = sum(profile.get(name, 0) for name in names)
+    return f"{spent:.3f} {spent / sum(profile.values()):4.0%}" if spent else ""
+
+
+def _estimate(figure: Estimate, unit: str) -> str:
+    value, low, high = (f"{n:#.3g}" if n < 99.5 else f"{n:,.0f}" for n in (figure.value, figure.low, figure.high))
+    return f"{value}{unit} ({low} to {high})"
+
+
+def _rules(rules: Sequence[RuleInfo]) -> Iterator[Block]:
+    for stage, members in groupby(rules, lambda rule: rule.stage):
+        yield Heading(stage, 2)
+        for rule in members:
+            yield Line(rule.name + " (not exact)" * (not rule.exact), "good", 1)
+            yield from (Line(line, indent=2) for line in rule.doc.splitlines() if line)
