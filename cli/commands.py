@@ -10,9 +10,10 @@ from typing import Any
 import click
 
 import shapeopt
-from shapeopt_cli import flags, outputs, reports, terminal
-from shapeopt_cli.flags import Command, chosen
-from shapeopt_cli.reports import ReportFiles
+
+from . import flags, outputs, reports, terminal
+from .flags import Command, chosen
+from .reports import ReportFiles
 
 _PATH = click.Path(path_type=Path, readable=False)  # the API says what is wrong with a file
 _quiet = click.option("-q", "--quiet", is_flag=True, help="Print only errors.")

@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 import shapeopt
-from shapeopt_cli import values
+
+from . import values
 
 
 class Flag(click.Option):

@@ -10,8 +10,9 @@ from typing import NoReturn
 import click
 
 import shapeopt
-from shapeopt_cli import terminal
-from shapeopt_cli.commands import program
+
+from . import terminal
+from .commands import program
 
 
 def main() -> NoReturn:

@@ -10,7 +10,8 @@ from pathlib import Path
 import click
 
 import shapeopt
-from shapeopt_cli.flags import Flag
+
+from .flags import Flag
 
 _FILE = click.Path(path_type=Path, readable=False)
 FLAGS = [

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
 
@@ -11,20 +11,17 @@ Value = TypeVar("Value")
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
-class Spelled(click.ParamType[Any]):
-    """A value that `parse` reads. It raises ValueError for one that is not like `example`."""
+def _spelled(name: str, example: str, parse: Callable[[str], Value]) -> Callable[[str], Value]:
+    """`parse` raises ValueError for text that is not like `example`."""
 
-    def __init__(self, name: str, example: str, parse: Callable[[str], object]) -> None:
-        self.name, self._example, self._parse = name, example, parse
-
-    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
-        return self.name
-
-    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> object:
+    def convert(text: str) -> Value:
         try:
-            return self._parse(value)
+            return parse(text)
         except ValueError:
-            self.fail(f"{value!r} is not {self.name}, such as {self._example}", param, ctx)
+            raise click.BadParameter(f"{text!r} is not {name}, such as {example}") from None
+
+    convert.__name__ = name  # which `--help` shows
+    return convert
 
 
 def _named(separator: str, parse: Callable[[str], Value]) -> Callable[[str], tuple[str, Value]]:
@@ -63,9 +60,9 @@ def _bytes(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** _UNITS[unit])
 
 
-SHAPE = Spelled("NAME:SHAPE", "image:1,3,224,224", _named(":", _shape))
-DIM = Spelled("NAME=SIZE", "batch=1", _named("=", int))
-RANGE = Spelled("NAME:LOW,HIGH", "image:0,255", _named(":", _range))
-DIVISORS = Spelled("LOW,HIGH", "8,256", _divisors)
-SETTING = Spelled("KEY=VALUE", "device_id=1", _setting)
-BYTES = Spelled("SIZE", "500MB or 2GiB", _bytes)
+SHAPE = _spelled("NAME:SHAPE", "image:1,3,224,224", _named(":", _shape))
+DIM = _spelled("NAME=SIZE", "batch=1", _named("=", int))
+RANGE = _spelled("NAME:LOW,HIGH", "image:0,255", _named(":", _range))
+DIVISORS = _spelled("LOW,HIGH", "8,256", _divisors)
+SETTING = _spelled("KEY=VALUE", "device_id=1", _setting)
+BYTES = _spelled("SIZE", "500MB or 2GiB", _bytes)

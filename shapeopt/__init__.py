@@ -5,8 +5,8 @@ import os
 from typing import TYPE_CHECKING
 
 from shapeopt.errors import BadInput, CannotVerify, CheckFailed, ShapeoptError
+from shapeopt.version import __version__
 
-__version__ = "0.1.0"
 __all__ = [
     "BadInput",
     "Benchmark",
@@ -18,6 +18,7 @@ __all__ = [
     "RuleInfo",
     "ShapeoptError",
     "Verification",
+    "__version__",
     "as_html",
     "as_json",
     "as_markdown",

@@ -1,6 +1,7 @@
 """The limits that a pipeline sets on the result."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from shapeopt.api.options import Options
 from shapeopt.formats.model import Model
@@ -41,5 +42,5 @@ def _ranks(model: Model) -> Iterator[tuple[int, str]]:
 
 def _operators(model: Model) -> set[str]:
     """Each with and without its domain."""
-    nodes = (node for owner in (model.proto.graph, *model.proto.functions) for node in all_nodes(owner))
+    nodes = chain(all_nodes(model.proto.graph), *map(all_nodes, model.proto.functions))
     return {name for node in nodes for name in (node.op_type, operator_name(node.domain, node.op_type))}

@@ -69,5 +69,6 @@ def try_optimize(
 
 def inspect(model: Source, options: Options | None = None, **changes: Any) -> Report:
     """What `optimize` would do, with each rewrite and each near miss. Nothing is run or written."""
-    show = options.show if options and options.show else ("rewrites", "why")
-    return optimize(model, None, options, **{"verify": False, "show": show} | changes).report
+    changes.setdefault("verify", False)
+    changes.setdefault("show", options.show if options and options.show else ("rewrites", "why"))
+    return optimize(model, None, options, **changes).report

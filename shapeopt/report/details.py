@@ -28,10 +28,10 @@ def rewrites(report: Report, most: int | None) -> Iterator[Block]:
     for effect in report.rewrites or ():
         yield Heading(f"{effect.rule}: {outcome(effect)}", 2)
         for rewrite in effect.rewrites[:most]:
-            yield Line(f"{outcome(rewrite)}, at {places(rewrite)}", indent=1)
+            yield Line(outcome(rewrite) + places(rewrite), indent=1)
             for label, boxes in (("before", rewrite.before), ("after ", rewrite.after)):
                 if boxes:
-                    yield Line(f"{label}  {_chain(boxes)}", "faint", 2)
+                    yield Line(f"{label}  {chain(boxes)}", "faint", 2)
         yield from more(effect.rewrites, most)
 
 
@@ -43,18 +43,21 @@ def outcome(change: RuleEffect | Rewrite) -> str:
 
 
 def places(rewrite: Rewrite, most: int = 3) -> str:
-    others = f"; likewise in {counted(rewrite.count - 1, 'other place')}" * (rewrite.count > 1)
-    return (some(rewrite.nodes[0], most) or "nodes that other rewrites made") + others
+    """Where the firing that is shown took place."""
+    lead = ", at" if rewrite.count == 1 else ", as at"
+    return f"{lead} {some(rewrite.nodes[0], most)}" if rewrite.nodes[0] else ""
 
 
-def _chain(boxes: Sequence[Box]) -> str:
+def chain(boxes: Sequence[Box]) -> str:
     """A piece of a graph on one line: what enters it, its operators, and what leaves it."""
-    entering = [box.type for box in boxes if box.operator == "input"]
+    entering = [box.type for box in boxes if box.operator == "input"] or sorted(
+        {b.operator for b in boxes if not b.sources}
+    )
     runs = [(name, len(list(run))) for name, run in groupby(box.operator for box in boxes if box.sources)]
     if not runs:
-        return f"{boxes[-1].type}, " + ("the operand itself" if boxes[-1].operator == "input" else boxes[-1].operator)
+        return f"{boxes[-1].operator} {boxes[-1].type}"
     names = [name + f" x{count}" * (count > 1) for name, count in runs]
-    return f"{some(entering) or 'constants'} -> {some(names, _LONGEST_CHAIN)} -> {boxes[-1].type}"
+    return f"{some(entering)} -> {some(names, _LONGEST_CHAIN)} -> {boxes[-1].type}"
 
 
 def remainder(report: Report, most: int | None) -> Iterator[Block]:

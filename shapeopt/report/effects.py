@@ -23,7 +23,7 @@ def effects(firings: Iterable[Firing]) -> list[RuleEffect]:
         alike[firing.rule][_spelling(firing.removed), _spelling(firing.added)].append(firing)
     found = []
     for rule, groups in alike.items():
-        rewrites = sorted(map(_rewrite, groups.values()), key=_importance)
+        rewrites = sorted(map(_rewrite, groups.values()), key=lambda r: (r.before == r.after, _importance(r)))
         found.append(RuleEffect(rule, sum(r.count for r in rewrites), sum(r.bytes_saved for r in rewrites), rewrites))
     return sorted(found, key=_importance)
 
@@ -40,8 +40,9 @@ def _rewrite(firings: list[Firing]) -> Rewrite:
     savings = [sum(map(traffic, firing.removed)) - sum(map(traffic, firing.added)) for firing in firings]
     ranked = [firing for _, firing in sorted(zip(savings, firings), key=lambda pair: -pair[0])]
     best = ranked[0]
-    before = _boxes(best.removed)
-    after = _boxes(best.added) or ([Box("input", format_type(best.result), [])] if before else [])
+    before, after = _boxes(best.removed), _boxes(best.added)
+    if before and not after:  # the result was there already
+        after = [Box("constant" if best.removed[-1].is_constant else "input", format_type(best.result), [])]
     return Rewrite(len(firings), sum(savings), [node_names(firing.origins) for firing in ranked], before, after)
 
 

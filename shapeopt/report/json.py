@@ -3,10 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from shapeopt import __version__
 from shapeopt.report.data import Report, RuleInfo
 from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.runtime.verification import Verification
+from shapeopt.version import __version__
 
 SCHEMA_VERSION = 1  # rises when a key goes or changes its meaning, not when one is added
 
