@@ -1,5 +1,6 @@
 """Execution providers, built in or plugged in, by the names that users give them."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Mapping, Sequence
