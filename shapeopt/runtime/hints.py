@@ -50,7 +50,8 @@ def hint(value: Input, flow: Dataflow) -> Hint:
         reached = list(flow.uses(value.name, lambda node, _: not _words(node)))
         words = [word for node, _ in reached for word in _words(node)] + _compared_with(uses, flow)
         splits = any(node.op_type in ("Tokenizer", "StringSplit") for node, _ in reached)
-        return Hint(words=tuple(dict.fromkeys(words)), sentences=splits)
+        kept = (word for word in words if isinstance(word, str) or value.container == "map")
+        return Hint(words=tuple(dict.fromkeys(kept)), sentences=splits)
     if value.is_mask and not single:
         return Hint(mask=True)
     if value.dtype.kind == "b":

@@ -115,6 +115,9 @@ class Search:
         if not first.tying.extents:
             return first
         larger = self._repaired(sizes.larger_guess(first.tying, first.unit, least=16, batch=3), 1, {})
+        if larger is None:  # `first` may have passed only because a size of 1 was broadcast
+            coarser = (guess for guess in sizes.first_guesses([first.tying]) if guess.elements > first.elements)
+            larger = next((guess for guess in coarser if self._accepts(guess, 1)), None)
         loosest = max(tyings, key=lambda tying: len(tying.extents))
         if len(first.tying.extents) < len(loosest.extents) <= _MOST_EDGES:
             self._accepts(sizes.larger_guess(loosest, first.unit, least=4, batch=3), 2)

@@ -69,7 +69,7 @@ class Draw:
 
     def _strings(self, hint: Hint, shape: Shape) -> Array:
         """A sentence is a run of neighbouring words, because a vocabulary lists its n-grams that way."""
-        words = [str(word) for word in hint.words or _ANY_WORDS]
+        words = hint.words or _ANY_WORDS
         starts = self.rng.integers(len(words), size=(math.prod(shape), 4 if hint.sentences else 1))
         run = 3 if hint.sentences else 1
         return np.array([" ".join(w for start in row for w in words[start : start + run]) for row in starts], object)

@@ -1,0 +1,40 @@
+import pytest
+from runtime.checking import model
+
+from shapeopt.errors import BadInput, CannotVerify
+from shapeopt.runtime.settings import VerifySettings
+from shapeopt.runtime.timing import benchmark, estimate
+
+FIRST = "g (float[B, T, 8] x) => (float[B, T, 8] y) { t = Exp(x)  y = Softmax(t) }"
+
+
+def timed(*texts, **settings):
+    (found,) = benchmark([(model(text), None) for text in texts], VerifySettings(**settings), seconds=0)
+    return found
+
+
+def test_two_models_are_timed_in_turn():
+    found = timed(FIRST, FIRST.replace("Exp", "Sin"))
+    assert (found.provider, found.feed) == ("cpu", {"x": [1, 64, 8]})
+    assert [set(timing.operators) for timing in found.timings] == [{"Exp", "Softmax"}, {"Sin", "Softmax"}]
+    assert [(timing.runs, timing.providers) for timing in found.timings] == [(15, {"cpu": 2})] * 2
+    assert found.speedup.value == pytest.approx(
+        found.timings[0].milliseconds.value / found.timings[1].milliseconds.value
+    )
+
+
+def test_one_model_has_no_speedup():
+    found = timed(FIRST, test_shapes={"x": (3, 2, 8)})
+    assert (found.feed, found.speedup) == ({"x": [3, 2, 8]}, None)
+
+
+def test_the_interval_is_students_on_logarithms():
+    found = estimate([1, 2, 4, 8, 16])
+    assert (found.low, found.value, found.high) == pytest.approx((1.026, 4, 15.59), rel=1e-3)
+
+
+def test_models_that_cannot_be_timed_say_why():
+    with pytest.raises(BadInput, match="input 'x' is gone"):
+        timed(FIRST, FIRST.replace("x)", "z)"))
+    with pytest.raises(CannotVerify, match="--custom-ops"):
+        timed(FIRST.replace("Exp", "trt.Plugin"))
