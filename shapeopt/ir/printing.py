@@ -27,6 +27,10 @@ def format_type(type: Type) -> str:
     return ("?" if type.dtype is None else type.dtype.name) + ("[?]" if type.shape is None else _list(type.shape))
 
 
+def format_settings(settings: dict[str, object]) -> list[str]:
+    return [f"{key}={_value(value)}" for key, value in settings.items() if key != "op_type"]
+
+
 def _lines(graph: Graph, captured: dict[UOp, str], numbers: Iterator[int]) -> Iterator[str]:
     """A body calls what it captures by its name outside."""
     names = dict(captured)
@@ -46,10 +50,9 @@ def _lines(graph: Graph, captured: dict[UOp, str], numbers: Iterator[int]) -> It
 
 
 def _expression(u: UOp, sources: list[str]) -> str:
-    details = [f"{key}={_value(value)}" for key, value in _details(u).items()]
     has_picks = isinstance(u.arg, Node) and len(u.arg.outputs) != 1
     return (
-        f"{_operator(u)}({', '.join(sources + details)})"
+        f"{_operator(u)}({', '.join(sources + format_settings(_details(u)))})"
         + ("" if has_picks else f" : {format_type(u.type)}")
         + (f"  # {u.name}" if u.name else "")
     )
@@ -83,7 +86,7 @@ def _details(u: UOp) -> dict[str, object]:
         case Node():
             return dict(u.arg.attrs)
         case Attrs():
-            return {key: value for key, value in u.arg.items() if key != "op_type"}
+            return u.arg
         case int():
             return {"output": u.arg}
     return {}

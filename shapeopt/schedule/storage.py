@@ -31,6 +31,7 @@ class Storage:
     def __init__(self, graph: Graph, dropped: Container[UOp] = (), *, stepwise: bool = True) -> None:
         self.launches: list[UOp] = []  # one for each kernel, in the graph's order
         self.owner: dict[UOp, UOp] = {}  # from a value in memory to the one that the memory was made for
+        self.view_of: dict[UOp, UOp] = {}  # from a step to the View that it is part of
         self._picks: dict[UOp, list[UOp]] = defaultdict(list)
         for u in graph.order:
             if u.op in LEAVES:
@@ -54,6 +55,7 @@ class Storage:
         x = u.src[0]
         for step in move.steps:
             x = u if len(move.steps) == 1 else x.step(step)
+            self.view_of.setdefault(x, u)
             self._add(x, not step.copies)
         self.owner[u] = self.owner[x]
 
