@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import traceback
+import gc
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -54,13 +54,15 @@ def optimize(
     targets = [None for _ in models] if given["fail_if_changed"] else outputs.plan(models, output, out_dir)
     with ReportFiles(report, summary, html).collecting([*models, *filter(None, targets)]) as found:
         for model, target in zip(models, targets):
-            found.append(_run(model, target, quiet, **given, show=("rewrites", "why") if html else ()))
-            brief = replace(found[-1], rewrites=None, near_misses=None, movement=None)
-            _tell(brief, quiet=quiet, apart=len(found) > 1)
+            if found:
+                gc.collect()  # the graphs of the last model
+            result = _run(model, target, quiet, **given, show=("rewrites", "why") if html else ())
+            found.append(result.report)
+            _tell(replace(result.report, rewrites=None, near_misses=None, movement=None), result.error, quiet=quiet)
     return max(each.exit_status for each in found)
 
 
-@program.command(cls=Command, params=[*flags.FILTERS, *flags.OPTIMIZING, *reports.FLAGS])
+@program.command(cls=Command, params=[*flags.FILTERS, *flags.KERNELS, *flags.OPTIMIZING, *reports.FLAGS])
 @click.argument("model", type=_PATH)
 @click.option("--why", is_flag=True, help="Show near misses, and the costliest movement that remains.")
 @click.option("--kernels", is_flag=True, help="List the result's kernels.")
@@ -83,11 +85,12 @@ def inspect(
     asked = [name for name in ("why", "kernels", "uops") if given.pop(name)]
     show = {*asked, "rewrites", "why"} if html else asked or ["rewrites"]
     with ReportFiles(report, summary, html).collecting([model]) as found:
-        found.append(_run(model, None, quiet, **given, show=tuple(show)))
+        result = _run(model, None, quiet, **given, show=tuple(show))
+        found.append(result.report)
         if json:
             click.echo(shapeopt.as_json(models=found), nl=False)
-        _tell(found[0], quiet=quiet or json, most=None if everything else 5)
-    return found[0].exit_status
+        _tell(result.report, result.error, quiet=quiet or json, most=None if everything else 5)
+    return result.report.exit_status
 
 
 @program.command(cls=Command, params=[*flags.RUNNING, *flags.TOLERANCE, *flags.INTERFACE])
@@ -135,19 +138,14 @@ def rules(json: bool) -> int:
     return 0
 
 
-def _run(model: Path, output: Path | None, quiet: bool, **given: Any) -> shapeopt.Report:
+def _run(model: Path, output: Path | None, quiet: bool, **given: Any) -> shapeopt.Result:
     with terminal.progress(model.name, quiet=quiet) as progress:
-        result = shapeopt.try_optimize(model, output, progress=progress, **chosen(given))
-    if result.error and not isinstance(result.error, shapeopt.ShapeoptError):
-        traceback.print_exception(result.error)
-    return result.report
+        return shapeopt.try_optimize(model, output, progress=progress, **chosen(given))
 
 
-def _tell(report: shapeopt.Report, *, quiet: bool, apart: bool = False, most: int | None = None) -> None:
+def _tell(report: shapeopt.Report, error: Exception | None, *, quiet: bool, most: int | None = None) -> None:
     """The report goes to stdout if there is one to speak of, and its error to stderr."""
     if report.after and not quiet:
-        text = shapeopt.as_text(report, color=terminal.has_color(), most=most, with_error=False)
-        click.echo("\n" * apart + text)
-    if report.error:
-        named = report.error.startswith(f"{report.model}: ")
-        terminal.complain(report.error if named else f"{report.model}: {report.error}")
+        click.echo(shapeopt.as_text(report, color=terminal.has_color(), most=most, with_error=False))
+    if error:
+        terminal.explain_failure(report, error)

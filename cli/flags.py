@@ -118,12 +118,27 @@ BUDGETS = _topic(
     (
         "--max-slowdown",
         "The result's latency as a multiple of the original's, as in 1.05.",
-        _one(click.FloatRange(0, min_open=True), "X"),
+        _one(float, "X"),
     ),
 )
 FILTERS = _topic(
     "Filters",
     ("--rule only_rules", "Show only rules and stages whose name holds or matches this.", _RULES),
     ("--node only_nodes", "Show only what touches a node whose name holds or matches this.", _many(str, "PATTERN")),
+)
+KERNELS = _topic(
+    "Kernels",
+    (
+        "--policy kernel_policy",
+        "A kernel for each operator (the default), or fused.",
+        _one(click.Choice(["operator", "fused"])),
+    ),
+    (
+        "--fuse-level",
+        "0 fuses movement, 1 (the default) computation too, 2 repeats reductions.",
+        _one(click.IntRange(0, 2), "N"),
+    ),
+    ("--fuse-buffers", "A value that more buffers feed is stored: 3.", _one(_COUNT, "N")),
+    ("--fuse-ratio", "At level 2, the output/input ratio from which a reduction is repeated: 10.", _one(float, "X")),
 )
 OPTIMIZING = [*REWRITING, *INTERFACE, *RUNNING, *TOLERANCE, *FILES, *BUDGETS]

@@ -2,6 +2,7 @@
 
 import gc
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,8 @@ def main() -> NoReturn:
             stream.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack the letters of a name
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin while it is imported
+    gc.disable()  # nearly all that a run makes lives to its end
     status = run(sys.argv[1:])
     gc.freeze()  # or the interpreter would take the graphs apart, object by object, before it exits
     sys.exit(status)
@@ -35,9 +38,10 @@ def run(arguments: Sequence[str]) -> int:
     except click.ClickException as error:
         terminal.complain(" ".join(error.format_message().split()))
         return error.exit_code
-    except shapeopt.ShapeoptError as error:
-        terminal.complain(str(error))
-        return error.exit_status
+    except Exception as error:
+        (report := shapeopt.Report()).fail(error)
+        terminal.explain_failure(report, error)
+        return report.exit_status
 
 
 def _stop(number: int, _: object) -> NoReturn:

@@ -32,8 +32,8 @@ class ReportFiles:
         """Yields a list whose reports are written at the end, whatever happens. A bad path fails at the start."""
         taken = {path.resolve() for path in models}
         for path in filter(None, (self.json, self.markdown, self.html)):
-            if path.resolve() in taken:
-                raise shapeopt.BadInput(f"{path}: cannot hold a report: this run uses it for something else")
+            if path.resolve() in taken or path.suffix.lower() == ".onnx":  # as in `--html *.onnx`
+                raise shapeopt.BadInput(f"{path}: cannot hold a report: it is a model or another report")
             taken.add(path.resolve())
             _write(path, "", "a")
         reports: list[shapeopt.Report] = []

@@ -1,9 +1,12 @@
 """What the command prints: results on stdout, progress and errors on stderr."""
 
+from __future__ import annotations
+
 import os
 import shutil
 import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -22,6 +25,14 @@ def has_color() -> bool:
 def complain(message: str) -> None:
     label = click.style("error:", fg="red", bold=True) if has_color() else "error:"
     click.echo(f"{label} {shapeopt.printable(message)}", err=True)
+
+
+def explain_failure(report: shapeopt.Report, error: Exception) -> None:
+    """One line that names the model. Only a bug gets a traceback."""
+    if not isinstance(error, shapeopt.ShapeoptError):
+        traceback.print_exception(error)
+    prefix = f"{report.model}: " if report.model else ""
+    complain(prefix + str(report.error).removeprefix(prefix))
 
 
 @contextmanager

@@ -41,11 +41,11 @@ if TYPE_CHECKING:
     from shapeopt.api.options import Options
     from shapeopt.api.registry import rules
     from shapeopt.report.data import Report, RuleInfo
-    from shapeopt.report.document import printable
     from shapeopt.report.html import as_html
     from shapeopt.report.json import as_json
     from shapeopt.report.markdown import as_markdown
     from shapeopt.report.text import as_text
+    from shapeopt.report.wording import printable
     from shapeopt.runtime.benchmark import Benchmark
     from shapeopt.runtime.verification import Verification
 else:
@@ -56,7 +56,7 @@ else:
         "api.options": ("Options",),
         "api.registry": ("rules",),
         "report.data": ("Report", "RuleInfo"),
-        "report.document": ("printable",),
+        "report.wording": ("printable",),
         "report.html": ("as_html",),
         "report.json": ("as_json",),
         "report.markdown": ("as_markdown",),

@@ -1,10 +1,9 @@
 """`verify` and `bench`: run models that any tool has made."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from shapeopt.api.options import Options
+from shapeopt.api.options import Options, Progress
 from shapeopt.api.source import Source, read
 from shapeopt.errors import CheckFailed
 from shapeopt.interface import prepared
@@ -20,7 +19,7 @@ def verify(
     candidate: Source,
     options: Options | None = None,
     *,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Progress = lambda _: None,
     **changes: Any,
 ) -> Verification:
     """Raises CheckFailed unless `candidate` computes what `original` does.
@@ -44,7 +43,7 @@ def bench(
     *,
     seconds: float = 3.0,
     threads: int = 0,
-    progress: Callable[[str], None] = lambda _: None,
+    progress: Progress = lambda _: None,
     **changes: Any,
 ) -> list[Benchmark]:
     """Time one model, or two in turns, for `seconds` on each provider. With `threads` 0, onnxruntime chooses."""

@@ -8,8 +8,8 @@ from typing import Any
 
 from onnx import ModelProto
 
-from shapeopt.api.options import Options
-from shapeopt.api.run import Progress, Run
+from shapeopt.api.options import Options, Progress
+from shapeopt.api.run import Run
 from shapeopt.api.source import PathLike, Source
 from shapeopt.formats.model import Model
 from shapeopt.report.data import Report
@@ -60,8 +60,8 @@ def try_optimize(
     """As `optimize`, but an error is returned, with a report of all that was found before it."""
     report = Report(model=None if isinstance(model, ModelProto) else str(model))
     try:
-        run = Run(replace(options or Options(), **changes), report, progress)
-        return Result(report, run.carry_out(model, None if output is None else Path(output)))
+        run = Run(model, replace(options or Options(), **changes), report, progress)
+        return Result(report, run.carry_out(None if output is None else Path(output)))
     except Exception as error:
         report.fail(error)
         return Result(report, error)

@@ -1,10 +1,12 @@
 """Everything that the user can choose, in one flat record."""
 
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, TypeVar
 
+from shapeopt.errors import BadInput
 from shapeopt.formats.layout import Layout
 from shapeopt.options import RewriteOptions
 from shapeopt.report.request import Request
@@ -13,12 +15,13 @@ from shapeopt.runtime.settings import VerifySettings
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
+Progress = Callable[[str], None]  # is told each step as it starts
 Part = TypeVar("Part", bound="DataclassInstance")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Request, Layout, VerifySettings, RewriteOptions):
-    """Each field is also a keyword of `optimize`, and a flag of the command."""
+    """Each field is also a keyword of `optimize`, and is set by a flag of the command."""
 
     verify: bool = True
     """Run both models, and fail unless they agree."""
@@ -31,6 +34,8 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.max_slowdown is not None and not 0 < self.max_slowdown < math.inf:
+            raise BadInput(f"--max-slowdown: {self.max_slowdown} is not a positive number")
         for field in fields(self):  # a string is a sequence too, of letters
             value = getattr(self, field.name)
             if isinstance(field.default, tuple) and isinstance(value, str | os.PathLike | Mapping):

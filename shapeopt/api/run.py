@@ -1,17 +1,14 @@
 """One run, from the model to the committed output. Its report fills in as it goes."""
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from shapeopt import pipeline
 from shapeopt.api import budgets, validity
-from shapeopt.api.options import Options
+from shapeopt.api.options import Options, Progress
 from shapeopt.api.source import Source, read
 from shapeopt.errors import BadInput, CheckFailed, ShapeoptError
 from shapeopt.formats import prepare, save
@@ -22,94 +19,84 @@ from shapeopt.report import measure
 from shapeopt.report.data import Report
 from shapeopt.runtime.settings import VerifySettings
 
-if TYPE_CHECKING:
-    from shapeopt.api.judge import Judge
-
-Progress = Callable[[str], None]
-
 
 class Run:
-    def __init__(self, options: Options, report: Report, progress: Progress) -> None:
-        self.options, self.report, self.progress = options, report, progress
-        report.target = options.target
+    """What only some runs need, onnxruntime above all, is imported where it is used."""
 
-    def carry_out(self, source: Source, output: Path | None) -> Callable[[], Model]:
-        """Returns a way to get the result."""
-        options, report = self.options, self.report
-        if options.fail_if_changed:
-            output = None
-        self.progress("reading")
+    def __init__(self, source: Source, options: Options, report: Report, progress: Progress) -> None:
+        self._options, self._report, self._progress = options, report, progress
+        report.target = options.target
+        progress("reading")
         loaded = read(source)
-        if output:
-            save.check_writable(output)
-        reference, report.fixed_axes = prepared(loaded, options)
-        on_disk = loaded.path if reference is loaded else None
-        judge = self._judge(reference, on_disk) if options.verify and not options.fail_if_changed else None
-        result = self._rewrite(reference, measure.stored_bytes(loaded))
-        if not output:
-            self._accept((reference, on_disk), (result, None), judge)
+        self._file_bytes = measure.stored_bytes(loaded)
+        self._reference, report.fixed_axes = prepared(loaded, options)
+        self._on_disk = loaded.path if self._reference is loaded else None
+        self._examiner = None
+        if options.verify and not options.fail_if_changed:
+            from shapeopt.api.examiner import Examiner
+
+            self._examiner = Examiner(self._reference, self._on_disk, options, progress)
+
+    def carry_out(self, output: Path | None) -> Callable[[], Model]:
+        """Returns a way to get the result."""
+        if output is None or self._options.fail_if_changed:
+            self._accept(result := self._rewrite(), None)
             return lambda: result
-        self.progress("writing")
-        with save.stage(result, output, options.part(save.Layout)) as staged:
-            self._accept((reference, on_disk), (result, staged), judge)
+        save.check_writable(output)
+        result = self._rewrite()
+        self._progress("writing")
+        with save.stage(result, output, self._options.part(save.Layout)) as staged:
+            self._accept(result, staged)
             staged.commit()
-        report.output = str(output)
+        self._report.output = str(output)
         return partial(read, output.absolute())  # the old files, which `result` reads, may be gone
 
-    def _judge(self, reference: Model, path: Path | None) -> Judge:
-        from shapeopt.api.judge import Judge  # only a run that verifies imports onnxruntime
-
-        return Judge(reference, path, self.options, self.progress)
-
-    def _rewrite(self, reference: Model, file_bytes: int) -> Model:
-        self.progress("rewriting")
+    def _rewrite(self) -> Model:
+        self._progress("rewriting")
         with _collector_paused():
             try:
-                rewritten = pipeline.rewrite(reference, self.options)
+                rewritten = pipeline.rewrite(self._reference, self._options)
             except Exception as error:
-                if not isinstance(error, ShapeoptError) and (fault := validity.fault(reference)):
-                    raise BadInput(f"{reference.path or 'the model'}: is not valid ONNX: {fault}") from error
+                if not isinstance(error, ShapeoptError) and (fault := validity.fault(self._reference)):
+                    raise BadInput(f"{self._report.model or 'the model'}: is not valid ONNX: {fault}") from error
                 raise
-            self._describe(reference, rewritten, file_bytes)
+            self._describe(rewritten)
         return rewritten.model
 
-    def _describe(self, reference: Model, rewritten: pipeline.Rewritten, file_bytes: int) -> None:
-        report, inlined = self.report, prepare.inline_functions(reference)
-        report.before = before = measure.figures(inlined, rewritten.before, file_bytes)
-        report.after = after = measure.figures(rewritten.model, rewritten.after, 0)
-        same = before.operators == after.operators and same_wiring(reference.proto.graph, rewritten.model.proto.graph)
+    def _describe(self, rewritten: pipeline.Rewritten) -> None:
+        report, graph = self._report, self._reference.proto.graph
+        report.before = measure.figures(prepare.inline_functions(self._reference), rewritten.before, self._file_bytes)
+        report.after = measure.figures(rewritten.model, rewritten.after, file_bytes=0)  # known once it is laid out
+        same = report.before.operators == report.after.operators and same_wiring(graph, rewritten.model.proto.graph)
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)
-        if defaults := prepare.overridable(reference.proto.graph):
+        if defaults := prepare.overridable(graph):
             report.hints.append(
-                f"{len(defaults):,} of the weights are listed as inputs, so no rule may change them: "
+                f"the inputs list {len(defaults):,} of the weights, so no rule may change them; "
                 "--freeze-initializers makes them constants"
             )
-        if self.options.show:
+        if self._options.show:
             from shapeopt.report.explain import explain
 
-            explain(report, self.options, firings, rewritten.trace.refusals, rewritten.after)
+            explain(report, self._options, firings, rewritten.trace.refusals, rewritten.after)
 
-    def _accept(
-        self, original: tuple[Model, Path | None], candidate: tuple[Model, save.Staged | None], judge: Judge | None
-    ) -> None:
+    def _accept(self, result: Model, staged: save.Staged | None) -> None:
         """Raises unless the result may be handed over."""
-        options, report, (result, staged) = self.options, self.report, candidate
+        report, path = self._report, staged.path if staged else None
         assert report.after
         report.after.file_bytes = staged.size if staged else measure.inline_bytes(result)
-        path = staged.path if staged else None
-        if judge:
-            report.verification = judge.check(result, path)
+        if self._examiner:
+            report.verification = self._examiner.check(result, path)
             if mismatch := report.verification.mismatch:
-                report.blame = judge.blame()
+                report.blame = self._examiner.blame()
                 raise CheckFailed(f"the result is wrong: {mismatch}" + (f"; {report.blame}" if report.blame else ""))
-        if options.max_slowdown is not None:
+        if self._options.max_slowdown is not None:
             from shapeopt.runtime.timing import benchmark
 
-            settings = options.part(VerifySettings)
-            report.benchmarks = benchmark([original, (result, path)], settings, progress=self.progress)
-        if exceeded := list(budgets.exceeded(options, report, result)):
+            models = [(self._reference, self._on_disk), (result, path)]
+            report.benchmarks = benchmark(models, self._options.part(VerifySettings), progress=self._progress)
+        if exceeded := list(budgets.exceeded(self._options, report, result)):
             raise CheckFailed("; ".join(exceeded))
 
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from shapeopt.errors import ShapeoptError
+from shapeopt.report.wording import some
 from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.runtime.verification import Verification
+
+if TYPE_CHECKING:
+    from shapeopt.schedule.listing import KernelEntry
 
 INTERNAL_ERROR = 70  # EX_SOFTWARE
 
@@ -104,6 +108,7 @@ class Report:
     rewrites: list[RuleEffect] | None = None
     near_misses: list[NearMiss] | None = None
     movement: list[Movement] | None = None
+    kernels: list[KernelEntry] | None = None
     uops: str | None = None
 
     def fail(self, error: Exception) -> None:
@@ -120,7 +125,3 @@ class RuleInfo:
     stage: str
     exact: bool
     doc: str
-
-
-def some(names: list[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

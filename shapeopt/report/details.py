@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from shapeopt.report.data import Box, Report, Rewrite, RuleEffect, some
-from shapeopt.report.document import Block, Heading, Line, Table, counted, size
+from shapeopt.report.data import Box, Report, Rewrite, RuleEffect
+from shapeopt.report.document import Block, Heading, Line, Table
+from shapeopt.report.wording import counted, size, some
 
 _LONGEST_CHAIN = 8
 
@@ -77,6 +78,18 @@ def remainder(report: Report, most: int | None) -> Iterator[Block]:
             )
             yield Line(copy.reason + f"; at {some(copy.nodes)}" * bool(copy.nodes), "faint", 2)
         yield from more(report.movement, most)
+
+
+def listings(report: Report) -> Iterator[Block]:
+    if report.kernels is not None:
+        yield Heading(counted(len(report.kernels), "kernel"), 2)
+    for kernel in report.kernels or ():
+        where = f" in {kernel.body}" * bool(kernel.body) + f", at {some(kernel.nodes)}" * bool(kernel.nodes)
+        yield Line(f"kernel {kernel.number}: {', '.join(kernel.operators)}, {size(kernel.bytes)}{where}", "good", 1)
+        reads, writes = ([f"p{buffer.param} = {buffer}" for buffer in side] for side in (kernel.reads, kernel.writes))
+        parts = {"ranges": map(str, kernel.ranges), "sizes ": map(str, kernel.sizes), "reads ": reads, "writes": writes}
+        yield from (Line(f"{label}  {text}", indent=2) for label, items in parts.items() if (text := "; ".join(items)))
+        yield from (Line(line, "faint", 2) for line in kernel.code)
     if report.uops is not None:
         yield Heading("UOps", 2)
         yield from (Line(line, indent=1) for line in report.uops.splitlines())

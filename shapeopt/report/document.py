@@ -22,21 +22,3 @@ class Table(NamedTuple):
 
 
 Block = Heading | Line | Table
-
-
-def printable(text: str) -> str:
-    """`text` on one line, with escape sequences and other invisible characters spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def size(count: int) -> str:
-    """Bytes, to three digits."""
-    value, unit = float(count), "B"
-    for larger in ("kB", "MB", "GB", "TB"):
-        if abs(value) >= 999.5:
-            value, unit = value / 1000, larger
-    return f"{value:.3g} {unit}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

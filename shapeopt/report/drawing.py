@@ -6,7 +6,7 @@ from html import escape
 from typing import NamedTuple
 
 from shapeopt.report.data import Box
-from shapeopt.report.document import printable
+from shapeopt.report.wording import printable
 
 _LETTER, _HEIGHT, _ROW, _GAP, _PADDING = 6.7, 38, 62, 12, 16  # pixels; the font is monospaced
 _LONGEST_LABEL = 56

@@ -6,8 +6,9 @@ from importlib import resources
 
 from shapeopt.report import details, outline
 from shapeopt.report.data import Box, Report, Rewrite, RuleEffect
-from shapeopt.report.document import Block, Heading, Line, Table, printable, size
+from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.drawing import draw
+from shapeopt.report.wording import printable, size
 from shapeopt.version import __version__
 
 _MOST = 20  # entries in a list, so that the page stays small for any model
@@ -35,6 +36,7 @@ def _article(report: Report) -> Iterator[str]:
         yield _block(Heading("Rewrites", 2))
         yield from (_effect(effect, is_open=index < 3) for index, effect in enumerate(report.rewrites))
     yield from map(_block, details.remainder(report, _MOST))
+    yield from map(_block, details.listings(report))
 
 
 def _charts(report: Report) -> Iterator[str]:

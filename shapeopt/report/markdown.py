@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from shapeopt.report.document import Block, Heading, Line, Table, printable
+from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.outline import Subject, outline
+from shapeopt.report.wording import printable
 
 # Tags, entities, emphasis, links, cells, formulas, and what GitHub makes a link, a mention or an emoji of.
 _MARKUP = re.compile(r"[\\`*_\[\]<>&|~$#!@]|:(?=\S)|(?<=www)\.", re.IGNORECASE)

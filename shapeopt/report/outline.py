@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from shapeopt.report import details
-from shapeopt.report.data import Figures, Report, RuleInfo, some
-from shapeopt.report.document import Block, Heading, Line, Table, counted, size
+from shapeopt.report.data import Figures, Report, RuleInfo
+from shapeopt.report.document import Block, Heading, Line, Table
+from shapeopt.report.wording import counted, size, some
 from shapeopt.runtime.benchmark import Benchmark, Estimate
 from shapeopt.runtime.verification import Verification
 
@@ -29,6 +30,7 @@ def outline(subject: Subject, most: int | None) -> Iterator[Block]:
             yield from details.operators(subject)
             yield from details.rewrites(subject, most)
             yield from details.remainder(subject, most)
+            yield from details.listings(subject)
         case Verification():
             yield from _verification(subject)
         case Benchmark():

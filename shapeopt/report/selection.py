@@ -6,7 +6,6 @@ from fnmatch import fnmatchcase
 from shapeopt.errors import BadInput
 from shapeopt.ir.rules import RULES
 from shapeopt.ir.uop import Origin
-from shapeopt.report.measure import node_names
 from shapeopt.report.request import Request
 
 
@@ -24,7 +23,10 @@ class Selection:
         return name in self._rules
 
     def has_any(self, origins: Iterable[Origin]) -> bool:
-        return not self._node_patterns or _any_match(node_names(origins), self._node_patterns)
+        return self.has_name(origin.name for origin in origins)
+
+    def has_name(self, names: Iterable[str]) -> bool:
+        return not self._node_patterns or _any_match(map(str, names), self._node_patterns)
 
 
 def _any_match(names: Iterable[str], patterns: Sequence[str]) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from shapeopt.report.document import Block, Heading, Line, Table, printable
+from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.outline import Subject, outline
+from shapeopt.report.wording import printable
 
 _ANSI = {"heading": 1, "faint": 2, "bad": 31, "good": 32, "warning": 33}
 

@@ -11,9 +11,10 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.printing import format_type
 from shapeopt.ir.trace import Firing, Refusal
 from shapeopt.ir.uop import UOp
-from shapeopt.report.data import Movement, NearMiss, some
+from shapeopt.report.data import Movement, NearMiss
 from shapeopt.report.measure import node_names
 from shapeopt.report.selection import Selection
+from shapeopt.report.wording import some
 
 _COPIES = {
     *("Transpose", "Expand", "Tile", "Slice", "Split", "Concat", "Pad", "Resize", "DepthToSpace", "SpaceToDepth"),

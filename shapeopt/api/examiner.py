@@ -1,13 +1,13 @@
 """Verify a result, and find the rewrite at fault if it is wrong."""
 
 import bisect
-from collections.abc import Callable
+import gc
 from dataclasses import replace
 from pathlib import Path
 
 from shapeopt import pipeline
 from shapeopt.api import validity
-from shapeopt.api.options import Options
+from shapeopt.api.options import Options, Progress
 from shapeopt.errors import CannotVerify
 from shapeopt.formats.model import Model
 from shapeopt.report.data import Blame
@@ -17,21 +17,20 @@ from shapeopt.runtime.verification import Verification
 from shapeopt.runtime.verify import Verifier
 
 
-class Judge:
-    def __init__(self, reference: Model, path: Path | None, options: Options, progress: Callable[[str], None]) -> None:
-        self._reference, self._options, self._progress = reference, options, progress
-        self._verifier = Verifier(reference, options.part(VerifySettings), path, lambda step: self._step(step))
-        self._step = progress
+class Examiner:
+    def __init__(self, reference: Model, path: Path | None, options: Options, progress: Progress) -> None:
+        """The original starts to run now, beside the rewriting."""
+        self._reference, self._options, self._task = reference, options, "verifying"
+        settings = options.part(VerifySettings)
+        self._verifier = Verifier(reference, settings, path, lambda step: progress(f"{self._task}: {step}"))
+        self._verifier.start()
 
     def check(self, result: Model, path: Path | None = None) -> Verification:
-        verification = self._verifier.check(result, path)
-        if not verification.mismatch and (fault := validity.introduced_fault(self._reference, result)):
-            return replace(verification, mismatch=f"onnx's checker refuses it: {fault}")
-        return verification
+        fault = validity.introduced_fault(self._reference, result)
+        return Verification(f"onnx's checker refuses it: {fault}") if fault else self._verifier.check(result, path)
 
     def blame(self) -> Blame | None:
         """The first firing after which the result is wrong. None if it is wrong with no rewrite at all."""
-        self._step = lambda _: None
         firings = pipeline.rewrite(self._reference, self._options).trace.firings
         try:
             number = bisect.bisect_left(range(len(firings)), True, key=lambda n: self._is_wrong(self._options, n))
@@ -44,5 +43,6 @@ class Judge:
             return None
 
     def _is_wrong(self, options: Options, limit: int | None) -> bool:
-        self._progress("bisecting: " + ("without the rule" if limit is None else f"after {limit:,} rewrites"))
+        self._task = "trying without the rule at fault" if limit is None else f"bisecting at rewrite {limit:,}"
+        gc.collect()  # the last attempt's arena
         return bool(self.check(pipeline.rewrite(self._reference, options, limit).model).mismatch)
