@@ -38,8 +38,8 @@ class Baseline:
             self._references[key] = reference
         return self._references[key]
 
-    def pinned_reference(self, inner: Sequence[str], held: Sequence[NodeProto]) -> Reference:
-        if (key := (tuple(inner), tuple(node.output[0] for node in held))) not in self._references:
+    def pinned_reference(self, inner: Sequence[str], held: Sequence[str]) -> Reference:
+        if (key := (tuple(inner), tuple(held))) not in self._references:
             self._references[key] = decisions.pinned_reference(self.reference(inner), held)
         return self._references[key]
 

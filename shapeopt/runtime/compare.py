@@ -11,8 +11,7 @@ from shapeopt.runtime.inputs import type_name
 from shapeopt.runtime.tolerance import Tolerance
 
 _NOISE_MARGIN = 4
-_MOST_NOISE = 0.1  # of the largest value: noise beyond it excuses nothing, or any result would pass
-_NEGLIGIBLE = 1e-4  # but a result may be nothing but the noise of larger numbers that cancel
+_NEGLIGIBLE = 1e-4  # noise up to this always counts: a result may be nothing but what is left of numbers that cancel
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def _compare_arrays(expected: Array, actual: Array, tolerance: Tolerance, noisy:
         error, magnitude = np.abs(got - want) - tolerance.atol, np.abs(want)
         magnitude += _typical(magnitude)
         excess = error - tolerance.rtol * magnitude
-        if excess.max() > (slack := _noise(expected, noisy)):
+        if excess.max() > (slack := _noise(expected, noisy, tolerance.most_noise)):
             return _first_of(excess > slack, expected, actual, int(excess.argmax()))
         return Difference(error=float(np.divide(error, magnitude, out=error, where=magnitude > 0).max(initial=0)))
 
@@ -82,13 +81,13 @@ def _typical(magnitudes: Array) -> float:
     return float((ordinary if 20 * ordinary.size > sample.size else sample).mean(dtype=np.float64))
 
 
-def _noise(expected: Array, noisy: Sequence[Array]) -> float:
+def _noise(expected: Array, noisy: Sequence[Array], most: float) -> float:
     def largest(values: Array) -> float:
         return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
     alike = (other for other in noisy if other.shape == expected.shape)
     spread = max((largest(np.asarray(other.astype(np.float64) - expected)) for other in alike), default=0.0)
-    return spread and min(_NOISE_MARGIN * spread, max(_MOST_NOISE * largest(expected), _NEGLIGIBLE))
+    return spread and min(_NOISE_MARGIN * spread, max(most * largest(expected), _NEGLIGIBLE))
 
 
 def _first_of(wrong: Array, expected: Array, actual: Array, worst: int | None = None) -> Difference:

@@ -1,11 +1,11 @@
-"""Take nodes out of a model: what they read is compared, and what they wrote is fed to both models alike."""
+"""Cut out nodes that onnxruntime cannot load: what they read is compared, and what they wrote is fed to both."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
-from shapeopt.runtime.dataflow import counterparts, same_operation
+from shapeopt.runtime.dataflow import counterparts
 from shapeopt.runtime.rig import Rig
 from shapeopt.runtime.session import Refused
 
@@ -31,11 +31,19 @@ def twins(nodes: Sequence[NodeProto], candidate: Rig) -> list[NodeProto]:
     kinds = set(map(operator_name, nodes))
     found = counterparts(list(nodes), [node for node in candidate.flow.graph.node if operator_name(node) in kinds])
     for node, twin in zip(nodes, found):
-        if twin is None or not same_operation(node, twin):
+        if twin is None or not _same_operation(node, twin):
             raise Changed(
                 f"{describe(node)} cannot be run, so it must be kept, but it {'changed' if twin else 'is gone'}"
             )
     return list(filter(None, found))
+
+
+def _same_operation(a: NodeProto, b: NodeProto) -> bool:
+    def key(node: NodeProto) -> object:
+        attributes = sorted(node.attribute, key=lambda attribute: attribute.name)
+        return node.domain, node.op_type, attributes, [bool(name) for name in node.input], len(node.output)
+
+    return key(a) == key(b)
 
 
 def describe(node: NodeProto) -> str:

@@ -63,6 +63,11 @@ class Dataflow:
                 seen.update(fresh)
         return queue
 
+    def redirect(self, name: str, other: str) -> None:
+        """Edit the model, so that the readers of `name` read `other`."""
+        for node, position in self.readers[name]:
+            node.input[position] = other
+
     @cached_property
     def varying(self) -> set[str]:
         """The tensors of the main graph that depend on the values of its inputs."""
@@ -81,14 +86,6 @@ def operands(node: NodeProto) -> list[str]:
 
 def moves(node: NodeProto, position: int) -> bool:
     return node.op_type in MOVES and (position == 0 or node.op_type == "Concat")
-
-
-def same_operation(a: NodeProto, b: NodeProto) -> bool:
-    def key(node: NodeProto) -> object:
-        attributes = sorted(node.attribute, key=lambda attribute: attribute.name)
-        return node.domain, node.op_type, attributes, [bool(name) for name in node.input], len(node.output)
-
-    return key(a) == key(b)
 
 
 def counterparts(old: list[NodeProto], new: list[NodeProto]) -> list[NodeProto | None]:

@@ -1,13 +1,14 @@
-"""One rounding can flip a discrete result, and all that follows. Then both models are fed the original's."""
+"""One rounding can flip a discrete result, and all that follows. So both models decide from the original's numbers."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from onnx import NodeProto, helper
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
 
 from shapeopt.errors import CannotVerify
-from shapeopt.runtime.cut import cut
-from shapeopt.runtime.dataflow import Dataflow, same_operation
-from shapeopt.runtime.probes import SELECTIONS
+from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.probes import SELECTIONS, is_shared, operands_of
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Rig
 from shapeopt.runtime.session import Refused, Values
@@ -16,38 +17,40 @@ _DECISIONS = SELECTIONS | {
     "Ceil", "DynamicQuantizeLinear", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "QuantizeLinear",
     "Round", "Sign",
 }  # fmt: skip
+_WHOLE = {code for name, code in TensorProto.DataType.items() if "INT" in name}
 
 
-def shared(original: Dataflow, candidate: Dataflow) -> list[NodeProto]:
-    """The original's decisions that the candidate makes too, under the same names."""
-    return [
-        node
-        for node in original.graph.node
-        if node.op_type in _DECISIONS
-        and node.output[0] in original.varying
-        and node.output[0] in candidate.varying
-        and (twin := candidate.maker.get(node.output[0])) is not None
-        and same_operation(node, twin)
-        and node.output == twin.output
-        # A comparison may rightly read other operands, since it broadcasts them.
-        and ("Quantize" in node.op_type or node.input[0] == twin.input[0])
-    ]
+def grounds(original: Dataflow, candidate: Dataflow) -> list[str]:
+    """The last tensors that both models have before each of the original's decisions."""
+    shared = partial(is_shared, original, candidate)
+    return list(filter(shared, original.ancestors(operands_of(original, _decides), stop=shared)))
 
 
-def pinned_reference(free: Reference, decisions: Sequence[NodeProto]) -> Reference:
-    """The original with `decisions` cut out, and feeds that hold what it decided."""
-    names = {name: name for node in decisions for name in node.output}
-    records = free.rig.watching(names).run(free.home, free.settings, free.feeds).results
+def pinned_reference(free: Reference, names: Sequence[str]) -> Reference:
+    """The original with the floats among `names` pinned, and feeds that hold its own values of them."""
+    records = free.rig.watching({name: name for name in names}).run(free.home, free.settings, free.feeds).results
     feeds = []
     for feed, record in zip(free.feeds, records):
         if isinstance(record, Refused):
-            raise CannotVerify(f"the original does not run with its discrete results watched: {record}")
-        feeds.append(feed | {name: record[name] for name in names if name in record})
-    return Reference(pinned(free.rig, decisions, feeds[0]), feeds, free.settings, free.home)
+            raise CannotVerify(f"the original does not run with its inner tensors watched: {record}")
+        arrays = (name for name in names if isinstance(record.get(name), np.ndarray))
+        feeds.append(feed | {_pin(name): record[name] for name in arrays if record[name].dtype.kind == "f"})
+    return Reference(pinned(free.rig, names, feeds[0]), feeds, free.settings, free.home)
 
 
-def pinned(rig: Rig, decisions: Sequence[NodeProto], feed: Values) -> Rig:
-    """Cut out the decisions that `feed` holds. What each would have been made from is compared."""
-    held = [node for node in decisions if all(name in feed for name in node.output)]
-    types = {name: helper.np_dtype_to_tensor_dtype(feed[name].dtype) for node in held for name in node.output}
-    return cut(rig, held, held, {name: helper.make_tensor_value_info(name, t, None) for name, t in types.items()})
+def pinned(rig: Rig, names: Sequence[str], feed: Values) -> Rig:
+    """Each tensor that `feed` holds is still computed and compared, but its readers take it from the feed."""
+    held, rig = [name for name in names if _pin(name) in feed], rig.copy()
+    for name in held:
+        kind = helper.np_dtype_to_tensor_dtype(feed[_pin(name)].dtype)
+        rig.model.proto.graph.input.append(helper.make_tensor_value_info(_pin(name), kind, None))
+        rig.flow.redirect(name, _pin(name))
+    return rig.probing(held)
+
+
+def _decides(node: NodeProto) -> bool:
+    return node.op_type in _DECISIONS or any(a.name == "to" and a.i in _WHOLE for a in node.attribute)
+
+
+def _pin(name: str) -> str:
+    return f"{name}#pinned"

@@ -35,6 +35,6 @@ def _is_unsound(reference: Reference, index: int) -> bool:
     usual, empty = rig.run(reference.home, reference.settings, [reference.feeds[0], reference.feeds[index]]).results
     if isinstance(usual, Refused) or isinstance(empty, Refused):
         return False
-    if reference.difference(index, empty, reference.home, allow_noise=False).fault:
+    if reference.difference(index, empty, reference.home).fault:
         return True
     return any(((usual[asked] != 0) & (empty[asked] == 0) & (empty[got] != 0)).any() for asked, got in pairs)

@@ -11,11 +11,14 @@ from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 
+_MOST_NOISE = 0.1  # of an output's largest value: if noise could excuse more, any result might pass
+_SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
+
 
 class Judge:
     def __init__(self, base: Baseline, candidate: Rig) -> None:
         self._base, self._candidate = base, candidate
-        self._decisions = decisions.shared(base.rig.flow, candidate.flow)
+        self._grounds = decisions.grounds(base.rig.flow, candidate.flow)
         self.inner = probes.inner_tensors(base.rig.flow, candidate.flow, base.blind)
         self.placement: dict[str, dict[str, int]] = {}
         self.notes: list[str] = []
@@ -32,29 +35,30 @@ class Judge:
                 raise CannotVerify(f"the original does not run ({engine}): {reference.results(engine)[0]}")
             self.notes.append(f"neither model runs ({engine}): {reference.results(engine)[0]}")
             return Difference()
-        # Noise that has flipped a decision is so large that it would excuse a real fault.
-        difference = self._first_fault(reference, runs.results, engine, allow_noise=not self._decisions)
-        if difference.fault and self._decisions:
+        difference = self._first_fault(reference, runs.results, engine, _SOME_NOISE if self._grounds else _MOST_NOISE)
+        if difference.fault and self._grounds:
             return self._with_decisions_pinned(inner, runs.results, engine)
         return difference
 
     def _with_decisions_pinned(self, inner: Sequence[str], free: Sequence[Result], engine: Engine) -> Difference:
-        reference = self._base.pinned_reference(inner, self._decisions)
-        rig = decisions.pinned(self._candidate.probing(inner), self._decisions, reference.feeds[0])
+        reference = self._base.pinned_reference(inner, self._grounds)
+        rig = decisions.pinned(self._candidate.probing(inner), self._grounds, reference.feeds[0])
         pinned = rig.run(engine, reference.settings, reference.feeds).results
         results = [whole if isinstance(whole, Refused) else part for whole, part in zip(free, pinned, strict=True)]
-        difference = self._first_fault(reference, results, engine, allow_noise=True)
+        difference = self._first_fault(reference, results, engine, _MOST_NOISE)
         if not difference.fault:
-            self.notes.append("a rounding flipped a discrete result, so both models were fed the original's")
+            self.notes.append(
+                "a rounding flipped a discrete result, so both models decided from the original's numbers"
+            )
         return difference
 
     def _first_fault(
-        self, reference: Reference, results: Sequence[Result], engine: Engine, *, allow_noise: bool
+        self, reference: Reference, results: Sequence[Result], engine: Engine, most_noise: float
     ) -> Difference:
         """The first fault in `results`, or else their largest error."""
         largest = 0.0
         for index, result in enumerate(results):
-            difference = reference.difference(index, result, engine, allow_noise=allow_noise)
+            difference = reference.difference(index, result, engine, most_noise)
             feed = _summary(self._base.trials[index].feed)
             if difference.fault and not empties.exempt(self._base.reference([]), self._candidate.flow, index):
                 return Difference(f"{difference.fault} ({engine}; {feed})", largest)

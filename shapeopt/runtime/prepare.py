@@ -72,8 +72,7 @@ def _with_numpy_types(rig: Rig) -> Rig:
             value.name, value.type.tensor_type.elem_type = f"{value.name}#wide", TensorProto.FLOAT
     for value in graph.input:
         if (narrow := value.type.tensor_type.elem_type) in _NOT_IN_NUMPY:
-            for node, position in rig.flow.readers[value.name]:
-                node.input[position] = f"{value.name}#narrow"
+            rig.flow.redirect(value.name, f"{value.name}#narrow")
             graph.node.insert(0, helper.make_node("Cast", [value.name], [f"{value.name}#narrow"], to=narrow))
             value.type.tensor_type.elem_type = TensorProto.FLOAT
     return Rig(rig.model, None, watched)

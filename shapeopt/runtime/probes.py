@@ -1,11 +1,13 @@
 """Choose inner tensors to compare, where the outputs say too little."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
-from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.formats.walk import all_nodes, subgraphs
+from shapeopt.runtime.dataflow import Dataflow, operands
 
 SELECTIONS = {"ArgMax", "ArgMin", "Hardmax", "NonMaxSuppression", "TopK"}
 _NEAREST, _SPREAD = 32, 16  # tensors just before what is blind, and others along the way there
@@ -30,16 +32,30 @@ def is_blind(values: Sequence[Any]) -> bool:
 
 def inner_tensors(original: Dataflow, candidate: Dataflow, blind: Sequence[str]) -> list[str]:
     """Tensors of both models that lead to a blind output, or to a selection, which hides what it rejects."""
-    roots = [*blind, *(name for node in original.graph.node if node.op_type in SELECTIONS for name in node.input)]
+    roots = [*blind, *operands_of(original, lambda node: node.op_type in SELECTIONS)]
     outputs = {value.name for value in original.graph.output}
 
     def shared(name: str) -> bool:
-        if name in outputs or not all(name in flow.varying and name in flow.maker for flow in (original, candidate)):
-            return False
-        # Other tools leave a name on a node that has absorbed its reader, and so has another value.
-        old, new = ({node.op_type for node, _ in flow.readers[name]} for flow in (original, candidate))
-        return old == new
+        return name not in outputs and is_shared(original, candidate, name)
 
     nearest = list(filter(shared, original.ancestors(roots, stop=shared)))[:_NEAREST]
     others = list(filter(shared, original.ancestors(roots)))
     return list(dict.fromkeys([*nearest, *others[:4], *others[:: len(others) // _SPREAD + 1]]))
+
+
+def is_shared(original: Dataflow, candidate: Dataflow, name: str) -> bool:
+    """Do both models compute a tensor of this name from their inputs, and use it alike?"""
+    if not all(name in flow.varying and name in flow.maker for flow in (original, candidate)):
+        return False
+    # Other tools leave a name on a node that has absorbed its reader, and so has another value.
+    old, new = ({node.op_type for node, _ in flow.readers[name]} for flow in (original, candidate))
+    return bool(old & new - {"Shape"})
+
+
+def operands_of(flow: Dataflow, wanted: Callable[[NodeProto], bool]) -> list[str]:
+    """What is read by each node of the main graph that is `wanted`, or has such a node in a body."""
+
+    def holds(node: NodeProto) -> bool:
+        return wanted(node) or any(wanted(inner) for body in subgraphs(node) for inner in all_nodes(body))
+
+    return [name for node in filter(holds, flow.graph.node) for name in operands(node) if name in flow.varying]

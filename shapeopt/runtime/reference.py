@@ -31,7 +31,7 @@ class Reference:
             self.known[engine] = self.rig.run(engine, self.settings, self.feeds).results
         return self.known[engine]
 
-    def difference(self, index: int, actual: Result, engine: Engine, *, allow_noise: bool) -> Difference:
+    def difference(self, index: int, actual: Result, engine: Engine, most_noise: float = 0.0) -> Difference:
         """How the candidate's result for one feed differs. The original is run again only to excuse a fault."""
         at_home = self.results(self.home)[index]
         if not (difference := self._compare(at_home, actual)).fault:
@@ -40,12 +40,11 @@ class Reference:
         if isinstance(actual, Refused):
             return Difference() if isinstance(alike, Refused) else difference
         expected = at_home if isinstance(alike, Refused) else alike
-        difference = self._compare(expected, actual) if engine != self.home else difference
-        return (
-            self._compare(expected, actual, self._noisy(index, engine))
-            if difference.fault and allow_noise
-            else difference
-        )
+        if engine != self.home:
+            difference = self._compare(expected, actual)
+        if difference.fault and most_noise:
+            difference = self._compare(expected, actual, self._noisy(index, engine), most_noise)
+        return difference
 
     def strays(self, index: int, engine: Engine) -> bool:
         """Was the original seen to give a result on `engine` that is far from the one at home?"""
@@ -54,14 +53,16 @@ class Reference:
             return False
         return any(compare(at_home[label], there[label], _FAR).fault for label in at_home)
 
-    def _compare(self, expected: Result, actual: Result, noisy: Sequence[Values] = ()) -> Difference:
+    def _compare(
+        self, expected: Result, actual: Result, noisy: Sequence[Values] = (), most_noise: float = 0.0
+    ) -> Difference:
         if isinstance(expected, Refused):
             return Difference(f"the original does not run: {expected}")
         if isinstance(actual, Refused):
             return Difference(f"the model fails where the original runs: {actual}")
         largest = 0.0
         for label in reversed(expected):  # outputs first
-            tolerance = self._tolerances.of(self.rig.watched[label])
+            tolerance = self._tolerances.of(self.rig.watched[label], most_noise)
             difference = compare(expected[label], actual.get(label), tolerance, [other[label] for other in noisy])
             if difference.fault:
                 return Difference(f"{label} {difference.fault}")

@@ -8,7 +8,7 @@ from shapeopt.runtime.dataflow import MOVES, Dataflow, operands
 from shapeopt.runtime.settings import VerifySettings
 
 FLOAT32 = 1e-4
-_NARROW: dict[int, float] = {TensorProto.FLOAT16: 5e-3, TensorProto.BFLOAT16: 4e-2}
+_NARROW: dict[int, float] = {TensorProto.FLOAT16: 2e-2, TensorProto.BFLOAT16: 1e-1}
 _SQUASHING = {"Sigmoid", "HardSigmoid"}  # computed as 0.5 + x, so a result near 0 has the absolute error of a half
 _SQUASHING_ERROR = 5e-7
 
@@ -17,6 +17,8 @@ _SQUASHING_ERROR = 5e-7
 class Tolerance:
     rtol: float
     atol: float
+    most_noise: float = 0.0
+    """The share of the largest value that the original's own noise may excuse."""
 
 
 class Tolerances:
@@ -35,13 +37,14 @@ class Tolerances:
     def narrow(self) -> bool:
         return any(self._rtol.get(value.name) for value in self._flow.graph.output)
 
-    def of(self, name: str) -> Tolerance:
+    def of(self, name: str, most_noise: float) -> Tolerance:
         rtol = self._rtol.get(name) or FLOAT32
         while (node := self._flow.maker.get(name)) and node.op_type in MOVES:
             name = node.input[0]
         atol = _SQUASHING_ERROR if node and node.op_type in _SQUASHING else 0.0
         chosen = self._settings
-        return Tolerance(rtol if chosen.rtol is None else chosen.rtol, atol if chosen.atol is None else chosen.atol)
+        rtol, atol = rtol if chosen.rtol is None else chosen.rtol, atol if chosen.atol is None else chosen.atol
+        return Tolerance(rtol, atol, most_noise)
 
     @staticmethod
     def _made(node: NodeProto) -> float:

@@ -4,7 +4,7 @@ import pytest
 from shapeopt.runtime.compare import compare
 from shapeopt.runtime.tolerance import Tolerance
 
-TOLERANCE = Tolerance(rtol=1e-4, atol=0)
+TOLERANCE = Tolerance(rtol=1e-4, atol=0, most_noise=0.1)
 
 
 def fault(expected, actual, noisy=()):

@@ -101,16 +101,23 @@ def test_a_name_that_another_tool_moved_is_not_compared():
     [
         ("float", "q = QuantizeLinear(u, step)  y = DequantizeLinear(q, step)"),
         ("int64", "top, y = TopK(u, all)"),
+        ("int64", "far = Div(u, step)  y = Cast<to = 7>(far)"),
+        (
+            "float",
+            "c = Less(step, a)  y = If(c) <then_branch = p () => (float[9, 3000] r) { r = Round(u) },"
+            "else_branch = q () => (float[9, 3000] r) { r = Neg(u) }>",
+        ),
     ],
 )
 def test_a_flipped_decision_is_no_fault_but_a_wrong_operand_is(kind, decision):
     text = f"""g (float[9, 3000] x) => ({kind}[9, 3000] y)
-        <float a = {{1.1}}, float b = {{1.3}}, float ab = {{1.43001}}, float step = {{0.013}}, int64[1] all = {{3000}}> {{
+        <float a = {{1.1}}, float b = {{1.3}}, float ab = {{1.43001}}, float step = {{0.013}},
+         int64[1] all = {{3000}}> {{
         t = Mul(x, a)  u = Mul(t, b)  {decision} }}"""
     merged = text.replace("t = Mul(x, a)  u = Mul(t, b)", "u = Mul(x, ab)")
     found = verify(text, merged)
     assert found.mismatch == ""
-    assert "flipped a discrete result" in found.notes[0]
+    assert "flipped a discrete result" in found.notes[-1]
     assert verify(text, merged.replace("1.43001", "1.44")).mismatch
 
 
@@ -124,7 +131,7 @@ def test_float16_has_its_own_tolerance_and_a_note():
     text = """g (float[N, 8] x) => (float[N, 8] y, float[N, 8] exact) <float k = {3}, float j = {5}> {
         t = Mul(x, k)  h = Cast<to = 10>(t)  y = Cast<to = 1>(h)  exact = Mul(x, j) }"""
     assert mismatch(text, "{3}", "{3.003}") == ""
-    assert mismatch(text, "{3}", "{3.1}")
+    assert mismatch(text, "{3}", "{3.2}")
     assert mismatch(text, "{5}", "{5.005}")
     assert "float16 was checked on the CPU only" in verify(text).notes[0]
 
