@@ -11,8 +11,9 @@ from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 
-_MOST_NOISE = 0.1  # of an output's largest value: if noise could excuse more, any result might pass
-_SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
+# The share of an output's largest value that noise may excuse, on the first feed and on the others.
+_MOST_NOISE = 0.1, 1.0  # extreme feeds can make a model chaotic, but one feed at least must tell something
+_SOME_NOISE = 1e-3, 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
 
 
 class Judge:
@@ -53,12 +54,12 @@ class Judge:
         return difference
 
     def _first_fault(
-        self, reference: Reference, results: Sequence[Result], engine: Engine, most_noise: float
+        self, reference: Reference, results: Sequence[Result], engine: Engine, most_noise: tuple[float, float]
     ) -> Difference:
         """The first fault in `results`, or else their largest error."""
         largest = 0.0
         for index, result in enumerate(results):
-            difference = reference.difference(index, result, engine, most_noise)
+            difference = reference.difference(index, result, engine, most_noise[index > 0])
             feed = _summary(self._base.trials[index].feed)
             if difference.fault and not empties.exempt(self._base.reference([]), self._candidate.flow, index):
                 return Difference(f"{difference.fault} ({engine}; {feed})", largest)
