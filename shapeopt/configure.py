@@ -26,6 +26,14 @@ from shapeopt.passes import stages
 from shapeopt.passes.lower.spell import spell
 
 FOLD_SHARE = 0.015
+# One rounding before these can flip a branch of a tree, or a whole step of a quantizer.
+THRESHOLDING = {
+    "TreeEnsemble",
+    "TreeEnsembleClassifier",
+    "TreeEnsembleRegressor",
+    "QuantizeLinear",
+    "DynamicQuantizeLinear",
+}
 
 
 def lift_model(model: Model, options: RewriteOptions, limit: int | None = None) -> tuple[Graph, Rewriter]:
@@ -68,13 +76,10 @@ def _rewriter(model: Model, options: RewriteOptions, limit: int | None, arena: A
     for name in set(options.skip) - names:
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
         raise BadInput(f"--skip: there is no rule {name!r}{hint}")
-    # One rounding can send a sample down another branch of a tree.
-    has_trees = "ai.onnx.ml" in opset_versions(model.proto) and any(
-        node.op_type.startswith("TreeEnsemble") for node in all_nodes(model.proto.graph)
-    )
+    exact = options.exact or not THRESHOLDING.isdisjoint(node.op_type for node in all_nodes(model.proto.graph))
 
     def enabled(rule: Rule[Any]) -> bool:
-        return (rule.exact or not (options.exact or has_trees)) and {rule.name, rule.stage}.isdisjoint(options.skip)
+        return (rule.exact or not exact) and {rule.name, rule.stage}.isdisjoint(options.skip)
 
     weights = sum(tensor.nbytes for tensor in set(model.weights.values()))
     growth = int(FOLD_SHARE * weights) if options.max_fold_size is None else options.max_fold_size

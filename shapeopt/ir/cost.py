@@ -48,4 +48,5 @@ def cost(u: UOp) -> int:
         return traffic(u) + LAUNCH * steps.node_count(u.arg.steps)
     if u.op in LEAVES:
         return LAUNCH * (u.op is Op.SIZES)
-    return traffic(u) + products(u) // PRODUCTS_PER_BYTE + LAUNCH * (u.op is not Op.PICK)
+    bias = 2 * nbytes(u) if u.op is Op.GEMM and u.src[2].op is not Op.ABSENT else 0  # a pass of its own, as an Add is
+    return traffic(u) + bias + products(u) // PRODUCTS_PER_BYTE + LAUNCH * (u.op is not Op.PICK)

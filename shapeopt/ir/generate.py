@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from shapeopt.ir import dim, steps
 from shapeopt.ir.dim import Dim, Shape, divide, product, typical
 from shapeopt.ir.steps import END, Cut, Dialect, Expand, Gather, Reshape, Slice, Spelling, Step, Tile, Transpose
-from shapeopt.ir.view import IndexMap, Sub, View, fits, merged, strides_of, tiling
+from shapeopt.ir.view import IndexMap, Sub, View, by_stride, fits, merged, strides_of, tiling
 
 PORTABLE_RANK = 5  # converters stop here
 MOST_INDICES = 4096  # a generated Gather stores its indices
+SHORTEST_BLOCK = 16  # elements; a Gather of shorter blocks is slow
 
 
 @lru_cache(maxsize=4096)
@@ -34,11 +36,11 @@ def _cost(spelling: Spelling) -> tuple[int, int, int]:
 def spellings(view: View, source: Shape) -> Iterator[Spelling]:
     if view.covers:
         yield from _arrangements(view, source)
-        return
-    for frame in dict.fromkeys(_frames(view, source)):
+    for frame in () if view.covers else dict.fromkeys(_frames(view, source)):
         for selection, rest in _selections(view, frame):
             for arrangement in _arrangements(rest, selection[-1].shape):
                 yield (*_reshape(source, frame), *selection, *arrangement)
+    yield from _shuffles(view, source)
 
 
 def _reshape(source: Shape, target: Shape) -> Spelling:
@@ -55,8 +57,8 @@ def _frames(view: View, source: Shape) -> Iterator[Shape]:
 
     Those cut at the view's own strides come first: views that share a source can share that Reshape.
     """
-    for subs in (_fine_subs(view), merged(_by_stride(view.subs))):
-        strides = [sub.stride for sub in _by_stride(subs) if typical(sub.stride) > 0]
+    for subs in (_fine_subs(view), merged(by_stride(view.subs))):
+        strides = [sub.stride for sub in by_stride(subs) if typical(sub.stride) > 0]
         for cuts in (strides[:-1], strides):
             frame, rest = [], view.extent
             for stride in cuts:
@@ -67,8 +69,17 @@ def _frames(view: View, source: Shape) -> Iterator[Shape]:
     yield source
 
 
-def _by_stride(subs: Sequence[Sub]) -> list[Sub]:
-    return sorted((sub for sub in subs if sub.stride != 0), key=lambda sub: -abs(typical(sub.stride)))
+def _shuffles(view: View, source: Shape) -> Iterator[Spelling]:
+    """One Gather does any pattern along a single axis, and does it fast if it copies whole blocks."""
+    placed = view.index_map(source) if len(source) == len(view.shape) and not view.is_reshape else None
+    if placed is None:
+        return
+    for axis in range(len(source)):
+        runs = tuple(placed.on(axis))
+        if len(runs) > 1 and typical(product(source[axis + 1 :])) >= SHORTEST_BLOCK:
+            gather = _gather(source, axis, placed.offsets[axis], runs)
+            if gather and (joined := replace(gather, joined=True)).view == view:
+                yield (joined,)
 
 
 def _selections(view: View, frame: Shape) -> Iterator[tuple[Spelling, View]]:
@@ -76,7 +87,7 @@ def _selections(view: View, frame: Shape) -> Iterator[tuple[Spelling, View]]:
     placed = view.index_map(frame)
     if placed is None or (rest := _after_selection(view, placed, frame)) is None:
         return
-    runs = [merged(_by_stride(placed.on(axis))) for axis in range(len(frame))]
+    runs = [merged(by_stride(placed.on(axis))) for axis in range(len(frame))]
     partial = [axis for axis, size in enumerate(frame) if placed.offsets[axis] != 0 or tiling(runs[axis], size) is None]
     overlapping = [axis for axis in partial if len(runs[axis]) > 1]
     single = [axis for axis in partial if not runs[axis]]
@@ -165,10 +176,9 @@ def _permutations(view: View, source: Shape) -> Iterator[Spelling]:
         yield _reshape(source, view.shape)
         return
     cuttings = [view.subs, _fine_subs(view)]
-    strides = strides_of(source)
     for subs in cuttings[:]:
         if placed := view.index_map(source, subs):
-            cuttings.append(tuple(Sub(r.length, r.stride * strides[r.axis or 0]) for g in placed.ranges for r in g))
+            cuttings.append(placed.subs(strides_of(source)))
     for subs in dict.fromkeys(cuttings):
         if order := tiling(subs, view.extent):
             before, after = tuple(sub.length for sub in order), tuple(sub.length for sub in subs)

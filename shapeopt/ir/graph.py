@@ -100,7 +100,7 @@ class Users:
         self.tried: set[object] = set()  # so that a rule proposes a region once, not from each of its members
 
     def __getitem__(self, u: UOp) -> list[UOp]:
-        return self._users[u]
+        return self._users.get(u, [])
 
     def escapes(self, u: UOp) -> bool:
         """Whether the graph hands `u` out as it is."""

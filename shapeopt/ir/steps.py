@@ -263,15 +263,18 @@ class Gather(Step):
     axis: int
     start: int
     taps: tuple[tuple[int, int], ...]  # the length and stride of each axis of the indices
+    joined: bool = False  # the indices are flattened to one axis
 
     @property
     def indices(self) -> Array:
         grids = np.indices([length for length, _ in self.taps], np.int64, sparse=True)
-        return np.asarray(self.start + sum(grid * stride for grid, (_, stride) in zip(grids, self.taps)), np.int64)
+        indices = np.asarray(self.start + sum(grid * stride for grid, (_, stride) in zip(grids, self.taps)), np.int64)
+        return indices.reshape(-1) if self.joined else indices
 
     def _view(self) -> View:
         start = self.start + (self.source[self.axis] if self.start < 0 else 0)
-        return View.windows(self.source, {self.axis: (start, tuple((Sub(*tap),) for tap in self.taps))})
+        subs = tuple(Sub(*tap) for tap in self.taps)
+        return View.windows(self.source, {self.axis: (start, (subs,) if self.joined else tuple(zip(subs)))})
 
 
 Spelling = tuple[Step, ...]

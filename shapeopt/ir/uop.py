@@ -116,7 +116,12 @@ class UOp:
         return self.arena.make(self.op, src, self.arg, self.type).labelled_like(self)
 
     def labelled_like(self, other: UOp) -> UOp:
-        self.name, self.origins = self.name or other.name, self.origins or other.origins
+        self.name = self.name or other.name
+        return self.from_nodes_of(other)
+
+    def from_nodes_of(self, other: UOp) -> UOp:
+        """Mark this as what became of the nodes behind `other`, though it is another value."""
+        self.origins = self.origins or other.origins
         return self
 
     def redo(self, *src: UOp) -> UOp:
@@ -182,6 +187,7 @@ class Arena:
         """`evaluate` runs an operator whose sources are constants, if a runtime can."""
         self.dialect, self.target, self.evaluate = dialect, target, evaluate
         self.memo: dict[Hashable, Any] = {}  # for answers that are costly to find
+        self.inputs: set[UOp] = set()  # the parameters that the user feeds
         self._interned: dict[Hashable, UOp] = {}
         self.absent = self.make(Op.ABSENT, (), None, Type(None, ()))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapeopt.ir.dim import Dim, Shape, at_most, divide, long_division, product, static, total
+from shapeopt.ir.dim import Dim, Shape, at_most, divide, long_division, product, static, total, typical
 from shapeopt.ir.tensor import Array
 
 
@@ -39,6 +39,31 @@ class IndexMap(NamedTuple):
 
     def on(self, axis: int) -> list[Sub]:
         return [Sub(r.length, r.stride) for group in self.ranges for r in group if r.axis == axis]
+
+    def subs(self, strides: Shape) -> tuple[Sub, ...]:
+        """The ranges as steps through a source whose axes have these strides."""
+        ranges = (r for group in self.ranges for r in group)
+        return tuple(Sub(r.length, 0 if r.axis is None else r.stride * strides[r.axis]) for r in ranges)
+
+
+def by_stride(subs: Iterable[Sub]) -> list[Sub]:
+    """The sub-axes that move, in memory order at typical sizes."""
+    return sorted((sub for sub in subs if sub.stride != 0), key=lambda sub: -abs(typical(sub.stride)))
+
+
+def lattice(offsets: Sequence[Dim]) -> tuple[Sub, ...] | None:
+    """Sub-axes that visit `offsets` in this order, from the first."""
+    subs: list[Sub] = []
+    while len(offsets) > 1:
+        stride = offsets[1] - offsets[0]
+        run = next((n for n in range(2, len(offsets)) if offsets[n] - offsets[n - 1] != stride), len(offsets))
+        if len(offsets) % run or any(
+            offset != offsets[n - n % run] + n % run * stride for n, offset in enumerate(offsets)
+        ):
+            return None
+        subs.append(Sub(run, stride))
+        offsets = offsets[::run]
+    return tuple(reversed(subs))
 
 
 def strides_of(shape: Shape) -> Shape:
@@ -206,11 +231,7 @@ def _compose(inner: View, outer: View) -> View | None:
     placed = outer.index_map(tuple(sub.length for sub in inner.subs))
     if placed is None:
         return None
-    subs = (
-        Sub(r.length, 0 if r.axis is None else r.stride * inner.subs[r.axis].stride)
-        for group in placed.ranges
-        for r in group
-    )
+    subs = placed.subs(tuple(sub.stride for sub in inner.subs))
     offset = inner.offset + total(start * sub.stride for start, sub in zip(placed.offsets, inner.subs))
     return View.of(inner.extent, offset, subs, outer.shape)
 

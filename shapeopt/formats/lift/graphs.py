@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -51,6 +51,7 @@ class Scope:
     captures: dict[UOp, UOp] = field(default_factory=dict)  # from the parent's value to our parameter
     effects: list[UOp] = field(default_factory=list)
     unknowns: dict[Dim, Reading] = field(default_factory=dict)
+    made: dict[Hashable, Sequence[UOp]] = field(default_factory=dict)  # so that equal NODEs share unknown sizes
     inlined: bool = False  # its nodes go into the parent's graph
 
 
@@ -102,6 +103,8 @@ class Lifter:
             param = scope.values[name] = self.arena.param(self._type(guess, scope, name))
             param.name = name
             self._note(param, guess, scope)
+        if not scope.parent:
+            self.arena.inputs = {scope.values[value.name] for value in proto.input}
         names = [*(value.name for value in proto.output), *keep]
         outputs = self._nodes(proto, scope, names)
         return Graph(
@@ -227,6 +230,10 @@ class Lifter:
 
     def _opaque(self, call: Call, scope: Scope, like: Sequence[UOp] | None, origin: Origin) -> Sequence[UOp]:
         node = call.node
+        encoded = tuple(a.SerializeToString() for a in node.attribute if not (a.HasField("g") or a.graphs))
+        twin = node.op_type, node.domain, encoded, call.inputs, tuple(map(bool, node.output))
+        if twin in scope.made:
+            return scope.made[twin]
         bodies: list[Body] = []
         captured: list[UOp] = []
         if like:
@@ -241,7 +248,7 @@ class Lifter:
         arg = Node(
             node.op_type,
             tuple(self._type(guess, scope, name) if name else None for name, guess in zip(node.output, guesses)),
-            encoded=tuple(a.SerializeToString() for a in node.attribute if not (a.HasField("g") or a.graphs)),
+            encoded=encoded,
             domain=node.domain,
             overload=node.overload,
             bodies=tuple(bodies),
@@ -261,6 +268,8 @@ class Lifter:
         results = [self.rewriter.eagerly(self.eager, result) for result in results]
         for result, guess in zip(results, guesses):
             self._note(result, guess, scope)
+        if not arg.identity:
+            scope.made[twin] = results
         return results
 
     def _body(

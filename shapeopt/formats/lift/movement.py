@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import numpy as np
 from onnx import numpy_helper
@@ -14,6 +15,7 @@ from shapeopt.ir.dim import Dim, Shape, at_most, product
 from shapeopt.ir.ops import Op, broadcast_shapes
 from shapeopt.ir.uop import UOp
 
+MOST_ELEMENTS = 2**44
 # The sampling modes that repeat each element for every whole factor.
 REPEATING = {("asymmetric", "floor")} | set(
     itertools.product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil"))
@@ -132,6 +134,12 @@ def slice_(call: Call) -> UOp:
     axes = axes_of(call.ints(3, "axes") or range(len(starts)), x.rank)
     strides = call.ints(4) or (1,) * len(starts)
     require(0 < len(starts) == len(ends) == len(axes) == len(strides))
+    # Some exporters write "to the end" as a number such as 1e9, which no axis of a real tensor reaches.
+    others = [math.prod(max(dim.low(n), 0) for a, n in enumerate(x.shape) if a != axis) for axis in axes]
+    ends = tuple(
+        steps.END if step > 0 and dim.low(end) * rest >= MOST_ELEMENTS else end
+        for end, step, rest in zip(ends, strides, others)
+    )
     cuts = tuple(sorted(map(steps.Cut, axes, starts, ends, strides), key=lambda cut: cut.axis))
     require(all(cut.resolve(x.shape[cut.axis]) for cut in cuts))
     return take(x, steps.Slice(x.shape, cuts))

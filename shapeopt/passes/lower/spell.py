@@ -15,6 +15,7 @@ from shapeopt.ir.steps import Spelling
 from shapeopt.ir.uop import Arena, UOp
 from shapeopt.passes.lower.movement import find_splits, write_split, write_step
 from shapeopt.passes.lower.sizes import SizeBuilder
+from shapeopt.passes.lower.spelled_out import spelled_out
 from shapeopt.passes.lower.writer import Writer
 
 # A Shape node on another result could keep a runtime from fusing it with its reader.
@@ -48,7 +49,12 @@ class Speller:
     def _lower(self, root: UOp) -> UOp:
         for u in toposort([root], self.lowered):
             if u not in self.lowered:
-                result = self.lowered[u] = self._write(u, tuple([self.lowered[source] for source in u.src]))
+                if parts := spelled_out(u):
+                    for part in toposort([parts], self.lowered):
+                        part.from_nodes_of(u)
+                    result = self.lowered[u] = self._lower(parts)
+                else:
+                    result = self.lowered[u] = self._write(u, tuple([self.lowered[source] for source in u.src]))
                 if u not in self.squeezed and result.op is not Op.PARAM:
                     result.name = result.name or u.name
                 _attribute(result, u)

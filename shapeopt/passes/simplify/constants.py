@@ -11,13 +11,14 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Node, Ramp
 from shapeopt.ir.cost import nbytes
 from shapeopt.ir.graph import Users, toposort
-from shapeopt.ir.ops import INT32, INT64, LEAVES, Op
+from shapeopt.ir.ops import FLOAT16, INT32, INT64, LEAVES, Op
 from shapeopt.ir.rules import Proposal
 from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.ir.uop import SMALL_BYTES, UOp
 from shapeopt.passes.stages import fold, share, simplify
 
 LARGEST_SCRATCH = 1 << 26  # no step of a fold makes more bytes than this, unless it reads as many
+MOVES = (Op.VIEW, Op.CONCAT, Op.GATHER)
 COMPUTED = frozenset(Op) - LEAVES
 
 # Operators whose every result IEEE 754 or integer arithmetic fixes. The runtime computes the others.
@@ -74,7 +75,7 @@ def computed(u: UOp) -> UOp | None:
     whole = u.src[0] if u.op is Op.PICK else u
     if u.type.dtype is None or nbytes(u) > max(LARGEST_SCRATCH, sum(map(nbytes, whole.src))):
         return None
-    if function := numpy_form(u):
+    if all(x.op in LEAVES for x in u.src) and (function := numpy_form(u)):
         shape = dim.static(u.shape)
         return None if shape is None else u.arena.derive(function, u.src, shape, (u.op, u.arg), u.dtype)
     if (key := ("evaluated", whole)) not in u.arena.memo:
@@ -89,6 +90,11 @@ def computed(u: UOp) -> UOp | None:
     return u.arena.const(result) if result.dtype == u.dtype else None
 
 
+def _rounds_to_half(u: UOp) -> bool:
+    """The CPU keeps float32 between float16 operators, so a run of them is evaluated in one piece."""
+    return u.type.dtype is not None and u.dtype == FLOAT16 and u.op not in (*LEAVES, *MOVES, Op.CAST)
+
+
 def constant_value(root: UOp) -> UOp | None:
     """A value that is the same in every run, as a constant."""
     values: dict[UOp, UOp | None] = root.arena.memo.setdefault("constants", {})
@@ -99,15 +105,24 @@ def constant_value(root: UOp) -> UOp | None:
         else:
             rebuilt = u.with_sources(sources)
             has_picks = isinstance(u.arg, Node) and len(u.arg.outputs) > 1
-            values[u] = rebuilt if u.op in LEAVES or has_picks else computed(rebuilt)
+            values[u] = rebuilt if u.op in LEAVES or has_picks or _rounds_to_half(u) else computed(rebuilt)
     value = values[root]
+    value = computed(value) if value and _rounds_to_half(value) else value
     return value if value and value.op is Op.CONST else None
+
+
+@fold.rule(Op.NODE, Op.PICK)
+def fold_empty(u: UOp) -> UOp | None:
+    """A result that has no elements is a constant."""
+    shape = dim.static(u.shape) if u.is_typed else None
+    is_unique = (u.src[0] if u.op is Op.PICK else u).arg_as(Node).identity
+    return u.arena.const(np.zeros(shape, u.dtype)) if shape and 0 in shape and not is_unique else None
 
 
 @fold.rule(*COMPUTED)
 def fold_small_constants(u: UOp) -> UOp | None:
     """A small result that is the same in every run becomes a constant."""
-    if not u.is_constant:
+    if not u.is_constant or _rounds_to_half(u):
         return None
     is_sized = u.is_typed and dim.static(u.shape) is not None
     if nbytes(u) > SMALL_BYTES if is_sized else max(map(nbytes, u.src), default=0) > LARGEST_SCRATCH:

@@ -8,6 +8,7 @@ from shapeopt.ir import dim, generate, steps
 from shapeopt.ir.args import Move
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.ir.view import lattice
 from shapeopt.passes.stages import fold, simplify
 
 
@@ -32,6 +33,10 @@ def gather_as_view(u: UOp) -> UOp | None:
     start = int(at.flat[0])
     taps = tuple((n, int(np.take(at, 1, a).flat[0]) - start if n > 1 else 0) for a, n in enumerate(at.shape))
     step = steps.Gather(x.shape, axis, start, taps)
+    if at.ndim == 1 and at.size <= generate.MOST_INDICES and len(subs := lattice(at.tolist()) or ()) > 1:
+        step = steps.Gather(
+            x.shape, axis, start, tuple((dim.typical(n), dim.typical(by)) for n, by in subs), joined=True
+        )
     return x.step(step) if np.array_equal(step.indices, at) and (at.min() >= 0 or at.max() < 0) else None
 
 

@@ -1,0 +1,102 @@
+"""Fold a scale or a shift into the weights after it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Move
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import Op
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.algebra.lines import AFFINE, LARGEST_SHIFT, Line, is_tame, line_of
+from shapeopt.passes.algebra.producers import FURTHEST, scaled_for_free
+from shapeopt.passes.linear import Linear
+from shapeopt.passes.match import along, folded, is_level, is_wide_float, through, with_number
+from shapeopt.passes.stages import algebra
+
+
+@algebra.regional_rule(*AFFINE, exact=False)
+def fold_into_consumers(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A constant scale or shift goes into the weights after it, if all that read it can take it."""
+    if not (line := line_of(u)) or (line.shift and not is_tame(line.shift, LARGEST_SHIFT)):
+        return
+    inner = line_of(line.x) if not line.scale and users.only(line.x) else None
+    whole = inner.then(line) if inner and not inner.shift else line
+    for candidate in dict.fromkeys((whole, line)):
+        if proposal := _absorbed(u, candidate, users, FURTHEST):
+            yield proposal
+    # Padding keeps a shift out of a Conv, but the scale can still go in: x * a + b = (x + b / a) * a.
+    if whole is not line and whole.scale and whole.shift and np.abs(whole.scale.values).min() > 0:
+        shift = folded(whole.shift.apply(Op.DIV, whole.scale))
+        if is_tame(shift, LARGEST_SHIFT):
+            yield _absorbed(u, Line(whole.x.apply(Op.ADD, shift), whole.scale), users, FURTHEST) or {}
+
+
+def _absorbed(u: UOp, line: Line, users: Users, depth: int) -> Proposal | None:
+    """Replacements for all that read `u`, which is `line`."""
+    if users.escapes(u) or not depth:
+        return None
+    proposal: Proposal = {}
+    for user in users[u]:
+        if user.src.count(u) > 1 or not (part := _absorbed_by(user, u, line, users, depth - 1)):
+            return None
+        proposal |= part
+    return proposal
+
+
+def _absorbed_by(user: UOp, u: UOp, line: Line, users: Users, depth: int) -> Proposal | None:
+    constants = [part for part in line[1:] if part]
+    if isinstance(user.arg, Move):
+        scale, shift = (part and through(part, user.arg.view, u.shape) for part in line[1:])
+        if sum(part is not None for part in (scale, shift)) < len(constants):
+            return None
+        return _absorbed(user, Line(user.redo(line.x).from_nodes_of(user), scale, shift), users, depth)
+    if (linear := Linear.of(user, users)) and linear.x is u:
+        vectors = [vector for part in constants if (vector := along(part, u, linear.axis))]
+        if len(vectors) < len(constants) or (line.shift and not linear.sees_whole_windows):
+            return None
+        linear = linear.shift_inputs(vectors[-1]) if line.shift else linear
+        linear = linear.scale_inputs(vectors[0]) if line.scale else linear
+        return {linear.result: replace(linear, x=line.x).build()}
+    if user.op is not Op.MATMUL or min(x.rank for x in user.src) < 2:
+        return None
+    a, b = user.src
+    if line.scale and not line.shift and line.scale.count == 1:
+        other = scaled_for_free(b if a is u else a, line.scale)
+        return other and {user: user.redo(line.x, other) if a is u else user.redo(other, line.x)}
+    # Weights that add up to 1 pass a shift on. There are none if the axis is empty, unless the result is too.
+    is_average = a.op is Op.SOFTMAX and a.attrs["axis"] == a.rank - 1 and b is u
+    is_filled = dim.at_most(1, u.shape[-2]) or dim.divide(user.count, u.shape[-2]) is not None
+    if is_average and is_filled and all(is_level(part, u, [u.rank - 2]) for part in constants):
+        return _absorbed(user, line._replace(x=user.redo(a, line.x).from_nodes_of(user)), users, depth)
+    return None
+
+
+@algebra.rule(Op.SOFTMAX, exact=False, must_pay=True)
+def drop_key_bias(u: UOp) -> UOp | None:
+    """A bias on the keys adds the same to a whole row of scores, and Softmax takes it off again."""
+    scores = _without_row_shift(u.src[0], 5) if is_wide_float(u) and u.attrs["axis"] == u.rank - 1 else None
+    return scores and u.redo(scores)
+
+
+def _without_row_shift(u: UOp, depth: int) -> UOp | None:
+    """A value that differs from `u` by something that is level along the last axis."""
+    if u.op is Op.MATMUL and u.src[1].rank >= 2:
+        keys = u.src[1]
+        line = line_of(keys.src[0] if keys.op is Op.VIEW else keys)
+        if not line or line.scale or not line.shift:
+            return None
+        shift = through(line.shift, keys.arg.view, line.x.shape) if isinstance(keys.arg, Move) else line.shift
+        bare = keys.redo(line.x).from_nodes_of(keys) if keys.op is Op.VIEW else line.x
+        return u.redo(u.src[0], bare).from_nodes_of(u) if shift and is_level(shift, keys, [keys.rank - 1]) else None
+    keeps_rows = isinstance(u.arg, Move) and u.arg.view.is_reshape and u.shape[-1:] == u.src[0].shape[-1:]
+    scaling = with_number(u, Op.MUL) or with_number(u, Op.DIV)
+    for x in (u.src if u.op is Op.ADD or keeps_rows else [scaling[0]] if scaling else ()) if depth else ():
+        if u.src.count(x) == 1 and (new := _without_row_shift(x, depth - 1)):
+            return u.redo(*(new if source is x else source for source in u.src)).from_nodes_of(u)
+    return None

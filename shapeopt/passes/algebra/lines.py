@@ -1,0 +1,97 @@
+"""Operators of the form `x * scale + shift`, and merging those that follow one another."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Attrs
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.match import either_order, folded, is_wide_float
+from shapeopt.passes.stages import algebra
+
+AFFINE = (Op.MUL, Op.DIV, Op.ADD, Op.SUB, Op.NEG, Op.BATCH_NORM)
+# A larger constant is there for what it does to rounding or range, as in (x + 2**23) - 2**23.
+LARGEST_SCALE, LARGEST_SHIFT = 1e9, 1e3
+SMALLER_BY = 8
+
+
+class Line(NamedTuple):
+    x: UOp
+    scale: UOp | None = None
+    shift: UOp | None = None
+
+    def build(self) -> UOp:
+        u = self.x.apply(Op.MUL, self.scale) if self.scale and self.scale.uniform != 1 else self.x
+        return u.apply(Op.ADD, self.shift) if self.shift else u
+
+    def then(self, outer: Line) -> Line:
+        shift = self.shift and _join(Op.MUL, self.shift, outer.scale)
+        return Line(self.x, _join(Op.MUL, self.scale, outer.scale), _join(Op.ADD, shift, outer.shift))
+
+
+def _join(op: Op, a: UOp | None, b: UOp | None) -> UOp | None:
+    return folded(a.apply(op, b)) if a and b else a or b
+
+
+def is_tame(constant: UOp, limit: float) -> bool:
+    return bool((np.abs(constant.values) <= limit).all())
+
+
+def line_of(u: UOp, *, constant: bool = True) -> Line | None:
+    """One operator as a line. Its scale and shift are constants, or with `constant=False` any small values."""
+    if u.op not in AFFINE or not is_wide_float(u) or u.is_constant:
+        return None
+    if u.op is Op.NEG:
+        return Line(u.src[0], u.constant(-1))
+    if u.op is Op.BATCH_NORM:
+        return _batch_norm(u)
+    for x, other in either_order(u, u.op):
+        if x.shape != u.shape or x.is_constant:
+            continue
+        if other.op is not Op.CONST:
+            is_small = dim.typical(other.count) * SMALLER_BY <= dim.typical(u.count)
+            if is_small and not constant and u.op in (Op.MUL, Op.ADD):
+                return Line(x, other) if u.op is Op.MUL else Line(x, None, other)
+        elif u.op in (Op.ADD, Op.SUB) and is_tame(other, LARGEST_SHIFT):
+            if u.op is Op.ADD or x is not u.src[0]:
+                return Line(x, None if u.op is Op.ADD else u.constant(-1), other)
+            return Line(x, None, folded(other.apply(Op.NEG)))
+        elif u.op is Op.MUL or (u.op is Op.DIV and x is u.src[0]):
+            scale = other if u.op is Op.MUL else folded(other.apply(Op.RECIPROCAL))
+            return Line(x, scale) if scale.op is Op.CONST and is_tame(scale, LARGEST_SCALE) else None
+    return None
+
+
+def _batch_norm(u: UOp) -> Line | None:
+    if any(parameter.op is not Op.CONST for parameter in u.src[1:]):
+        return None
+    gamma, beta, mean, variance = (p.values.astype(np.float64).reshape(-1, *[1] * (u.rank - 2)) for p in u.src[1:])
+    with np.errstate(all="ignore"):
+        scale = gamma / np.sqrt(variance + u.arg_as(Attrs)["epsilon"])
+        line = Line(u.src[0], u.constant(scale), u.constant(beta - mean * scale))
+    return line if all(part and is_tame(part, LARGEST_SCALE) for part in line[1:]) else None
+
+
+def _longest_line(u: UOp) -> Line | None:
+    """A shift together with the scale before it."""
+    line = line_of(u, constant=False)
+    inner = line_of(line.x, constant=False) if line and not line.scale else None
+    return inner.then(line) if line and inner and not inner.shift else line
+
+
+@algebra.rule(*AFFINE, exact=False, must_pay=True)
+def combine_small_operands(u: UOp) -> UOp | None:
+    """Scales and shifts are combined before they meet a large value: (x * a) * b, or x + x * gate."""
+    if outer := line_of(u, constant=False):
+        inner = _longest_line(outer.x)
+        # A shift that is computed may be a mean or a max, which must be taken off before any scaling.
+        if inner and (not inner.shift or inner.shift.op is Op.CONST):
+            return inner.then(outer).build()
+    for x, other in either_order(u, Op.ADD) if is_wide_float(u) else ():
+        if (line := _longest_line(other)) and line.x is x and line.scale:
+            return line._replace(scale=folded(line.scale.apply(Op.ADD, 1))).build()
+    return None

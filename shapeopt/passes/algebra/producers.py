@@ -1,0 +1,117 @@
+"""Fold a scale or a shift into the weights before it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+from shapeopt.ir.args import Move, Pool, Reduce
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.algebra.lines import AFFINE, line_of
+from shapeopt.passes.linear import Linear
+from shapeopt.passes.match import along, folded, is_level, through, without_leading_ones
+from shapeopt.passes.stages import algebra
+
+FURTHEST = 8
+NORMS = (Op.LAYER_NORM, Op.RMS_NORM, Op.INSTANCE_NORM, Op.BATCH_NORM)
+Absorb = Callable[[UOp, UOp, int], UOp | None]
+
+
+@algebra.rule(*AFFINE, exact=False, must_pay=True)
+def fold_into_producer(u: UOp) -> UOp | None:
+    """A constant scale or shift, or a BatchNormalization, goes into the weights, bias or norm before it."""
+    if not (line := line_of(u)):
+        return None
+    x = scaled_for_free(line.x, line.scale) if line.scale else line.x
+    if not x or not line.shift:
+        return x
+    return _shifted(x, line.shift, FURTHEST) or (x.apply(Op.ADD, line.shift) if line.scale else None)
+
+
+def scaled_for_free(x: UOp, scale: UOp) -> UOp | None:
+    """`x * scale`, with no more operators than `x` has."""
+
+    @cache
+    def absorb(u: UOp, scale: UOp, depth: int) -> UOp | None:
+        result = _scaled(u, scale, depth - 1, absorb) if depth else None
+        return result and result.from_nodes_of(u)
+
+    return absorb(x, scale, FURTHEST)
+
+
+def _before_view(u: UOp, constant: UOp) -> UOp | None:
+    view, source = u.arg_as(Move).view, u.src[0]
+    if constant.count == 1:
+        return constant.reshape(())
+    return through(constant, view.inverse(source.shape), u.shape) if view.is_permutation else None
+
+
+def _parameter(norm: UOp, constant: UOp) -> UOp | None:
+    """`constant` in the shape of the norm's own scale and shift."""
+    if any(p.op not in (Op.CONST, Op.ABSENT) or (p.op is Op.CONST and p.dtype != norm.dtype) for p in norm.src[1:3]):
+        return None
+    if norm.op in (Op.INSTANCE_NORM, Op.BATCH_NORM):
+        return along(constant, norm, 1)
+    fits = is_level(constant, norm, range(norm.attrs["axis"]))
+    return folded(without_leading_ones(constant).expand(norm.src[1].shape)) if fits else None
+
+
+def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
+    def each(*operands: UOp) -> UOp | None:
+        done = [new for x in operands if (new := absorb(x, scale, depth))]
+        return u.redo(*done, *u.src[len(done) :]) if len(done) == len(operands) else None
+
+    if u.op is Op.CONST:
+        return folded(u.apply(Op.MUL, scale.reshape(()) if scale.count == 1 else without_leading_ones(scale)))
+    if scale.count != 1 and (
+        scale.rank > u.rank or any(n not in (1, m) for n, m in zip(scale.shape[::-1], u.shape[::-1]))
+    ):
+        return None
+    if linear := Linear.of(u):
+        vector = along(scale.reshape(()) if scale.count == 1 else scale, u, linear.axis)
+        return vector and linear.scale_outputs(vector).build()
+    match u.op:
+        case Op.VIEW:
+            before = _before_view(u, scale)
+            source = before and absorb(u.src[0], before, depth)
+            return source and u.redo(source)
+        case Op.ADD | Op.SUB | Op.NEG:
+            return each(*u.src)
+        case Op.CONCAT if is_level(scale, u, [u.attrs["axis"]]):
+            return each(*u.src)
+        case Op.MUL | Op.MATMUL if u.op is Op.MUL or scale.count == 1:
+            for index in sorted((0, 1), key=lambda index: u.src[index].op is not Op.CONST):
+                if u.src[0] is not u.src[1] and (new := absorb(u.src[index], scale, depth)):
+                    return u.redo(*(new if i == index else x for i, x in enumerate(u.src)))
+        case Op.DIV:
+            return each(u.src[0])
+        case op if op in NORMS and (vector := _parameter(u, scale)):
+            parameters = (p if p.op is Op.ABSENT else folded(p.apply(Op.MUL, vector)) for p in u.src[1:3])
+            return u.redo(u.src[0], *parameters, *u.src[3:])
+    return each(u.src[0]) if _commutes(u, scale) else None
+
+
+def _commutes(u: UOp, scale: UOp) -> bool:
+    """Whether scaling the source scales the result."""
+    match u.arg:
+        case Pool("Mean"):
+            return is_level(scale, u, range(2, u.rank))
+        case Reduce("Sum" | "Mean"):
+            return True
+    return u.op in (Op.RELU, Op.LEAKY_RELU) and bool((scale.values > 0).all())
+
+
+def _shifted(u: UOp, shift: UOp, depth: int) -> UOp | None:
+    result = None
+    if (linear := Linear.of(u)) and u.op is not Op.MATMUL and (vector := along(shift, u, linear.axis)):
+        result = linear.shift_outputs(vector).build()
+    elif u.op in NORMS and u.op is not Op.RMS_NORM and (vector := _parameter(u, shift)):
+        bias = vector if u.src[2].op is Op.ABSENT else folded(u.src[2].apply(Op.ADD, vector))
+        result = u.redo(*u.src[:2], bias, *u.src[3:])
+    elif u.op is Op.VIEW and depth and (before := _before_view(u, shift)):
+        source = _shifted(u.src[0], before, depth - 1)
+        result = source and u.redo(source)
+    elif (line := line_of(u)) and line.shift and not line.scale and shift.count in (1, line.shift.count):
+        result = line.x.apply(Op.ADD, folded(line.shift.apply(Op.ADD, shift)))
+    return result and result.from_nodes_of(u)

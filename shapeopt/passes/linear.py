@@ -1,0 +1,107 @@
+"""One description of every operator that applies constant weights to channels: Conv, ConvTranspose, Gemm, MatMul."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Conv
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import Op
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.match import along, either_order, folded
+
+LINEAR = (Op.CONV, Op.CONV_TRANSPOSE, Op.GEMM, Op.MATMUL)
+
+
+@dataclass(frozen=True)
+class Linear:
+    product: UOp
+    result: UOp  # the product, or the Add that gives a MatMul its bias
+    x: UOp
+    weight: UOp
+    bias: UOp | None  # one value for each output channel
+
+    @staticmethod
+    def of(u: UOp, users: Users | None = None) -> Linear | None:
+        """With `users`, a MatMul comes with the bias that is added to it."""
+        if u.op not in LINEAR or (weight := u.src[1]).op is not Op.CONST or 0 in weight.shape:
+            return None
+        if u.op is Op.MATMUL:
+            if weight.rank != 2:
+                return None
+            user = users and users.only(u)
+            for product, constant in either_order(user, Op.ADD) if user and user.shape == u.shape else ():
+                if user and product is u and constant.op is Op.CONST and (bias := along(constant, u, u.rank - 1)):
+                    return Linear(u, user, u.src[0], weight, bias)
+            return Linear(u, u, u.src[0], weight, None)
+        if u.op is Op.GEMM and (u.attrs["alpha"], u.attrs["beta"], u.attrs["transA"]) != (1, 1, 0):
+            return None
+        if (bias := u.src[2]).op is Op.ABSENT:
+            return Linear(u, u, u.src[0], weight, None)
+        vector = (along(bias, u, 1) if u.op is Op.GEMM else bias) if bias.op is Op.CONST else None
+        return vector and Linear(u, u, u.src[0], weight, vector)
+
+    @property
+    def conv(self) -> Conv | None:
+        return self.product.arg if isinstance(self.product.arg, Conv) else None
+
+    @property
+    def axis(self) -> int:
+        """The channel axis, of the input and of the result."""
+        return 1 if self.conv else self.product.rank - 1
+
+    @property
+    def output_axis(self) -> int:
+        """The axis of the weight that runs over output channels."""
+        op = self.product.op
+        return 0 if op is Op.CONV or (op is Op.GEMM and self.product.attrs["transB"]) else 1
+
+    @property
+    def sees_whole_windows(self) -> bool:
+        """Whether every output takes in every weight, so that a shift of the input shifts all outputs alike."""
+        return not self.conv or (self.product.op is Op.CONV and not self.conv.window.is_padded)
+
+    def _blocks(self, weight: Array) -> Array:
+        """As [groups, weight axis 0, weight axis 1, taps]."""
+        groups = self.conv.group if self.conv else 1
+        return weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], -1)
+
+    def _spread(self, vector: Array, axis: int) -> Array:
+        return np.expand_dims(vector.reshape(self.conv.group if self.conv else 1, -1), (2 - axis, 3))
+
+    def _scaled(self, vector: UOp, axis: int) -> UOp:
+        def compute(weight: Array, scale: Array) -> Array:
+            return self._blocks(weight) * self._spread(scale, axis)
+
+        key = "scaled", axis, self.conv and self.conv.group
+        return self.weight.arena.derive(compute, (self.weight, vector), self.weight.shape, key)
+
+    def scale_outputs(self, vector: UOp) -> Linear:
+        bias = self.bias and folded(self.bias.apply(Op.MUL, vector))
+        return replace(self, weight=self._scaled(vector, self.output_axis), bias=bias)
+
+    def scale_inputs(self, vector: UOp) -> Linear:
+        return replace(self, weight=self._scaled(vector, 1 - self.output_axis))
+
+    def shift_outputs(self, vector: UOp) -> Linear:
+        return replace(self, bias=folded(self.bias.apply(Op.ADD, vector)) if self.bias else vector)
+
+    def shift_inputs(self, vector: UOp) -> Linear:
+        axis = 1 - self.output_axis
+
+        def compute(weight: Array, shift: Array) -> Array:
+            return np.asarray((self._blocks(weight) * self._spread(shift, axis)).sum((1 + axis, 3), np.float64))
+
+        outputs = (dim.typical(self.product.shape[self.axis]),)
+        key = "response", axis, self.conv and self.conv.group
+        return self.shift_outputs(self.weight.arena.derive(compute, (self.weight, vector), outputs, key))
+
+    def build(self) -> UOp:
+        if self.product.op is not Op.MATMUL:
+            return self.product.redo(self.x, self.weight, self.bias or self.x.arena.absent).from_nodes_of(self.product)
+        product = self.x.apply(Op.MATMUL, self.weight).from_nodes_of(self.product)
+        return product.apply(Op.ADD, self.bias) if self.bias else product

@@ -1,0 +1,67 @@
+"""Indexing that is a slice, or a lookup, in disguise."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Move
+from shapeopt.ir.cost import nbytes
+from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import UOp
+from shapeopt.ir.view import Sub, View
+from shapeopt.passes.simplify.constants import constant_value
+from shapeopt.passes.stages import algebra, simplify
+
+LARGEST_TABLE = 1 << 22
+
+
+@simplify.rule(Op.MATMUL)
+def one_hot_as_gather(u: UOp) -> UOp | None:
+    """The product of `Cast(Equal(ids, 0..n))` with a matrix picks its rows. Other ids pick a row of zeros."""
+    hot, table = u.src
+    if hot.op is not Op.CAST or (equal := hot.src[0]).op is not Op.EQUAL or u.arena.dialect.opset < 12:
+        return None
+    if table.op is not Op.CONST or table.rank != 2 or not isinstance(rows := table.shape[0], int):
+        return None
+    for ids, classes in (equal.src, equal.src[::-1]):
+        is_ramp = classes.op is Op.CONST and classes.shape[-1:] == (rows,) and classes.count == rows
+        is_column = ids.shape == (*hot.shape[:-1], 1) and ids.dtype in (INT32, INT64)
+        if is_ramp and is_column and (classes.values == np.arange(rows)).all() and np.isfinite(table.values).all():
+            padded = u.arena.derive(_with_zero_row, (table,), (rows + 1, table.shape[1]), key=_with_zero_row)
+            return padded.apply(Op.GATHER, ids.reshape(ids.shape[:-1]).apply(Op.CLIP, -1, rows), axis=0)
+    return None
+
+
+def _with_zero_row(table: Array) -> Array:
+    return np.pad(table, ((0, 1), (0, 0)))
+
+
+@algebra.rule(*ELEMENTWISE - {Op.CAST}, must_pay=True)
+def compute_in_table(u: UOp) -> UOp | None:
+    """Elementwise work on rows looked up in a small table is done once, on the table."""
+    lookups = [x for x in u.src if not x.is_constant]
+    if not lookups or not all(x.op is Op.GATHER and x.attrs["axis"] == 0 and x.shape == u.shape for x in lookups):
+        return None
+    table, indices = lookups[0].src
+    if not all(x.src[0].op is Op.CONST and x.src[0].shape == table.shape and x.src[1] is indices for x in lookups):
+        return None
+    if nbytes(table) > LARGEST_TABLE or any(x.rank >= table.rank for x in u.src if x.is_constant):
+        return None
+    mapped = constant_value(u.redo(*(x if x.is_constant else x.src[0] for x in u.src)))
+    return mapped and lookups[0].redo(mapped, indices)
+
+
+@simplify.rule(Op.GATHER, must_pay=True)
+def look_up_in_place(u: UOp) -> UOp | None:
+    """Looking rows up by a view of `0..n`, as position embeddings do, is that view of the rows."""
+    table, indices = u.src
+    if not isinstance(indices.arg, Move) or (ramp := indices.src[0]).op is not Op.CONST or u.attrs["axis"] != 0:
+        return None
+    if table.shape[0] != ramp.count or not (ramp.values.reshape(-1) == np.arange(dim.typical(ramp.count))).all():
+        return None
+    view, row = indices.arg.view, dim.product(table.shape[1:])
+    subs = (*(Sub(sub.length, sub.stride * row) for sub in view.subs), Sub(row, 1))
+    rows = table.reshape((*ramp.shape, *table.shape[1:])) if table.op is Op.CONST else table
+    return rows.view(View.of(table.count, view.offset * row, subs, u.shape))

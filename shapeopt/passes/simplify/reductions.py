@@ -1,0 +1,87 @@
+"""Reductions that have less to do than they say."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Move, Reduce
+from shapeopt.ir.ops import Op
+from shapeopt.ir.relayout import Relayout
+from shapeopt.ir.uop import UOp
+from shapeopt.ir.view import View
+from shapeopt.passes.match import is_close, is_wide_float, scalings
+from shapeopt.passes.stages import simplify
+
+PLAIN = ("Sum", "Mean", "Max", "Min", "Prod")  # of one element, these are that element
+CHOOSING = ("Max", "Min")
+
+
+@simplify.rule(Op.REDUCE)
+def drop_unit_axes(u: UOp) -> UOp | None:
+    """Reducing an axis of length 1 changes nothing."""
+    x, reduction = u.src[0], u.arg_as(Reduce)
+    axes = tuple(axis for axis in reduction.axes if x.shape[axis] != 1)
+    if axes == reduction.axes or (reduction.pooled and axes) or not (axes or reduction.kind in PLAIN):
+        return None
+    return x.reduce(reduction.kind, axes)
+
+
+def _merged(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
+    outer, between = u.arg_as(Reduce), u.src[0]
+    first = between.src[0] if isinstance(between.arg, Move) else between
+    if outer.kind not in kinds or not isinstance(inner := first.arg, Reduce) or inner.kind != outer.kind:
+        return None
+    view = between.arg.view if isinstance(between.arg, Move) else View.identity(first.shape)
+    back = Relayout.of(view.inverse(first.shape), between.shape) if view.is_permutation else None
+    if not back or (axes := back.new_axes(outer.axes, between.rank)) is None or not (result := back.rebase(u.shape)):
+        return None
+    return first.src[0].reduce(outer.kind, {*inner.axes, *axes}).view(result.inverse(u.shape))
+
+
+@simplify.rule(Op.REDUCE)
+def merge_choices(u: UOp) -> UOp | None:
+    """The Max of a Max is one reduction, and so is the Min of a Min."""
+    return _merged(u, CHOOSING)
+
+
+@simplify.rule(Op.REDUCE, exact=False)
+def merge_totals(u: UOp) -> UOp | None:
+    """The sum of a sum, or the mean of a mean, is one reduction. An integer mean rounds each time, and stays."""
+    return _merged(u, ("Sum", "Mean", "Prod", "L2", "LogSumExp")) if is_wide_float(u) else None
+
+
+@simplify.rule(Op.REDUCE, exact=False, must_pay=True)
+def reduce_before_broadcast(u: UOp) -> UOp | None:
+    """A broadcast leaves a reduction: a sum over it becomes a product, and a max or a mean the value itself."""
+    wide, reduction = u.src[0], u.arg_as(Reduce)
+    if not isinstance(wide.arg, Move) or not (view := wide.arg.view).broadcasts or view.axes is None:
+        return None
+    kind = reduction.kind
+    repeats = dim.product(sub.length for axis in reduction.axes for sub in view.axes[axis] if sub.stride == 0)
+    if repeats != 1:
+        is_able = kind in CHOOSING or (kind in ("Sum", "Mean") and is_wide_float(u))
+        if not (is_able or (kind == "Sum" and u.dtype.kind == "i")) or not dim.at_most(1, repeats):
+            return None
+    axes = [
+        [sub for sub in subs if sub.stride != 0] if axis in reduction.axes or not any(s.stride for s in subs) else subs
+        for axis, subs in enumerate(view.axes)
+    ]
+    result = wide.src[0].view(View.of_axes(view.extent, axes, view.offset)).reduce(kind, reduction.axes)
+    if kind == "Sum" and repeats != 1:
+        factor = u.arena.sizes([repeats], ())
+        result = result.apply(Op.MUL, repeats if isinstance(repeats, int) else factor.apply(Op.CAST, to=u.dtype))
+    return result.expand(u.shape)
+
+
+@simplify.rule(Op.MUL, Op.DIV, exact=False)
+def sum_as_mean(u: UOp) -> UOp | None:
+    """A sum that is divided by its length is a mean."""
+    for scale, x in list(scalings(u))[1:2] if is_wide_float(u) else ():
+        total = x.src[0] if x.op is Op.VIEW else x
+        if isinstance(total.arg, Reduce) and total.arg.kind == "Sum":
+            length = dim.product(total.src[0].shape[axis] for axis in total.arg.axes)
+            if isinstance(length, int) and is_close(scale * length, 1, u):
+                mean = u.arena.make(Op.REDUCE, total.src, replace(total.arg, kind="Mean"))
+                return mean if x is total else x.redo(mean)
+    return None
