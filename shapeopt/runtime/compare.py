@@ -10,7 +10,7 @@ from shapeopt.ir.tensor import Array
 from shapeopt.runtime.inputs import type_name
 from shapeopt.runtime.tolerance import Tolerance
 
-_NOISE_MARGIN = 4
+_NOISE_MARGIN = 8
 _NEGLIGIBLE = 1e-4  # noise up to this always counts: a result may be nothing but what is left of numbers that cancel
 
 

@@ -11,9 +11,8 @@ from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 
-# The share of an output's largest value that noise may excuse, on the first feed and on the others.
-_MOST_NOISE = 0.1, 1.0  # extreme feeds can make a model chaotic, but one feed at least must tell something
-_SOME_NOISE = 1e-3, 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
+_MOST_NOISE = 0.1  # of an output's largest value: if noise could excuse more, any result might pass
+_SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
 
 
 class Judge:
@@ -53,21 +52,23 @@ class Judge:
             )
         return difference
 
-    def _first_fault(
-        self, reference: Reference, results: Sequence[Result], engine: Engine, most_noise: tuple[float, float]
-    ) -> Difference:
+    def _first_fault(self, reference: Reference, results: Sequence[Result], engine: Engine, noise: float) -> Difference:
         """The first fault in `results`, or else their largest error."""
         largest = 0.0
         for index, result in enumerate(results):
-            difference = reference.difference(index, result, engine, most_noise[index > 0])
-            feed = _summary(self._base.trials[index].feed)
-            if difference.fault and not empties.exempt(self._base.reference([]), self._candidate.flow, index):
-                return Difference(f"{difference.fault} ({engine}; {feed})", largest)
-            if difference.fault:
+            difference = reference.difference(index, result, engine, noise)
+            # An extreme feed can make a model chaotic, but the first one must always tell something.
+            may_be_chaotic = index > 0 and noise == _MOST_NOISE and not isinstance(result, Refused)
+            if not difference.fault:
+                largest = max(largest, difference.error)
+                if reference.strays(index, engine):
+                    self.notes.append(f"the original's own result changes ({engine}), and the model's changes with it")
+            elif empties.exempt(self._base.reference([]), self._candidate.flow, index):
                 self.notes.append("the models differ on an empty tensor, where the original's result is not binding")
-            elif reference.strays(index, engine):
-                self.notes.append(f"the original's own result changes ({engine}), and the model's changes with it")
-            largest = max(largest, difference.error)
+            elif may_be_chaotic and reference.is_chaotic(index):
+                self.notes.append(f"feed {index + 1} tells nothing: a rounding of it changes the original's own result")
+            else:
+                return Difference(f"{difference.fault} ({engine}; {_summary(self._base.trials[index].feed)})", largest)
         return Difference(error=largest)
 
 

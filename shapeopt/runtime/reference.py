@@ -13,7 +13,8 @@ from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.tolerance import Tolerance, Tolerances
 
-_FAR = Tolerance(rtol=0.5, atol=1e-4)
+_FAR = Tolerance(rtol=0.1, atol=1e-4)
+_NUDGES = 3  # of each feed: where one value holds most of the noise, a single sample is often far too small
 _NUDGE = {"float16": 1e-3, "float32": 4e-6, "float64": 4e-6}  # about what regrouping a long sum does to each term
 
 
@@ -48,10 +49,11 @@ class Reference:
 
     def strays(self, index: int, engine: Engine) -> bool:
         """Was the original seen to give a result on `engine` that is far from the one at home?"""
-        at_home, there = self.results(self.home)[index], self.known.get(engine, self.results(self.home))[index]
-        if isinstance(at_home, Refused) or isinstance(there, Refused):
-            return False
-        return any(compare(at_home[label], there[label], _FAR).fault for label in at_home)
+        return engine in self.known and _are_far(self.results(self.home)[index], self.known[engine][index])
+
+    def is_chaotic(self, index: int) -> bool:
+        """Does the original's own noise take its result far away?"""
+        return any(_are_far(self.results(self.home)[index], other) for other in self._noisy(index, self.home))
 
     def _compare(
         self, expected: Result, actual: Result, noisy: Sequence[Values] = (), most_noise: float = 0.0
@@ -73,8 +75,9 @@ class Reference:
         """The original's results with other kernels, and with its inputs off by a few roundings."""
         if self.settings.rtol is not None or self.settings.atol is not None:
             return []
-        others = (self.results(self.home), self.results(replace(engine, optimized=True)), self._nudged)
-        return [result for results in others if not isinstance(result := results[index], Refused)]
+        kernels = (self.results(other)[index] for other in (self.home, replace(engine, optimized=True)))
+        nudged = self._nudged[index :: len(self.feeds)]
+        return [result for result in (*kernels, *nudged) if not isinstance(result, Refused)]
 
     @cached_property
     def _tolerances(self) -> Tolerances:
@@ -89,5 +92,11 @@ class Reference:
                 return value
             return np.asarray(value * (1 + _NUDGE[value.dtype.name] * rng.standard_normal(value.shape)), value.dtype)
 
-        feeds = [{name: nudge(value) for name, value in feed.items()} for feed in self.feeds]
+        feeds = [{name: nudge(value) for name, value in feed.items()} for feed in [*self.feeds] * _NUDGES]
         return self.rig.run(self.home, self.settings, feeds).results
+
+
+def _are_far(a: Result, b: Result) -> bool:
+    if a is b or isinstance(a, Refused) or isinstance(b, Refused):
+        return False
+    return any(compare(a[label], b[label], _FAR).fault for label in a)

@@ -180,3 +180,12 @@ def test_an_unknown_operator_in_a_body_cannot_be_verified():
         else_branch = b () => (float[4] r) { r = Abs(x) }> }"""
     with pytest.raises(CannotVerify, match="--custom-ops"):
         verify(text)
+
+
+def test_a_feed_on_which_the_original_is_chaotic_tells_nothing():
+    text = "g (float[999] x) => (float[999] y) <float k = {3}> { t = Mul(x, k)  y = Sin(t) }"
+    calm, wild = {"x": rand(999)}, {"x": rand(999) * 1e7}
+    found = verify(text, text.replace("{3}", "{3.000001}"), input_data=[calm, wild])
+    assert found.mismatch == ""
+    assert found.notes[0].startswith("feed 2 tells nothing")
+    assert mismatch(text, "{3}", "{3.000001}", input_data=[wild])
