@@ -54,7 +54,7 @@ def _many(type: object, metavar: str | None = None, **more: object) -> dict[str,
     return _one(type, metavar, multiple=True, **more)
 
 
-_SWITCH = {"is_flag": True}
+_SWITCH = {"is_flag": True, "default": None}
 _COUNT = click.IntRange(0)
 _RULES = _many(str, "NAME", shell_complete=_rule_names)
 
@@ -67,6 +67,7 @@ REWRITING = _topic(
     ),
     ("--skip", "Do not use this rule or stage. `shapeopt rules` lists them.", _RULES),
     ("--exact", "Use only rules that keep the arithmetic and its order.", _SWITCH),
+    ("--contrib", "Allow com.microsoft operators where they are faster.", _SWITCH),
     ("--opset", "Convert to this opset first.", _one(int, "N")),
     ("--max-fold-size", "How much folded constants may grow the file: 1.5% of its weights.", _one(values.BYTES)),
     ("--no-split", "Do not split reductions.", _SWITCH),
