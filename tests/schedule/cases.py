@@ -1,12 +1,14 @@
 """Small models that between them use every kind of kernel. `n` and `m` may be fixed or left dynamic."""
 
 import re
+from functools import reduce
 
 import numpy as np
 from helpers import parse, rand
 
 from shapeopt.configure import lift_model
 from shapeopt.formats.load import load
+from shapeopt.ir.graph import Graph
 from shapeopt.options import RewriteOptions
 
 
@@ -26,7 +28,6 @@ WEIGHTS = {
     "flat": ints(-1),
     "first": ints(0),
     "second": ints(1),
-    "both": ints(0, 1),
     "end": ints(2**63 - 1),
     "start": ints(-(2**63) + 1),
     "back": ints(-2),
@@ -34,7 +35,6 @@ WEIGHTS = {
     "rows": ints(0, 6),
     "threes": ints(-1, 3),
     "twice": ints(2, 2),
-    "wider": ints(2, 3, 1),
     "picks": np.array([[4, -1], [0, 0], [2, -6]]),
 }
 CASES = {
@@ -49,8 +49,8 @@ CASES = {
     "shifted_slices": """(float[n,m] x) => (y) {
         e = Exp(x)  a = Slice(e, second, end, second)  b = Slice(e, first, flat, second)  y = Sub(a, b) }""",
     "expand": "(float[n,m] x, float[m] z) => (y) { s = Shape(x)  a = Expand(z, s)  b = Sigmoid(a)  y = Mul(b, x) }",
-    "expand_that_may_not_broadcast": "(float[1,m] x, float[n,1] z) => (y) { s = Shape(z)  a = Expand(x, s)  t = Shape(a)"
-    " u = Concat<axis=0>(second, t)  b = Expand(z, u)  y = Add(a, b) }",
+    "expand_that_may_not_broadcast": """(float[m,1] x, float[n,m] z) => (y) {
+        s = Shape(z)  t = Concat<axis=0>(s, second)  a = Expand(x, t)  y = Exp(a) }""",
     "reductions": """(float[n,m,6] x) => (y, z) {
         a = ReduceMean(x, flat)  b = Sub(x, a)  c = ReduceL2<keepdims=0>(b, second)  y = Sqrt(c)
         d = ReduceMax(x, second)  z = ReduceSum(d, first) }""",
@@ -96,3 +96,13 @@ def model(text, **fixed):
 
 def lifted(proto):
     return lift_model(load(proto), RewriteOptions())[0]
+
+
+def graph_of(text, **fixed):
+    return lifted(model(text, **fixed))
+
+
+def long_chain(length, link):
+    """A graph of `length` links, made without ONNX."""
+    (x,) = graph_of("(float[4,6] x) => (y) { y = Neg(x) }").params
+    return Graph((x,), (reduce(lambda u, _: link(u), range(length), x),))
