@@ -42,14 +42,19 @@ class SizeNames:
                 meanings[size.dim_param].add(true)
         self._names = Names(set(meanings))
         self._names.taken.update(meanings)
-        self._given = {size: name for name, (size, *others) in reversed(meanings.items()) if name and not others}
+        self._given: dict[object, str] = {size: name for name, (size, *others) in reversed(meanings.items()) if name and not others}
         self._inputs = {s for param in graph.params for size in param.type.shape or () for s in dim.symbols(size)}
 
-    def _name(self, size: Dim) -> str:
-        if size not in self._given:
+        # Equal names let a runtime fuse more and round differently, which a dynamic quantizer turns into whole
+        # steps. There, sizes share a name only if they did before.
+        is_touchy = any(node.op_type == "DynamicQuantizeLinear" for node in declared.node)
+        self._before = {v.name: v.type.tensor_type.shape.dim for v in declared.value_info} if is_touchy else None
+
+    def _name(self, size: Dim, kind: str = "") -> str:
+        if (key := (size, kind) if kind else size) not in self._given:
             text = str(size)
-            self._given[size] = self._names.claim(text if len(text) <= LONGEST_SIZE_NAME else "", "size")
-        return self._given[size]
+            self._given[key] = self._names.claim(text if len(text) <= LONGEST_SIZE_NAME else "", "size")
+        return self._given[key]
 
     def describe(self, value: ValueInfoProto, type: Type) -> None:
         assert type.dtype is not None
@@ -58,8 +63,14 @@ class SizeNames:
         tensor.ClearField("shape")
         if type.shape is not None:
             tensor.shape.SetInParent()
-        for size in type.shape or ():
-            tensor.shape.dim.add(**{"dim_value": size} if isinstance(size, int) else {"dim_param": self._name(size)})
+        for axis, size in enumerate(type.shape or ()):
+            described = tensor.shape.dim.add()
+            if isinstance(size, int):
+                described.dim_value = size
+            elif self._before is None:
+                described.dim_param = self._name(size)
+            elif kind := "".join(old.dim_param for old in self._before.get(value.name, ())[axis : axis + 1]):
+                described.dim_param = self._name(size, kind)
 
     def correct(self, output: ValueInfoProto, type: Type) -> None:
         """Keep the names in an output's declared shape; fill in what it lacks, and replace what is false."""

@@ -127,7 +127,7 @@ def _cut(axis: int, size: Dim, first: Dim, run: Sub = Sub(1, 1)) -> Cut | None: 
     ]
     cuts = (Cut(axis, start, end, run.stride) for start in starts for end in ends)
     right = (cut for cut in cuts if cut.resolve(size) == (first, run.length))
-    return min(right, key=lambda cut: sum(len(dim.symbols(bound)) for bound in (cut.start, cut.end)), default=None)
+    return min(right, key=lambda cut: sum(len(b.key) for b in (cut.start, cut.end) if isinstance(b, dim.Poly)), default=None)
 
 
 def _unclamped(bound: Dim) -> list[Dim]:
@@ -185,7 +185,7 @@ def _permutations(view: View, source: Shape) -> Iterator[Spelling]:
             # Axes of length 1 ride along wherever that saves a Reshape.
             start = source if _squeezed(source) == before else before
             end = view.shape if _squeezed(view.shape) == after else after
-            for rank in dict.fromkeys((len(start), len(end))):
+            for rank in dict.fromkeys((len(before), len(start), len(end))):
                 frame, result = (
                     full if len(full) == rank else (1,) * (rank - len(bare)) + bare
                     for full, bare in ((start, before), (end, after))

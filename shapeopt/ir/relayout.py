@@ -16,16 +16,16 @@ class Relayout:
 
     view: View
     source: Shape
-    axes: tuple[tuple[Range, ...], ...]
+    axes: tuple[tuple[Range, ...], ...]  # none where the shapes have no common dims
 
     @staticmethod
     @lru_cache(maxsize=4096)
     def of(view: View, source: Shape) -> Relayout | None:
-        if not view.is_permutation or view.axes is None:
+        if not view.is_permutation:
             return None
-        placed = view.index_map(source, [sub for axis in view.axes for sub in axis])
-        if placed is None:
-            return None
+        placed = view.axes and view.index_map(source, [sub for axis in view.axes for sub in axis])
+        if not placed or not view.axes:
+            return Relayout(view, source, ())
         groups = iter(placed.ranges)
         return Relayout(view, source, tuple(tuple(piece for _ in axis for piece in next(groups)) for axis in view.axes))
 
@@ -34,13 +34,15 @@ class Relayout:
 
         The view broadcasts if a new axis joins a piece that the value has with one that it lacks.
         """
+        if shape == self.source or not self.axes:
+            return self.view if shape == self.source else View.identity(()) if product(shape) == 1 else None
         return _rebase(self, shape)
 
     def new_axes(self, axes: Iterable[int], rank: int) -> tuple[int, ...] | None:
         """The new axes that hold exactly these axes of a value of `rank`."""
         old = {axis + len(self.source) - rank for axis in axes}
         new = tuple(index for index, pieces in enumerate(self.axes) if any(piece.axis in old for piece in pieces))
-        return new if all(piece.axis in old for index in new for piece in self.axes[index]) else None
+        return new if self.axes and all(piece.axis in old for index in new for piece in self.axes[index]) else None
 
     def new_axis(self, axis: int, rank: int) -> int | None:
         """Where an axis stands, if it is neither split nor joined."""

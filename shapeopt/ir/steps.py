@@ -215,7 +215,7 @@ class Cut(NamedTuple):
             start, end = _clamp(self.start, size), _clamp(self.end, size)
             if start is None or end is None:
                 return None
-            return start, dim.ceildiv(dim.maximum(end - start, 0), self.step)
+            return start, dim.ceildiv(size if end - start == size else dim.maximum(end - start, 0), self.step)
         if self.step == 0 or _is_endless(self.end):  # onnxruntime and ONNX disagree on a backward step to END
             return None
         if isinstance(size, int) and isinstance(self.start, int) and isinstance(self.end, int):
@@ -231,8 +231,8 @@ def _is_endless(bound: Dim) -> bool:
 
 
 def _clamp(bound: Dim, size: Dim) -> Dim | None:
-    if _is_endless(bound):
-        return size
+    if bound == 0 or _is_endless(bound):
+        return bound and size
     if at_most(0, bound):
         return dim.minimum(bound, size)
     if at_most(bound, -1):

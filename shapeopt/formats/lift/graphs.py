@@ -12,6 +12,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, helper
 
 from shapeopt.formats.lift import compute, sequences  # noqa: F401 (compute registers its lifters)
 from shapeopt.formats.lift.bodies import lift_bodies
+from shapeopt.formats.lift.branches import Branches, decide, has_wrong_rank
 from shapeopt.formats.lift.call import LIFTERS, Call
 from shapeopt.formats.lift.infer import Guess, Inference, declared, domain_of, without_shapes
 from shapeopt.formats.model import Model
@@ -27,7 +28,7 @@ from shapeopt.ir.rules import Stage
 from shapeopt.ir.uop import Declined, Origin, UOp
 
 LIFT = Stage("lift")
-INLINE_IF = LIFT.declare("inline_constant_if", "An If whose condition is known is the branch that it takes.")
+INLINE_IF = LIFT.declare("inline_constant_if", "An If is the branch that it takes, if its condition is known or the other branch cannot run.")
 UNPACK = LIFT.declare("unpack_sequence", "Reading a sequence whose elements are known needs no sequence.")
 
 MOST_LIFTS = 4
@@ -47,6 +48,7 @@ class Scope:
 
     parent: Scope | None = None
     path: tuple[object, ...] = ()
+    home: tuple[object, ...] = ()  # the path of the graph that it ends up in
     values: dict[str, UOp] = field(default_factory=dict)
     captures: dict[UOp, UOp] = field(default_factory=dict)  # from the parent's value to our parameter
     effects: list[UOp] = field(default_factory=list)
@@ -62,19 +64,25 @@ def lift(
 
     What a later operator implies can sharpen an earlier size, so lifting repeats while it learns.
     """
-    facts = Facts()
-    for _ in range(MOST_LIFTS):
+
+    def attempt(facts: Facts, taken: dict[Hashable, bool]) -> tuple[Graph, Lifter]:
         facts.start_over()
-        lifter = Lifter(model, facts, start(), eager)
-        graph = lifter.main_graph(keep, trust_names)
-        if not facts.learned:
-            break
+        lifter = Lifter(model, facts, start(), eager, Branches(taken))
+        return lifter.main_graph(keep, trust_names), lifter
+
+    facts = Facts()
+    graph, lifter = attempt(facts, {})
+    taken = decide(lifter.branches, lambda assumed: attempt(Facts(), assumed)[1].branches)
+    for count in range(1, MOST_LIFTS):
+        if facts.learned or (taken and count == 1):
+            graph, lifter = attempt(facts, taken)
     return graph, lifter.rewriter
 
 
 class Lifter:
-    def __init__(self, model: Model, facts: Facts, rewriter: Rewriter, eager: Stage) -> None:
+    def __init__(self, model: Model, facts: Facts, rewriter: Rewriter, eager: Stage, branches: Branches) -> None:
         self.model, self.arena, self.facts, self.rewriter, self.eager = model, rewriter.arena, facts, rewriter, eager
+        self.branches = branches
         self.inference = Inference(model.proto)
         self.elements: dict[UOp, list[UOp]] = {}
         self.schemaless: set[str] = set()
@@ -180,16 +188,10 @@ class Lifter:
         if standard and node.op_type == "Constant" and (constant := self._constant(node.attribute[0])):
             return [constant]
         origin = _origin(node)
-        if (
-            standard
-            and node.op_type == "If"
-            and (taken := call.x.uniform) is not None
-            and self.rewriter.claim(INLINE_IF, origin, call.x)
-        ):
-            branch = next(a.g for a in node.attribute if a.name == ("then_branch" if taken else "else_branch"))
-            inner = replace(scope, parent=scope, path=(*scope.path, node.output[0]), values={}, inlined=True)
-            if not branch.sparse_initializer:
-                return self._nodes(branch, inner, [value.name for value in branch.output])
+        if standard and node.op_type == "If":
+            return self._if(call, scope, origin)
+        if standard and has_wrong_rank(call):
+            self.branches.failing.add(scope.home)
         results = self._known(call, origin) if standard and call.opset >= 7 else None
         if results is None or not all(map(_is_plain, results)):
             return self._opaque(call, scope, None, origin)
@@ -200,6 +202,18 @@ class Lifter:
                 if not u.origins and u.op not in (Op.PARAM, Op.CONST, Op.ABSENT) and u not in call.inputs:
                     u.origins = (origin,)
         return [self.rewriter.eagerly(self.eager, result) for result in results]
+
+    def _if(self, call: Call, scope: Scope, origin: Origin) -> Sequence[UOp]:
+        node, path = call.node, (*scope.path, call.node.output[0])
+        taken = self.branches.taken.get(path, call.x.uniform)
+        branch = next(a.g for a in node.attribute if a.name == ("then_branch" if taken else "else_branch"))
+        if taken is not None and not branch.sparse_initializer and self.rewriter.claim(INLINE_IF, origin, call.x):
+            inner = replace(scope, parent=scope, path=path, values={}, inlined=True)
+            return self._nodes(branch, inner, [value.name for value in branch.output])
+        results = self._opaque(call, scope, None, origin)
+        if any(u.type.dtype is not None and u.type.shape is None for u in results):
+            self.branches.doubtful[path] = scope.home
+        return results
 
     def _constant(self, value: AttributeProto) -> UOp | None:
         if value.name == "value":
@@ -275,7 +289,7 @@ class Lifter:
     def _body(
         self, scope: Scope, node: NodeProto, proto: GraphProto, key: object, inputs: Sequence[Guess]
     ) -> tuple[Graph, list[UOp]]:
-        inner = Scope(scope, (*scope.path, *node.output, key))
+        inner = Scope(scope, path := (*scope.path, *node.output, key), path)
         listening, self.facts.listening = self.facts.listening, False
         self.facts.now += 1
         graph = self.graph(proto, inner, inputs)

@@ -66,7 +66,8 @@ def _as_view(u: UOp) -> tuple[UOp, View]:
     if x.op is not Op.EXPAND:
         return x, view
     small = (1,) * (x.rank - x.src[0].rank) + x.src[0].shape
-    unsure = x.src[0].expand(tuple(1 if old == 1 else new for old, new in zip(small, x.shape)))
+    asked = (1,) * (x.rank - len(x.attrs["shape"])) + x.attrs["shape"]
+    unsure = x.src[0].expand(tuple(1 if old in (1, new) else size for old, new, size in zip(small, x.shape, asked)))
     # A reshape may have renamed the unsure size; the view's own terms then say what it is.
     known = product(new for old, new in zip(small, x.shape) if old in (1, new))
     wide = x.shape

@@ -12,6 +12,7 @@ from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.rules import Proposal
+from shapeopt.ir.steps import unit_axes
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.linear import Linear
@@ -32,13 +33,13 @@ def _data(u: UOp) -> tuple[UOp, ...]:
 
 def _in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
     """How to compute `u` in the new layout, if it can be."""
-    if u.op not in MOVABLE or u.is_constant:
+    if u.op not in MOVABLE or u.is_constant or (u.count == 1 and not relayout.axes):
         return None
     for x in (u, *_data(u)):
         view = relayout.rebase(x.shape)
         if not view or (view.broadcasts and not (x.op is Op.CONST and u.op in ELEMENTWISE)):
             return None
-    make, rank = u.arena.make, len(relayout.axes)
+    make, rank = u.arena.make, len(relayout.view.shape)
     if isinstance(u.arg, Reduce):
         axes = relayout.new_axes(u.arg.axes, u.rank)
         return (lambda x: x.reduce(u.arg_as(Reduce).kind, axes)) if axes and not u.arg.pooled else None
@@ -62,7 +63,7 @@ def _in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
 
 def _product_in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
     """Channels last, it is a MatMul; channels first, a pointwise Conv."""
-    linear, axis, rank = Linear.of(u), relayout.new_axis(u.rank - 1, u.rank), len(relayout.axes)
+    linear, axis, rank = Linear.of(u), relayout.new_axis(u.rank - 1, u.rank), len(relayout.view.shape)
     if not linear or axis is None:
         return None
     if axis == rank - 1:
@@ -70,7 +71,9 @@ def _product_in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
             return lambda x: replace(linear, x=x).build()
         return lambda x: _with_bias(x.apply(Op.MATMUL, _matrix(linear, 1)), linear.bias)
     view = relayout.rebase(u.shape)
-    if axis != 1 or rank != 4 or u.dtype != FLOAT32 or not view or not all(dim.at_most(1, n) for n in view.shape[2:]):
+    if axis != 1 or rank != 4 or u.dtype != FLOAT32 or not view or view.shape[2:] == (1, 1):
+        return None
+    if not all(dim.at_most(1, size) for size in view.shape[2:]):
         return None
 
     def convolve(x: UOp) -> UOp:
@@ -105,13 +108,17 @@ def _proposals(
     seeds: list[UOp], relayout: Relayout, users: Users, onward: Callable[[UOp], list[UOp] | tuple[UOp, ...]]
 ) -> Iterator[Proposal]:
     """Regions from the largest to the smallest: all that is connected, then what lies one way from the view."""
+    if relayout.view.is_reshape and unit_axes(relayout.view.shape, relayout.source):
+        return  # runtimes fuse less around tensors of unusual rank
     rebuild = cache(partial(_in_layout, relayout=relayout))
     seeds = [seed for seed in seeds if rebuild(seed)]
 
     def around(u: UOp) -> list[UOp]:
         return [*_data(u), *(user for user in users[u] if u in _data(user))]
 
-    for excluded in ((), PRODUCTS):
+    # A MatMul becomes a Conv only on a walk, which ends where that stops paying.
+    keeps_last = relayout.new_axis(len(relayout.source) - 1, len(relayout.source)) == len(relayout.view.shape) - 1
+    for excluded in ((), PRODUCTS)[not keeps_last :]:
         if any((seed, relayout, excluded) not in users.tried for seed in seeds):
             region = _grow(seeds, around, lambda u: u.op not in excluded and bool(rebuild(u)), None)  # noqa: B023
             users.tried.update((u, relayout, excluded) for u in region)
@@ -156,7 +163,7 @@ def _relaid(
         return
     users.tried.add(key)
     edge = {x for u in region for x in (*_data(u), *users[u]) if x.op is Op.VIEW}
-    if len(edge) < 2 and len({u.count for u in region} | {x.count for x in edge}) < 2:
+    if len(edge) < 2 and len({x.count for u in region for x in (u, *_data(u)) if not x.is_constant}) < 2:
         return  # one view would only change places
     new: dict[UOp, UOp] = {}
     proposal: Proposal = {}

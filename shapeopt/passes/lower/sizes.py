@@ -9,7 +9,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Sizes, Type
 from shapeopt.ir.dim import Atom, Dim, Shape
 from shapeopt.ir.graph import Reading
-from shapeopt.ir.ops import INT64
+from shapeopt.ir.ops import BOOL, INT64
 from shapeopt.ir.steps import Reshape
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.lower.writer import Writer
@@ -48,7 +48,7 @@ class SizeBuilder:
     def _scalar(self, size: Dim) -> UOp:
         if (size,) in self.shapes:
             return self.writer.node("Size", (self.shapes[size,],), Type(INT64, ()))
-        if size in self.readings and (size,) not in self.built:
+        if size in self.readings and (size,) not in self.built and self.writer.opset < 15:
             value, axis = self.readings[size]
             return self.writer.node("Gather", (self._shape(value), self.arena.sizes([axis], ())), Type(INT64, ()))
         return self.writer.unit_axes(self.vector((size,)), Reshape((1,), ()))
@@ -116,6 +116,10 @@ class SizeBuilder:
             return self._read(*self.find(size), 1)
         if atom.kind == "floordiv":
             return self._binary("Div", *atom.args)
+        if atom.kind == "broadcast" and self.writer.opset >= 9:
+            last, others = self.vector(atom.args[-1:]), self.vector((reduce(dim.broadcast, atom.args[:-1]),))
+            is_one = self.writer.node("Equal", (last, self.arena.sizes([1])), Type(BOOL, (1,)))
+            return self.writer.node("Where", (is_one, others, last), Type(INT64, (1,)))
         if atom.kind == "broadcast":  # the largest, unless one is 0
             return self._binary("Mul", reduce(dim.maximum, atom.args), reduce(dim.minimum, atom.args, 1))
         a, b = atom.args

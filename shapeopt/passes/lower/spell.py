@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from shapeopt.ir import dim, generate, steps
-from shapeopt.ir.args import Attrs, Conv, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
+from shapeopt.ir.args import Attrs, Conv, Ints, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph, Reading, Users, toposort, with_bodies
 from shapeopt.ir.operators import operators
@@ -35,7 +35,7 @@ class Speller:
         self.lowered: dict[UOp, UOp] = {}
         self.borrowed: dict[UOp, UOp] = {}  # values of the parent that are captured only for their sizes
         self.spellings = {u: u.arg.steps for u in graph.order if isinstance(u.arg, Move)}
-        self.squeezed = {u for u in graph.order if isinstance(u.arg, Reduce) and self._drop_kept_axes(u)}
+        self.squeezed = {u: axes for u in graph.order if u.op is Op.REDUCE and (axes := self._dropped_axes(u))}
         self.splits = find_splits((u.src[0], spelling) for u, spelling in self.spellings.items())
 
     def run(self) -> Graph:
@@ -72,20 +72,22 @@ class Speller:
         value, axis = self.parent._find(symbol)
         return Reading(self.borrowed.setdefault(value, self.arena.param(value.type)), axis)
 
-    def _drop_kept_axes(self, u: UOp) -> bool:
-        """Whether `keepdims=0` spares the views that follow a step. If so, they are respelled."""
-        views, shape = self.users[u], _without_reduced(u)
-        if u.arg_as(Reduce).pooled or self.users.escapes(u) or not all(view in self.spellings for view in views):
-            return False
-        restore = steps.Reshape(shape, u.shape)
-        respelled = {
-            view: generate.cheapest(view.arg_as(Move).view, shape, self.arena.dialect, (restore, *self.spellings[view]))
-            or ()
-            for view in views
-        }
-        if shorter := sum(map(len, respelled.values())) < sum(len(self.spellings[view]) for view in views):
-            self.spellings |= respelled
-        return shorter
+    def _dropped_axes(self, u: UOp) -> Ints | None:
+        """The axes to reduce with `keepdims=0`, if that spares the views that follow a step. They are respelled."""
+        views, reduction = self.users[u], u.arg_as(Reduce)
+        if reduction.pooled or self.users.escapes(u) or not all(view in self.spellings for view in views):
+            return None
+        others = [axis for axis in range(u.rank) if axis not in reduction.axes]
+        further = steps.unit_axes(_without(u.shape, reduction.axes), views[0].shape) or ()
+        axes = tuple(sorted((*reduction.axes, *(others[index] for index in further))))
+        shape = _without(u.shape, axes)
+        known = {view: (steps.Reshape(shape, u.shape), *self.spellings[view]) for view in views}
+        dialect = self.arena.dialect
+        respelled = {v: generate.cheapest(v.arg_as(Move).view, shape, dialect, known[v]) or () for v in views}
+        if sum(map(len, respelled.values())) >= sum(len(self.spellings[view]) for view in views):
+            return None
+        self.spellings |= respelled
+        return axes
 
     def _write(self, u: UOp, src: tuple[UOp, ...]) -> UOp:
         writer, sizes = self.writer, self.sizes
@@ -136,12 +138,12 @@ class Speller:
     def _reduce(self, u: UOp, reduction: Reduce, x: UOp) -> UOp:
         if reduction.pooled:
             return self.writer.node(operators(u)[0], (x,), u.type)
-        keep = u not in self.squeezed
-        type = u.type if keep else Type(u.dtype, _without_reduced(u))
-        # onnxruntime finds a spelled-out norm only by these axes, and opsets before 11 take no negative ones.
-        trailing = reduction.axes == (u.rank - 1,) and self.writer.opset >= 11
-        axes = (-1,) if trailing else reduction.axes
-        return self.writer.with_list(operators(u)[0], x, "axes", axes, [type], keepdims=int(keep))[0]
+        dropped = self.squeezed.get(u)
+        axes = dropped or reduction.axes
+        # onnxruntime finds a spelled-out norm only by this axis, and opsets before 11 take no negative ones.
+        axes = (-1,) if axes == (u.rank - 1,) and self.writer.opset >= 11 else axes
+        type = Type(u.dtype, _without(u.shape, dropped or ()))
+        return self.writer.with_list(operators(u)[0], x, "axes", axes, [type], keepdims=int(not dropped))[0]
 
     def _whole(self, u: UOp, src: tuple[UOp, ...], attrs: dict[str, Hashable]) -> UOp:
         if u.op is Op.EXPAND:
@@ -160,8 +162,8 @@ def _attribute(result: UOp, u: UOp) -> None:
         node.origins = node.origins or u.origins
 
 
-def _without_reduced(u: UOp) -> dim.Shape:
-    return tuple(size for axis, size in enumerate(u.shape) if axis not in u.arg_as(Reduce).axes)
+def _without(shape: dim.Shape, axes: Ints) -> dim.Shape:
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
 
 
 def _window_attrs(window: Window) -> dict[str, Hashable]:

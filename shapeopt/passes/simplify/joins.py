@@ -70,21 +70,17 @@ def _continued_stride(views: tuple[View, ...], axis: int) -> dim.Dim | None:
 
 @simplify.rule(Op.VIEW)
 def read_one_part(u: UOp) -> UOp | None:
-    """A view that reads only one operand of a Concat, or none of a Pad's padding, reads that operand."""
+    """A view that reads only one operand of a Concat reads that operand."""
     whole, view = u.src[0], u.arg_as(Move).view
-    if whole.op not in (Op.CONCAT, Op.PAD) or view.covers or not (placed := view.index_map(whole.shape)):
+    if whole.op is not Op.CONCAT or view.covers or not (placed := view.index_map(whole.shape)):
         return None
-    corners = [whole.arg.before] if isinstance(whole.arg, Pad) else []
-    if whole.op is Op.CONCAT:
-        along = whole.attrs["axis"]
-        starts = itertools.accumulate((part.shape[along] for part in whole.src), initial=0)
-        corners = [tuple(start if axis == along else 0 for axis in range(whole.rank)) for start in starts]
-    for part, corner in zip(whole.src, corners):
-        offsets = [offset - start for offset, start in zip(placed.offsets, corner)]
-        if all(fits(offsets[a], placed.on(a), part.shape[a]) for a in range(part.rank)):
+    axis, offsets = whole.attrs["axis"], list(placed.offsets)
+    for part in whole.src:
+        if fits(offsets[axis], placed.on(axis), part.shape[axis]):
             strides = strides_of(part.shape)
             offset = dim.total(start * stride for start, stride in zip(offsets, strides))
             return part.view(View.of(part.count, offset, placed.subs(strides), view.shape))
+        offsets[axis] -= part.shape[axis]
     return None
 
 
