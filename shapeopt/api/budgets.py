@@ -7,7 +7,7 @@ from shapeopt.api.options import Options
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.report.data import Report
-from shapeopt.report.measure import operator_name
+from shapeopt.report.labels import operator_name
 
 
 def exceeded(options: Options, report: Report, result: Model) -> Iterator[str]:

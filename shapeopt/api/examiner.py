@@ -11,7 +11,7 @@ from shapeopt.api.options import Options, Progress
 from shapeopt.errors import CannotVerify
 from shapeopt.formats.model import Model
 from shapeopt.report.data import Blame
-from shapeopt.report.measure import node_names
+from shapeopt.report.labels import node_names
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.verification import Verification
 from shapeopt.runtime.verify import Verifier

@@ -8,11 +8,10 @@ from shapeopt.ir.cost import traffic
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
-from shapeopt.ir.printing import format_type
 from shapeopt.ir.trace import Firing
 from shapeopt.ir.uop import UOp
 from shapeopt.report.data import Box, Rewrite, RuleEffect
-from shapeopt.report.measure import node_names
+from shapeopt.report.labels import node_names, type_name
 
 _LEAVES = {Op.CONST: "constant", Op.SIZES: "sizes"}
 
@@ -42,7 +41,7 @@ def _rewrite(firings: list[Firing]) -> Rewrite:
     best = ranked[0]
     before, after = _boxes(best.removed), _boxes(best.added)
     if before and not after:  # the result was there already
-        after = [Box("constant" if best.removed[-1].is_constant else "input", format_type(best.result), [])]
+        after = [Box("constant" if best.removed[-1].is_constant else "input", type_name(best.result), [])]
     return Rewrite(len(firings), sum(savings), [node_names(firing.origins) for firing in ranked], before, after)
 
 
@@ -58,7 +57,7 @@ def _boxes(piece: Sequence[UOp]) -> list[Box]:
     for u in toposort(piece, sources=sources):
         reads = [position[source] for source in sources(u)]
         for operator, type in _stages(u) if u in inside else [(_LEAVES.get(u.op, "input"), u.type)]:
-            boxes.append(Box(operator, format_type(type), reads))
+            boxes.append(Box(operator, type_name(type), reads))
             reads = [len(boxes) - 1]
         position[u] = len(boxes) - 1
     return boxes

@@ -7,8 +7,8 @@ from shapeopt.formats import serialize, wire
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.graph import Graph
-from shapeopt.ir.uop import Origin
 from shapeopt.report.data import Figures
+from shapeopt.report.labels import operator_name
 from shapeopt.schedule import summary
 
 
@@ -32,11 +32,3 @@ def inline_bytes(model: Model) -> int:
 
 def tally(names: Iterable[str]) -> dict[str, int]:
     return dict(Counter(names).most_common())
-
-
-def operator_name(domain: str, op_type: str) -> str:
-    return f"{op_type}" if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
-
-
-def node_names(origins: Iterable[Origin]) -> list[str]:
-    return [f"{origin.name}" or f"(unnamed {origin.op_type})" for origin in origins]

@@ -8,11 +8,10 @@ from shapeopt.ir.cost import traffic
 from shapeopt.ir.graph import Graph, Users
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
-from shapeopt.ir.printing import format_type
 from shapeopt.ir.trace import Firing, Refusal
 from shapeopt.ir.uop import UOp
 from shapeopt.report.data import Movement, NearMiss
-from shapeopt.report.measure import node_names
+from shapeopt.report.labels import node_names, type_name
 from shapeopt.report.selection import Selection
 from shapeopt.report.wording import some
 
@@ -60,7 +59,7 @@ def movement(result: Graph, refusals: Standing, selection: Selection) -> list[Mo
     found = []
     for (spelling, reason), copies in groups.items():
         copies.sort(key=traffic, reverse=True)
-        source, target = format_type(copies[0].src[0].type), format_type(copies[0].type)
+        source, target = type_name(copies[0].src[0].type), type_name(copies[0].type)
         moved = sum(map(traffic, copies))
         found.append(Movement(spelling, source, target, reason, len(copies), moved, _names(copies)))
     return sorted(found, key=lambda copy: -copy.bytes_moved)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from api.models import layers, named, plant
 from helpers import parse
@@ -85,3 +87,9 @@ def test_kernels_follow_the_policy(settings, kernels):
 def test_an_unknown_name_is_refused(settings):
     with pytest.raises(shapeopt.BadInput, match="'nope'"):
         shapeopt.inspect(layers(1), **settings)
+
+
+def test_a_long_size_is_given_as_its_typical_value():
+    name = "a_name_that_is_too_long_to_print"
+    model = parse(f"g (float[n, {name}] x) => (float[{name}, n] y) {{ y = Transpose (x) }}")
+    assert re.fullmatch(r"float32\[n, ~\d+\]", shapeopt.inspect(model).movement[0].source)
