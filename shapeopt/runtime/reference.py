@@ -1,8 +1,9 @@
 """The original's side of a comparison: its results, and the noise in them, each computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ class Reference:
     home: Engine
     """The engine that found the feeds."""
     known: dict[Engine, list[Result]] = field(default_factory=dict)
+    _turns: dict[int, list[Result]] = field(default_factory=dict)
 
     def results(self, engine: Engine) -> list[Result]:
         if engine not in self.known:
@@ -43,8 +45,10 @@ class Reference:
         expected = at_home if isinstance(alike, Refused) else alike
         if engine != self.home:
             difference = self._compare(expected, actual)
-        if difference.fault and most_noise:
-            difference = self._compare(expected, actual, self._noisy(index, engine), most_noise)
+        samples, noisy = self._noisy(index, engine), []
+        while difference.fault and most_noise and (sample := next(samples, None)):
+            noisy.append(sample)
+            difference = self._compare(expected, actual, noisy, most_noise)
         return difference
 
     def strays(self, index: int, engine: Engine) -> bool:
@@ -71,29 +75,31 @@ class Reference:
             largest = max(largest, difference.error)
         return Difference(error=largest)
 
-    def _noisy(self, index: int, engine: Engine) -> list[Values]:
+    def _noisy(self, index: int, engine: Engine) -> Iterator[Values]:
         """The original's results with other kernels, and with its inputs off by a few roundings."""
-        if self.settings.rtol is not None or self.settings.atol is not None:
-            return []
-        kernels = (self.results(other)[index] for other in (self.home, replace(engine, optimized=True)))
-        nudged = self._nudged[index :: len(self.feeds)]
-        return [result for result in (*kernels, *nudged) if not isinstance(result, Refused)]
+        if self.settings.rtol is None and self.settings.atol is None:
+            kernels = map(self.results, (self.home, replace(engine, optimized=True)))
+            for results in chain(kernels, map(self._nudged, range(_NUDGES))):
+                if not isinstance(result := results[index], Refused):
+                    yield result
 
     @cached_property
     def _tolerances(self) -> Tolerances:
         return Tolerances(self.rig.flow, self.settings)
 
-    @cached_property
-    def _nudged(self) -> list[Result]:
-        rng = np.random.default_rng(self.settings.seed)
+    def _nudged(self, turn: int) -> list[Result]:
+        """Each turn has a session of its own, in which random operators start from their seeds again."""
+        rng = np.random.default_rng([self.settings.seed, turn])
 
         def nudge(value: Any) -> Any:
             if not isinstance(value, np.ndarray) or value.dtype.name not in _NUDGE:
                 return value
             return np.asarray(value * (1 + _NUDGE[value.dtype.name] * rng.standard_normal(value.shape)), value.dtype)
 
-        feeds = [{name: nudge(value) for name, value in feed.items()} for feed in [*self.feeds] * _NUDGES]
-        return self.rig.run(self.home, self.settings, feeds).results
+        if turn not in self._turns:
+            feeds = [{name: nudge(value) for name, value in feed.items()} for feed in self.feeds]
+            self._turns[turn] = self.rig.run(self.home, self.settings, feeds).results
+        return self._turns[turn]
 
 
 def _are_far(a: Result, b: Result) -> bool:

@@ -78,7 +78,7 @@ class Search:
         cheap = first.elements + sum(weight.nbytes for weight in self._flow.model.weights.values()) < _CHEAP
         for style in range(1 if self._switches or not cheap else 3, max(STYLES, self._switches)):
             reached = self._branches(conditions)
-            wanted = (cheap and bool(self._inputs)) or style < self._switches
+            wanted = bool(self._switches or (cheap and self._inputs))
             if not wanted and len(reached) == 2 * len(conditions):
                 break
             accepted = any(self._accepts(guess, style) for guess in (larger if cheap else small, first))

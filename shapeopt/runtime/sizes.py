@@ -97,12 +97,12 @@ def first_guesses(options: Sequence[Tying]) -> list[Guess]:
 
 
 def larger_guess(tying: Tying, unit: int, least: int, batch: int) -> Guess:
-    """Sizes of at least `least`, in the other order."""
+    """Sizes of at least `least`, in the other order, and with other factors than the first ones."""
     if unit in _UNITS:
         count = max(4, math.ceil(max(least, _PICTURE * tying.has_picture) / unit))
     else:
         count = 2 if len(tying.extents) > 1 else 8
-    return _spread(tying, tying.extents[::-1], unit, count, batch)
+    return _spread(tying, tying.extents[::-1], unit, count, batch, step=3)
 
 
 def _spread(tying: Tying, extents: Sequence[Axis], unit: int, count: int, batch: int, step: int = 2) -> Guess:

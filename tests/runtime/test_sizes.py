@@ -13,11 +13,11 @@ def test_sizes_differ_and_then_are_one_and_zero():
 
 def test_sizes_divide_as_the_graph_needs():
     found = shapes("g (float[B, 8, H, W] x) => (float[B, C, P, Q] y) { y = SpaceToDepth<blocksize = 32>(x) }")
-    assert found[:2] == [(2, 8, 96, 160), (3, 8, 192, 128)]
+    assert found[:2] == [(2, 8, 96, 160), (3, 8, 224, 128)]
 
 
 def test_a_picture_is_also_tried_at_a_useful_size():
-    assert (3, 3, 98, 96) in shapes("g (float[B, 3, H, W] x) => (float[B, 3, H, W] y) { y = Relu(x) }")
+    assert (3, 3, 99, 96) in shapes("g (float[B, 3, H, W] x) => (float[B, 3, H, W] y) { y = Relu(x) }")
 
 
 def test_a_size_that_is_free_only_in_name_is_found():

@@ -142,7 +142,7 @@ NOISE = "g (float[N, 8] x) => (float[N, 8] y) { a = RandomNormalLike(x)  b = Ran
 def test_random_operators_draw_the_same_numbers():
     assert mismatch(NOISE, "a = RandomNormalLike(x)  b =", "b = RandomNormalLike(x)  a =") == ""
     assert mismatch(NOISE, "b = RandomNormalLike(x)", "b = Identity(a)")
-    assert mismatch(NOISE, "b = RandomNormalLike(", "b = RandomNormalLike<scale = 2.0>(")
+    assert mismatch(NOISE, "b = RandomNormalLike(", "b = RandomNormalLike<scale = 1.01>(")
 
 
 def test_random_operators_in_functions_draw_the_same_numbers():
