@@ -35,7 +35,7 @@ def pinned_reference(free: Reference, names: Sequence[str]) -> Reference:
             raise CannotVerify(f"the original does not run with its inner tensors watched: {record}")
         arrays = (name for name in names if isinstance(record.get(name), np.ndarray))
         feeds.append(feed | {_pin(name): record[name] for name in arrays if record[name].dtype.kind == "f"})
-    return Reference(pinned(free.rig, names, feeds[0]), feeds, free.settings, free.home)
+    return Reference(pinned(free.rig, names, feeds[0]), feeds, free.settings, free.home, set(map(_pin, names)))
 
 
 def pinned(rig: Rig, names: Sequence[str], feed: Values) -> Rig:

@@ -1,6 +1,6 @@
 """The original's side of a comparison: its results, and the noise in them, each computed once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -26,6 +26,8 @@ class Reference:
     settings: VerifySettings
     home: Engine
     """The engine that found the feeds."""
+    pins: Collection[str] = ()
+    """Inputs that hold decisions still, and so are never nudged."""
     known: dict[Engine, list[Result]] = field(default_factory=dict)
     _turns: dict[int, list[Result]] = field(default_factory=dict)
 
@@ -91,13 +93,14 @@ class Reference:
         """Each turn has a session of its own, in which random operators start from their seeds again."""
         rng = np.random.default_rng([self.settings.seed, turn])
 
-        def nudge(value: Any) -> Any:
-            if not isinstance(value, np.ndarray) or value.dtype.name not in _NUDGE:
+        def nudge(name: str, value: Any) -> Any:
+            if name in self.pins or not isinstance(value, np.ndarray) or value.dtype.name not in _NUDGE:
                 return value
-            return np.asarray(value * (1 + _NUDGE[value.dtype.name] * rng.standard_normal(value.shape)), value.dtype)
+            moved = value * (1 + _NUDGE[value.dtype.name] * rng.standard_normal(value.shape))
+            return np.where(value == np.round(value), value, moved).astype(value.dtype)  # masks and counts are exact
 
         if turn not in self._turns:
-            feeds = [{name: nudge(value) for name, value in feed.items()} for feed in self.feeds]
+            feeds = [{name: nudge(name, value) for name, value in feed.items()} for feed in self.feeds]
             self._turns[turn] = self.rig.run(self.home, self.settings, feeds).results
         return self._turns[turn]
 

@@ -121,6 +121,12 @@ def test_a_flipped_decision_is_no_fault_but_a_wrong_operand_is(kind, decision):
     assert verify(text, merged.replace("1.43001", "1.44")).mismatch
 
 
+def test_a_decision_does_not_turn_into_noise_that_hides_a_fault():
+    text = """g (float[4, 99] x, float[4, 99] mask) => (float[4, 99] y) <float k = {3}> {
+        t = Mul(x, mask)  u = Div(x, x)  whole = Floor(u)  on = Floor(mask)  s = Sum(t, whole, on)  y = Mul(s, k) }"""
+    assert mismatch(text, "{3}", "{3.03}")
+
+
 def test_a_result_that_is_only_rounding_noise_agrees():
     text = """g (float[4, 999] x) => (float[4, 1] y) <int64[1] last = {1}> {
         mean = ReduceMean(x, last)  centred = Sub(x, mean)  y = ReduceMean(centred, last) }"""
@@ -184,7 +190,7 @@ def test_an_unknown_operator_in_a_body_cannot_be_verified():
 
 def test_a_feed_on_which_the_original_is_chaotic_tells_nothing():
     text = "g (float[999] x) => (float[999] y) <float k = {3}> { t = Mul(x, k)  y = Sin(t) }"
-    calm, wild = {"x": rand(999)}, {"x": rand(999) * 1e7}
+    calm, wild = {"x": rand(999)}, {"x": rand(999) * 1e5}
     found = verify(text, text.replace("{3}", "{3.000001}"), input_data=[calm, wild])
     assert found.mismatch == ""
     assert found.notes[0].startswith("feed 2 tells nothing")
