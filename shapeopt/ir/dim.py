@@ -16,6 +16,7 @@ Kind = Literal["symbol", "floordiv", "min", "broadcast"]
 
 LARGEST = 2**62
 PROOF_DEPTH = 4
+PROOF_TERMS = 12  # the search grows as a power of this
 _memo = lru_cache(maxsize=1 << 16)
 
 
@@ -281,7 +282,9 @@ def minimum(a: Dim, b: Dim) -> Dim:
                     return minimum(kept, other)
     # What both sides share moves out, so that min(n - 1, 0) and min(n, 1) - 1 are one polynomial.
     above = polynomial(term for term in terms(a - b) if term[1] > 0)
-    return a - above + _atom("min", tuple(sorted((above, above - a + b), key=_key)))
+    sides = above, above - a + b
+    factor = math.gcd(*(c for side in sides for _, c in terms(side)))
+    return a - above + factor * _atom("min", tuple(sorted((side // factor for side in sides), key=_key)))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
@@ -322,7 +325,7 @@ def _never_negative(d: Dim, depth: int) -> bool:
     """Replace one atom after another by a bound on it, until intervals decide."""
     if low(d) >= 0:
         return True
-    if typical(d) < 0 or not depth:
+    if typical(d) < 0 or not depth or len(terms(d)) > PROOF_TERMS:
         return False
     for atoms, c in terms(d):
         for index, atom in enumerate(atoms):

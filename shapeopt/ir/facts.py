@@ -25,7 +25,7 @@ class Facts:
         self.listening = True  # off inside a body, which may never run
         self.now = 0  # 0 for the graph's inputs, then one more for each node
         self._born: dict[int, int] = {}
-        self._exact: set[Dim] = set()
+        self._exact: dict[Dim, tuple[Dim, Dim]] = {}  # quotients that leave no remainder, with their operands
 
     def size(self, key: Hashable, name: str, typical: int = 128) -> Dim:
         """The best description of the unknown size that `key` names."""
@@ -44,7 +44,9 @@ class Facts:
 
     def quotient(self, a: Dim, b: Dim) -> Dim:
         """`a / b`, where the model fails unless `b` divides `a`."""
-        self._exact.add(result := a // b)
+        result = a // b
+        if self.listening and result * b != a:
+            self._exact[result] = a, b
         return result
 
     def equal(self, a: Dim, b: Dim) -> None:
@@ -52,7 +54,8 @@ class Facts:
             return
         for side, other in ((a, b), (b, a)):
             if side in self._exact and (atom := dim.atom_of(side)) and atom.kind == "floordiv":
-                return self.equal(atom.args[0], other * atom.args[1])
+                dividend, divisor = self._exact[side]  # not the atom's own: it may have absorbed a division that rounds
+                return self.equal(dividend, other * divisor)
         difference = dim.substitute(a - b, self._resolve)
         if not isinstance(difference, int):
             self._solve(dim.cancel(difference, dim.terms(difference)[0][1])[0])

@@ -161,14 +161,19 @@ def _broadcasts(view: View) -> Iterator[tuple[Shape, Spelling]]:
     if view.axes is not None:
         narrow = tuple(product(sub.length for sub in axis if sub.stride != 0) for axis in view.axes)
         if all(old in (1, new) for old, new in zip(narrow, view.shape)):
-            for skipped in range(len(list(itertools.takewhile(lambda size: size == 1, narrow))) + 1):
-                yield narrow[skipped:], (Expand(narrow[skipped:], view.shape),)
+            yield from ((start, (Expand(start, view.shape),)) for start in _without_leading_ones(narrow))
             return
         if all(sub.stride != 0 for axis in view.axes for sub in axis[1:]):
             yield narrow, (Tile(narrow, tuple(a[0].length if a and a[0].stride == 0 else 1 for a in view.axes)),)
     for subs in (_fine_subs(view), view.subs):
         narrow, wide = tuple(1 if s.stride == 0 else s.length for s in subs), tuple(s.length for s in subs)
-        yield narrow, (Expand(narrow, wide), *_reshape(wide, view.shape))
+        for start in _without_leading_ones(narrow):
+            yield start, (Expand(start, wide), *_reshape(wide, view.shape))
+
+
+def _without_leading_ones(shape: Shape) -> list[Shape]:
+    """`shape`, and all that Expand would pad to it."""
+    return [shape[skipped:] for skipped in range(len(list(itertools.takewhile(lambda size: size == 1, shape))) + 1)]
 
 
 def _permutations(view: View, source: Shape) -> Iterator[Spelling]:

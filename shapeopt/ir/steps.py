@@ -86,8 +86,12 @@ class Reshape(Step):
         dynamic = [axis for axis, size in enumerate(self.target) if not isinstance(size, int)]
         maybe_zero = [axis for axis in dynamic if not at_most(1, self.target[axis])]
         computed = [axis for axis in dynamic if operand[axis] != 0]
-        if len(maybe_zero) <= 1 and (free := [axis for axis in computed if maybe_zero in ([], [axis])]):
-            operand[max(free, key=lambda axis: len(str(self.target[axis])))] = -1
+        # onnxruntime turns a lone computed size into -1, which fails if another size is 0. So none is left alone.
+        if computed and len(maybe_zero) <= 1:
+            operand[max(maybe_zero or computed, key=lambda axis: len(str(self.target[axis])))] = -1
+        elif len(computed) == 1:
+            copied = next(axis for axis in maybe_zero if axis not in computed)
+            operand[copied] = self.target[copied]
         return tuple(operand)
 
     def _is_copied(self, axis: int) -> bool:
