@@ -4,6 +4,7 @@ from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
+from ir.sizes import evaluate
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node
@@ -41,23 +42,11 @@ REDUCTIONS = {
     "Min": lambda x, **over: np.min(x, initial=np.inf, **over),
     "L2": lambda x, **over: np.sqrt(np.sum(x * x, **over)),
 }
-ATOMS = {
-    "floordiv": lambda a, b: a // np.maximum(b, 1),
-    "min": np.minimum,
-    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
-}
 
 
 class Value(NamedTuple):
     data: np.ndarray
     valid: np.ndarray  # False where it hangs on a load outside a buffer
-
-
-def evaluate(d, bound):
-    def atom(a):
-        return bound[a.symbol] if a.symbol else ATOMS[a.kind](*(evaluate(arg, bound) for arg in a.args))
-
-    return sum(reduce(np.multiply, map(atom, atoms), c) for atoms, c in dim.terms(d))
 
 
 def interpret(graph, policy, feed):

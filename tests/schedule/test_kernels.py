@@ -1,13 +1,20 @@
 """The kernels of every policy compute what onnxruntime does."""
 
+from itertools import takewhile
+
 import numpy as np
 import pytest
 from helpers import assert_agree, random_feed, run
+from ir.chains import accepted, random_chain
+from ir.graphs import new_input
+from ir.sizes import seeded
 from schedule.cases import CASES, lifted, model
 from schedule.interpreter import interpret
 
 from shapeopt import pipeline
 from shapeopt.formats.load import load
+from shapeopt.ir.graph import Graph
+from shapeopt.ir.ops import Op
 from shapeopt.options import RewriteOptions
 from shapeopt.schedule.policy import Fused, PerOperator
 
@@ -62,3 +69,17 @@ def test_both_branches():
 def test_a_reshape_to_unknown_sizes_shares_its_buffer():
     proto = model("(float[n,6] x, int64[2] to) => (y) { a = Exp(x)  b = Reshape(a, to)  y = Transpose(b) }")
     check(proto, lifted(proto), [random_feed(proto, {"n": 2}) | {"to": np.array([3, 4])}])
+
+
+@seeded(100)
+def test_random_views_between_computations(rng):
+    links = list(takewhile(lambda link: 0 not in link.step.shape, random_chain(rng)))
+    if links:
+        param = u = new_input(*links[0].step.source)
+        param.name = "x"
+        for link in links:
+            u = u.step(link.step).apply(Op.NEG)
+        for _, x, expected in accepted(links):
+            for policy in (PerOperator(), Fused()):
+                (actual,) = interpret(Graph((param,), (u,)), policy, {"x": x})
+                np.testing.assert_array_equal(actual * (-1) ** len(links), expected, strict=True)
