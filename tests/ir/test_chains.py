@@ -10,6 +10,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from shapeopt.ir import generate, steps
 from shapeopt.schedule.summary import figures
 
+TRADES_BYTES_FOR_SPEED = "split_slow_transpose"
+
 
 def walk(view, x, at):
     """The View's definition, with every address checked."""
@@ -86,8 +88,10 @@ def test_optimized_models(opset, target, rng):
         model = to_onnx(links, opset)
         cases = [(x, expected) for at, x, expected in accepted(links) if all(is_literal(link, at) for link in links)]
         if feeds := [{"x": x} for x, expected in cases if is_accepted(model, x, expected)]:
-            result = Rewrite(model, feeds=feeds, tolerance=0, target=target).result
-            assert figures(result.after).bytes_moved <= figures(result.before).bytes_moved
+            rewrite = Rewrite(model, feeds=feeds, tolerance=0, target=target)
+            if TRADES_BYTES_FOR_SPEED in rewrite.fired:
+                rewrite = Rewrite(model, feeds=feeds, tolerance=0, target=target, skip=[TRADES_BYTES_FOR_SPEED])
+            assert figures(rewrite.result.after).bytes_moved <= figures(rewrite.result.before).bytes_moved
 
 
 @pytest.mark.parametrize(
