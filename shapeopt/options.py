@@ -14,6 +14,8 @@ class RewriteOptions:
     """Use only rules that keep the arithmetic and its order."""
     max_fold_size: int | None = None
     """The bytes by which folding may grow the file. By default, 1.5% of the weights."""
+    contrib: bool = False
+    """Allow onnxruntime's own operators where they are faster."""
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Fix the shapes of inputs. A size of -1 stays as it is."""
     dims: Mapping[str, int] = field(default_factory=dict)

@@ -38,7 +38,7 @@ def rewrite(model: Model, options: RewriteOptions, limit: int | None = None) -> 
         for stage in (stages.recognize, stages.algebra, stages.layout):
             graph = rewriter.exhaust((stages.fold, stages.simplify), graph)
             graph = rewriter.run(stage, graph)
-        if graph is before:
+        if graph is before and (graph := rewriter.run(stages.specialize, graph)) is before:
             break
     graph = rewriter.run(stages.share, graph)
     graph = rewriter.run(stages.lower, graph)

@@ -42,7 +42,9 @@ class SizeNames:
                 meanings[size.dim_param].add(true)
         self._names = Names(set(meanings))
         self._names.taken.update(meanings)
-        self._given: dict[object, str] = {size: name for name, (size, *others) in reversed(meanings.items()) if name and not others}
+        self._given: dict[object, str] = {
+            size: name for name, (size, *others) in reversed(meanings.items()) if name and not others
+        }
         self._inputs = {s for param in graph.params for size in param.type.shape or () for s in dim.symbols(size)}
 
         # Equal names let a runtime fuse more and round differently, which a dynamic quantizer turns into whole

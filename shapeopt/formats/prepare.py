@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
@@ -103,7 +104,7 @@ def cut(graph: GraphProto, inputs: Sequence[ValueInfoProto], outputs: Sequence[V
         node.output[:] = [f"{name}/unused" if name in given else name for name in node.output]
     kept = [*inputs, *(value for value in graph.input if value.name in needed - given)]
     for name, items in (("node", nodes), ("input", kept), ("output", list(outputs))):
-        graph.ClearField(name)  # type: ignore[arg-type]
+        graph.ClearField(name)
         getattr(graph, name).extend(items)
     _keep(graph.initializer, lambda tensor: tensor.name in needed - given)
     _keep(graph.sparse_initializer, lambda tensor: tensor.values.name in needed - given)
@@ -124,7 +125,7 @@ def inline_functions(model: Model) -> Model:
 def _pass_defaults(model: ModelProto) -> None:
     """onnx's inliner leaves out the attributes that a call leaves to their defaults."""
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    for node in (node for owner in (model.graph, *model.functions) for node in all_nodes(owner)):
+    for node in itertools.chain(all_nodes(model.graph), *map(all_nodes, model.functions)):
         given = {attribute.name for attribute in node.attribute}
         node.attribute.extend(
             a for a in defaults.get((node.domain, node.op_type, node.overload), ()) if a.name not in given
@@ -139,7 +140,7 @@ def convert_opset(model: Model, opset: int) -> Model:
     result = model.copy()
     graph = result.proto.graph
     for name in ("node", "initializer"):  # the converter drops metadata and sparse tensors, so take only these
-        graph.ClearField(name)  # type: ignore[arg-type]
+        graph.ClearField(name)
         getattr(graph, name).extend(getattr(converted.graph, name))
     for entry in result.proto.opset_import:
         if entry.domain in ("", "ai.onnx"):

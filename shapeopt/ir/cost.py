@@ -44,6 +44,8 @@ def products(u: UOp) -> int:
 
 
 def cost(u: UOp) -> int:
+    if u.is_constant:  # the runtime computes it once, as it loads the model
+        return 0
     if isinstance(u.arg, Move):
         return traffic(u) + LAUNCH * steps.node_count(u.arg.steps)
     if u.op in LEAVES:

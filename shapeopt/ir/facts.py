@@ -42,20 +42,20 @@ class Facts:
     def known_before(self, size: Dim, time: int) -> bool:
         return all(self._born[s.serial] < time for s in dim.symbols(size))
 
-    def quotient(self, a: Dim, b: Dim) -> Dim:
-        """`a / b`, where the model fails unless `b` divides `a`."""
-        result = a // b
-        if self.listening and result * b != a:
-            self._exact[result] = a, b
-        return result
+    def quotient(self, a: Dim, b: Dim, called: Dim | None = None) -> Dim:
+        """`a / b`, where the model fails unless `b` divides `a`. It may have a symbol already."""
+        size = a // b if called is None else called
+        if self.listening and dim.atom_of(size) and size * b != a:
+            self._exact[size] = dim.cancel(a, b)
+        return size
 
     def equal(self, a: Dim, b: Dim) -> None:
         if a == b or not self.listening:
             return
         for side, other in ((a, b), (b, a)):
-            if side in self._exact and (atom := dim.atom_of(side)) and atom.kind == "floordiv":
-                dividend, divisor = self._exact[side]  # not the atom's own: it may have absorbed a division that rounds
-                return self.equal(dividend, other * divisor)
+            if side in self._exact and other not in self._exact:
+                dividend, divisor = self._exact[side]
+                self.equal(dividend, other * divisor)
         difference = dim.substitute(a - b, self._resolve)
         if not isinstance(difference, int):
             self._solve(dim.cancel(difference, dim.terms(difference)[0][1])[0])

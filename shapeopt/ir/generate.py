@@ -127,7 +127,9 @@ def _cut(axis: int, size: Dim, first: Dim, run: Sub = Sub(1, 1)) -> Cut | None: 
     ]
     cuts = (Cut(axis, start, end, run.stride) for start in starts for end in ends)
     right = (cut for cut in cuts if cut.resolve(size) == (first, run.length))
-    return min(right, key=lambda cut: sum(len(b.key) for b in (cut.start, cut.end) if isinstance(b, dim.Poly)), default=None)
+    return min(
+        right, key=lambda cut: sum(len(b.key) for b in (cut.start, cut.end) if isinstance(b, dim.Poly)), default=None
+    )
 
 
 def _unclamped(bound: Dim) -> list[Dim]:

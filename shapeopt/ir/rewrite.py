@@ -91,7 +91,8 @@ class Rewriter:
     def _sweep(self, stage: Stage, graph: Graph, given: Proposal) -> Graph:
         rules, settled = self._indexed(stage)[0], self._settled[stage]
         pending, users = _use_counts(graph), cache(partial(Users, graph))
-        ledger, new = Ledger({}), {}
+        ledger = Ledger({})
+        new: Proposal = {}
         uses = ledger.uses
         for old in graph.order:
             src = tuple([new[source] for source in old.src])

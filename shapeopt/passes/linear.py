@@ -43,7 +43,7 @@ class Linear:
         if (bias := u.src[2]).op is Op.ABSENT:
             return Linear(u, u, u.src[0], weight, None)
         vector = (along(bias, u, 1) if u.op is Op.GEMM else bias) if bias.op is Op.CONST else None
-        return vector and Linear(u, u, u.src[0], weight, vector)
+        return Linear(u, u, u.src[0], weight, vector) if vector else None
 
     @property
     def conv(self) -> Conv | None:

@@ -7,5 +7,6 @@ simplify = Stage("simplify")
 recognize = Stage("recognize")
 algebra = Stage("algebra")  # after `recognize`, whose patterns it would scramble
 layout = Stage("layout")
+specialize = Stage("specialize")
 share = Stage("share")
 lower = Stage("lower")

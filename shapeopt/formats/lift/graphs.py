@@ -15,6 +15,7 @@ from shapeopt.formats.lift.bodies import lift_bodies
 from shapeopt.formats.lift.branches import Branches, decide, has_wrong_rank
 from shapeopt.formats.lift.call import LIFTERS, Call
 from shapeopt.formats.lift.infer import Guess, Inference, declared, domain_of, without_shapes
+from shapeopt.formats.lift.movement import note_inferred_size
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_graphs, captured_names, subgraphs
 from shapeopt.ir import dim, steps
@@ -28,7 +29,9 @@ from shapeopt.ir.rules import Stage
 from shapeopt.ir.uop import Declined, Origin, UOp
 
 LIFT = Stage("lift")
-INLINE_IF = LIFT.declare("inline_constant_if", "An If is the branch that it takes, if its condition is known or the other branch cannot run.")
+INLINE_IF = LIFT.declare(
+    "inline_constant_if", "An If is the branch that it takes, if its condition is known or the other branch cannot run."
+)
 UNPACK = LIFT.declare("unpack_sequence", "Reading a sequence whose elements are known needs no sequence.")
 
 MOST_LIFTS = 4
@@ -282,6 +285,8 @@ class Lifter:
         results = [self.rewriter.eagerly(self.eager, result) for result in results]
         for result, guess in zip(results, guesses):
             self._note(result, guess, scope)
+        if node.op_type == "Reshape" and not custom:
+            note_inferred_size(call, results[0])
         if not arg.identity:
             scope.made[twin] = results
         return results

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import numpy_helper
@@ -48,12 +49,23 @@ def reshape(call: Call) -> UOp:
     if free is not None:
         others = product(size for size in target if size != -1)
         require(others != 0)
+        # With `allowzero`, onnxruntime has its own idea of a division by 0.
+        require(not literal or at_most(1, others) or dim.divide(x.count, others) is not None)
         target[free] = call.facts.quotient(x.count, others)
         if not literal:
             call.facts.at_least(others, 1)
     _equal_counts(call, x.shape, tuple(target))
     step = steps.Reshape(x.shape, tuple(target))
     return take(x, step if step.is_safe(call.arena.dialect) else steps.Reshape(x.shape, step.target, free))
+
+
+def note_inferred_size(call: Call, result: UOp) -> None:
+    """For a Reshape that stays a NODE: what its -1 stands for."""
+    target = call.inputs[-1].dims or ()
+    if -1 in target and call.x.is_typed and result.is_typed and 0 not in call.x.shape + result.shape:
+        sizes = list(result.shape)
+        inferred = sizes.pop(target.index(-1))
+        call.facts.quotient(call.x.count, product(sizes), inferred)
 
 
 def _equal_counts(call: Call, old: Shape, new: Shape) -> None:
@@ -197,7 +209,9 @@ def resize(call: Call) -> UOp:
     )
     require(call.opset >= 11 and attrs.get("mode", "nearest") == "nearest" and sampling in REPEATING)
     require("axes" not in attrs and attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch")
-    scales = resize_scales(call) or [known(dim.divide(*pair)) for pair in zip(known(call.dims(3)), x.shape)]
+    scales: Sequence[float | Dim] = resize_scales(call) or [
+        known(dim.divide(*pair)) for pair in zip(known(call.dims(3)), x.shape)
+    ]
     # The runtime samples in float32, which is exact for powers of two.
     factors = tuple(known(next((n for n in (1, 2, 4, 8, 16, 32) if n == scale), None)) for scale in scales)
     require(len(factors) == x.rank)
@@ -230,11 +244,11 @@ def pad(call: Call) -> UOp:
     x, pads = call.x, known(call.dims(1, "pads"))
     axes = axes_of(call.ints(3) or range(x.rank), x.rank)
     require(len(pads) == 2 * len(axes) and all(at_most(0, size) for size in pads))
-    before, after = (dict(zip(axes, side)) for side in (pads, pads[len(axes) :]))
+    sides = (dict(zip(axes, side)) for side in (pads, pads[len(axes) :]))
+    before, after = (tuple(side.get(axis, 0) for axis in range(x.rank)) for side in sides)
     mode = call.attrs.get("mode", "constant")
     value = call.input(2) if mode == "constant" else None
-    arg = Pad(*(tuple(side.get(axis, 0) for axis in range(x.rank)) for side in (before, after)), mode)  # type: ignore[arg-type]
-    return call.arena.make(Op.PAD, (x, value or x.constant(call.attrs.get("value", 0))), arg)
+    return call.arena.make(Op.PAD, (x, value or x.constant(call.attrs.get("value", 0))), Pad(before, after, mode))
 
 
 @lifts("Range")

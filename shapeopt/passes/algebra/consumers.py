@@ -68,7 +68,7 @@ def _absorbed_by(user: UOp, u: UOp, line: Line, users: Users, depth: int) -> Pro
     a, b = user.src
     if line.scale and not line.shift and line.scale.count == 1:
         other = scaled_for_free(b if a is u else a, line.scale)
-        return other and {user: user.redo(line.x, other) if a is u else user.redo(other, line.x)}
+        return {user: user.redo(line.x, other) if a is u else user.redo(other, line.x)} if other else None
     # Weights that add up to 1 pass a shift on. There are none if the axis is empty, unless the result is too.
     is_average = a.op is Op.SOFTMAX and a.attrs["axis"] == a.rank - 1 and b is u
     is_filled = dim.at_most(1, u.shape[-2]) or dim.divide(user.count, u.shape[-2]) is not None

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Move
-from shapeopt.ir.dim import Shape, product
+from shapeopt.ir.dim import Dim, Shape, product
+from shapeopt.ir.generate import PORTABLE_RANK
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import Resize
 from shapeopt.ir.uop import UOp
-from shapeopt.ir.view import Axes, Sub, View
+from shapeopt.ir.view import Axes, Range, Sub, View, strides_of
 from shapeopt.passes.match import traced
 from shapeopt.passes.stages import layout, simplify
 
@@ -25,12 +28,24 @@ def _narrowed(u: UOp, kept: int = 0) -> UOp:
     return u.src[0].view(View.of_axes(view.extent, axes, view.offset)) if tuple(axes) != view.axes else u
 
 
+def _renames_expansion(u: UOp) -> bool:
+    """Whether `u` reshapes an EXPAND to the very sizes that it was asked for."""
+    if not isinstance(u.arg, Move) or not u.arg.view.is_reshape or (wide := u.src[0]).op is not Op.EXPAND:
+        return False
+    asked = (1,) * (wide.rank - len(wide.attrs["shape"])) + wide.attrs["shape"]
+    return u.rank == wide.rank and all(size in pair for size, *pair in zip(u.shape, wide.shape, asked))
+
+
 @simplify.rule(*ELEMENTWISE - {Op.IDENTITY}, Op.MATMUL, must_pay=True)
 def leave_broadcast_implicit(u: UOp) -> UOp | None:
     """An operator that broadcasts by itself needs no Expand before it, and works on less."""
     is_strict = u.attrs.get("op_type") == "PRelu" or u.arena.dialect.opset < 8
     if is_strict or u.is_constant or (u.op is Op.MATMUL and min(x.rank for x in u.src) < 2):
         return None
+    for index, x in enumerate(u.src if u.op is not Op.MATMUL else ()):
+        if _renames_expansion(x) and x.shape == u.shape:
+            wide = u.redo(*u.src[:index], x.src[0].src[0], *u.src[index + 1 :]).from_nodes_of(u)
+            return x.redo(wide) if wide.shape == x.src[0].shape else None
     sources = tuple(_narrowed(x, 2 * (u.op is Op.MATMUL)) for x in u.src)
     return u.redo(*sources).from_nodes_of(u).expand(u.shape) if sources != u.src else None
 
@@ -60,52 +75,63 @@ def upsampling_factors(u: UOp) -> tuple[int, ...] | None:
     return factors if factors and min(factors) > 0 and Resize(source, factors).view == u.arg.view else None
 
 
-def _as_view(u: UOp) -> tuple[UOp, View]:
-    """Like `traced`, but also through the axes of an EXPAND that surely broadcast."""
+class Operand(NamedTuple):
+    source: UOp
+    view: View
+    columns: Dim | None = None  # what the last axis is asked to broadcast to, where it is not known whether it does
+
+
+def _as_view(u: UOp) -> Operand:
+    """Like `traced`, but also through an EXPAND whose one unsure axis ends up last."""
     x, view = traced(u)
-    if x.op is not Op.EXPAND:
-        return x, view
-    small = (1,) * (x.rank - x.src[0].rank) + x.src[0].shape
-    asked = (1,) * (x.rank - len(x.attrs["shape"])) + x.attrs["shape"]
-    unsure = x.src[0].expand(tuple(1 if old in (1, new) else size for old, new, size in zip(small, x.shape, asked)))
-    # A reshape may have renamed the unsure size; the view's own terms then say what it is.
-    known = product(new for old, new in zip(small, x.shape) if old in (1, new))
-    wide = x.shape
-    if sum(old not in (1, new) for old, new in zip(small, x.shape)) == 1 and (size := dim.divide(view.extent, known)):
-        wide = tuple(new if old in (1, new) else size for old, new in zip(small, x.shape))
-    both = View.expand(tuple(1 if old == 1 else new for old, new in zip(small, wide)), wide).then(view)
-    return (unsure, both) if both and unsure is not x else (x, view)
+    if x.op is not Op.EXPAND or view.axes is None or not view.is_permutation or len(view.axes[-1]) != 1:
+        return Operand(x, view)
+    small, asked = ((1,) * (x.rank - len(shape)) + shape for shape in (x.src[0].shape, x.attrs["shape"]))
+    unsure = [axis for axis, (old, new) in enumerate(zip(small, x.shape)) if old not in (1, new)]
+    wide = tuple(asked[axis] if axis in unsure else size for axis, size in enumerate(x.shape))
+    placed = view.index_map(wide, [sub for subs in view.axes for sub in subs])
+    if len(unsure) != 1 or not placed or placed.ranges[-1] != (Range(wide[unsure[0]], unsure[0], 1),):
+        return Operand(x, view)
+    *leading, last = placed.subs(tuple(0 if size == 1 else stride for size, stride in zip(small, strides_of(small))))
+    length = small[unsure[0]]
+    narrow = View.of(product(small), 0, (*leading, Sub(length, last.stride)), (*u.shape[:-1], length))
+    return Operand(x.src[0], narrow, wide[unsure[0]])
 
 
-@layout.rule(Op.MATMUL, must_pay=True)
+@layout.rule(Op.MATMUL)
 def share_repeated_operand(u: UOp) -> UOp | None:
     """Repeated keys and values are never copied: the other operand is regrouped around them."""
     for side in (1, 0):
         repeated, other = u.src[side], u.src[1 - side]
         if repeated.op is not Op.VIEW or repeated.rank != u.rank or other.rank != u.rank or u.rank < 3:
             continue
-        x, view = _as_view(repeated)
-        if view.axes is None or not any(sub.stride == 0 for subs in view.axes[:-2] for sub in subs):
+        x, view, columns = _as_view(repeated)
+        if view.axes is None or (columns and not side) or not any(_is_partly_repeated(subs) for subs in view.axes[:-2]):
             continue
         axes, sizes = _common_batch(view.axes[:-2], repeated.shape, other.shape)
-        if sizes is None:
+        if sizes is None or len(sizes) + 2 > max(PORTABLE_RANK, u.rank):
             continue
         rows = other.shape[-2]
-        if side and axes and not any(sub.stride for sub in axes[-1]):  # the repeats become further rows
+        if side and axes[-1] and axes[-1][0].stride == 0:  # the repeats become further rows
             rows, axes, sizes = sizes[-1] * rows, axes[:-1], sizes[:-1]
         narrow = [subs if any(sub.stride for sub in subs) else () for subs in axes]
         once = x.view(View.of_axes(view.extent, (*narrow, *view.axes[-2:]), view.offset))
         regrouped = other.reshape((*sizes, rows, other.shape[-1]))
-        result = regrouped.apply(Op.MATMUL, once) if side else once.apply(Op.MATMUL, regrouped)
-        if result.count == u.count:
-            return result.from_nodes_of(u).reshape(u.shape)
+        result = (regrouped.apply(Op.MATMUL, once) if side else once.apply(Op.MATMUL, regrouped)).from_nodes_of(u)
+        shape = (*u.shape[:-1], result.shape[-1])
+        if result.count == product(shape):
+            return result.reshape(shape).expand((columns,)).reshape(u.shape) if columns else result.reshape(u.shape)
     return None
+
+
+def _is_partly_repeated(subs: tuple[Sub, ...]) -> bool:
+    return len({sub.stride == 0 for sub in subs}) == 2
 
 
 def _common_batch(batch: Axes, own: Shape, other: Shape) -> tuple[Axes, Shape | None]:
     """The batch axes, cut where repeats begin and end, and the other operand's size along each."""
     axes: list[tuple[Sub, ...]] = []
-    sizes: list[dim.Dim] = []
+    sizes: list[Dim] = []
     for subs, size, theirs in zip(batch, own, other):
         if all(sub.stride for sub in subs):
             axes, sizes = [*axes, subs], [*sizes, theirs]

@@ -121,7 +121,7 @@ class SizeBuilder:
             is_one = self.writer.node("Equal", (last, self.arena.sizes([1])), Type(BOOL, (1,)))
             return self.writer.node("Where", (is_one, others, last), Type(INT64, (1,)))
         if atom.kind == "broadcast":  # the largest, unless one is 0
-            return self._binary("Mul", reduce(dim.maximum, atom.args), reduce(dim.minimum, atom.args, 1))
+            return self._binary("Mul", reduce(dim.maximum, atom.args), reduce(dim.minimum, (*atom.args, 1)))
         a, b = atom.args
         if self.arena.dialect.opset >= 12:
             return self._binary("Min", a, b)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.ops import FLOAT32, Op

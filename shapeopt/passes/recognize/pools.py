@@ -11,6 +11,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Pad, Pool, Reduce, Window
 from shapeopt.ir.dim import Shape, product
 from shapeopt.ir.ops import FLOAT16, FLOAT32, FLOAT64, Op
+from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import Sub, View, lattice
 from shapeopt.passes.match import scaled, traced
@@ -20,7 +21,7 @@ from shapeopt.passes.simplify.joins import pad_into_window
 from shapeopt.passes.stages import recognize
 
 # For each kind of window, the element types that have a kernel, and from which opset.
-KERNELS = {
+KERNELS: dict[str, dict[DType, int]] = {
     "Max": {FLOAT32: 1, FLOAT16: 1, FLOAT64: 8, np.dtype(np.int8): 12, np.dtype(np.uint8): 12},
     "Min": {FLOAT32: 1, FLOAT16: 1, FLOAT64: 8},
     "Mean": {FLOAT32: 1, FLOAT16: 1},
@@ -57,7 +58,8 @@ def _recognize(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
 
 
 def _from_fold(u: UOp) -> UOp | None:
-    lanes, left = [], [u]
+    lanes: list[UOp] = []
+    left = [u]
     while left:
         node = left.pop()
         if FOLDS.get(node.op) == FOLDS[u.op] and len(lanes) + len(left) < MOST_LANES:
@@ -84,7 +86,7 @@ def _pool(
     kind: str, x: UOp, view: View, kept: Sequence[Sub], taps: Sequence[Sub], shape: Shape, *, is_fold: bool
 ) -> UOp | None:
     found = (windows_in(view, kept, taps, frame) for frame in frames(view, kept, taps, x.shape))
-    windows = next((w for w in found if w and _is_pool(w, x, is_fold or not view.covers)), None)
+    windows = next((w for w in found if w and _is_pool(w, x, is_fold)), None)
     if windows is None:
         return None
     if x.arena.dialect.opset < KERNELS[kind].get(x.dtype, 99):
@@ -93,7 +95,7 @@ def _pool(
     sizes = tuple(axis.size for axis in windows.axes)
     if _is_same_unless_empty(x.shape, windows.axes, first):
         sizes = x.shape
-    first = 2 if 2 < first and len(sizes) <= 5 and all(dim.at_most(1, size) for size in sizes[1:first]) else first
+    first = 2 if first > 2 and len(sizes) <= 5 and all(dim.at_most(1, size) for size in sizes[1:first]) else first
     batch = sizes[:first] if first == 2 and dim.at_most(1, sizes[1]) else (product(sizes[:first]), 1)
     axes = _spatial(windows.axes[first:])
     x, window = window_over(
@@ -105,11 +107,13 @@ def _pool(
     return _apply(kind, x, window).view(View.of(result.extent, 0, result.subs, shape))
 
 
-def _is_pool(windows: Windows, x: UOp, moves_data: bool) -> bool:
-    """A plain reduction is a window too, but gains nothing from being called one."""
+def _is_pool(windows: Windows, x: UOp, is_fold: bool) -> bool:
+    """A plain reduction over part of an axis is a window too, but gains nothing from being called one."""
     sliding = [axis for axis in windows.axes if axis.kernel > 1 and axis.positions != 1]
-    is_native = tuple(axis.size for axis in windows.axes) == x.shape and x.rank > 2
-    return len(sliding) > 1 or (len(sliding) == 1 and (moves_data or (is_native and windows.axes[1].is_untouched)))
+    if len(sliding) != 1:
+        return bool(sliding)
+    is_native = tuple(axis.size for axis in windows.axes) == x.shape and all(a.is_untouched for a in windows.axes[:2])
+    return is_fold or is_native or (sliding[0].stride, sliding[0].dilation) != (sliding[0].kernel, 1)
 
 
 def _is_same_unless_empty(shape: Shape, axes: Sequence[Axis], first: int) -> bool:

@@ -97,7 +97,8 @@ def frames(view: View, kept: Sequence[Sub], taps: Sequence[Sub], source: Shape) 
 def window_over(x: UOp, axes: Sequence[Axis]) -> tuple[UOp, Window]:
     """`x`, cropped where it must be, and the window over its trailing `axes`."""
     zeros = (0,) * len(axes)
-    window = Window(*(tuple(getattr(a, name) for a in axes) for name in ("kernel", "stride", "dilation")), zeros, zeros)
+    kernel, strides, dilations = zip(*((axis.kernel, axis.stride, axis.dilation) for axis in axes))
+    window = Window(kernel, strides, dilations, zeros, zeros)
     first = x.rank - len(axes)
     natural = window.positions(x.shape[first:])
     cuts = tuple(

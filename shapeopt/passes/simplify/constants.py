@@ -180,4 +180,4 @@ def share_equal_weights(u: UOp) -> UOp | None:
 
 
 def _same_bytes(a: Array, b: Array) -> bool:
-    return np.array_equal(*(np.ascontiguousarray(values).view(np.uint8) for values in (a, b)))
+    return np.array_equal(np.ascontiguousarray(a).view(np.uint8), np.ascontiguousarray(b).view(np.uint8))

@@ -28,7 +28,8 @@ def drop_empty_joins(u: UOp) -> UOp | None:
 @simplify.rule(Op.CONCAT, must_pay=True, outermost=True)
 def merge_concats(u: UOp) -> UOp | None:
     """A Concat of Concats along the same axis is one."""
-    parts, left = [], list(reversed(u.src))
+    parts: list[UOp] = []
+    left = list(reversed(u.src))
     while left and len(parts) < 4096:
         part = left.pop()
         if part.op is Op.CONCAT and part.arg == u.arg:
@@ -54,7 +55,8 @@ def concat_as_view(u: UOp) -> UOp | None:
     else:
         return None
     axes = (*first.axes[:axis], joined, *first.axes[axis + 1 :])
-    return sources[0].view(View.of_axes(first.extent, axes, first.offset))
+    source: UOp = sources[0]
+    return source.view(View.of_axes(first.extent, axes, first.offset))
 
 
 def _continued_stride(views: tuple[View, ...], axis: int) -> dim.Dim | None:

@@ -9,7 +9,7 @@ from shapeopt.ir.args import Move, Reduce
 from shapeopt.ir.ops import Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
-from shapeopt.ir.view import View
+from shapeopt.ir.view import Range, Sub, View, strides_of
 from shapeopt.passes.match import is_close, is_wide_float, scalings
 from shapeopt.passes.stages import simplify
 
@@ -33,10 +33,19 @@ def _merged(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
     if outer.kind not in kinds or not isinstance(inner := first.arg, Reduce) or inner.kind != outer.kind:
         return None
     view = between.arg.view if isinstance(between.arg, Move) else View.identity(first.shape)
-    back = Relayout.of(view.inverse(first.shape), between.shape) if view.is_permutation else None
-    if not back or (axes := back.new_axes(outer.axes, between.rank)) is None or not (result := back.rebase(u.shape)):
+    if not (relayout := Relayout.of(view, first.shape)) or not relayout.axes:
         return None
-    return first.src[0].reduce(outer.kind, {*inner.axes, *axes}).view(result.inverse(u.shape))
+    # The source gets an axis for each piece that the view cuts a kept axis into.
+    x, pieces = first.src[0], [piece for axis in relayout.axes for piece in axis]
+    frame: list[Range] = []
+    for axis, size in enumerate(x.shape):
+        own = sorted((piece for piece in pieces if piece.axis == axis), key=lambda piece: -dim.typical(piece.stride))
+        frame += own or [Range(size, axis, 1)]
+    gone = {piece for axis in outer.axes for piece in relayout.axes[axis]}
+    axes = [index for index, piece in enumerate(frame) if piece in gone or piece.axis in inner.axes]
+    result = x.reshape([piece.length for piece in frame]).reduce(outer.kind, axes)
+    strides = dict(zip(frame, strides_of(result.shape)))
+    return result.view(View.of(result.count, 0, (Sub(p.length, strides[p]) for p in pieces if p not in gone), u.shape))
 
 
 @simplify.rule(Op.REDUCE)

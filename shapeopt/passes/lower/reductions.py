@@ -1,0 +1,167 @@
+"""Put reductions on the runtime's fast paths, in two stages where one would be slow.
+
+Adjacent axes count as one, so every stage is [outer, reduced, inner]. onnxruntime's CPU kernels share the
+outer axis among threads and vectorize along the inner one, so both should be long.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from typing import NamedTuple
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Reduce
+from shapeopt.ir.dim import Dim, Shape, product
+from shapeopt.ir.ops import FLOAT16, FLOAT32, INT32, INT64, Op
+from shapeopt.ir.steps import Cut, Slice
+from shapeopt.ir.target import Splitting
+from shapeopt.ir.uop import Declined, UOp
+from shapeopt.passes.match import is_wide_float
+from shapeopt.passes.stages import lower
+
+FAST = ("Sum", "Mean", "Max", "Min")  # the others are scalar loops
+# What the first stage computes, and the second.
+STAGES = {"L1": ("L1", "Sum"), "SumSquare": ("SumSquare", "Sum"), "LogSum": ("Sum", "LogSum")}
+JOINS = {"Sum": Op.ADD, "Mean": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
+
+LEAST_ELEMENTS = 1 << 15
+LEAST_FOR_TAIL = 1 << 18  # cutting off a tail copies the input
+ENOUGH_ROWS = 4
+LEAST_PIECE = 4
+VECTOR = 16
+
+
+class Run(NamedTuple):
+    length: Dim
+    is_reduced: bool
+
+
+def _runs(shape: Shape, axes: tuple[int, ...]) -> list[Run]:
+    marked = (Run(size, axis in axes) for axis, size in enumerate(shape) if size != 1)
+    groups = itertools.groupby(marked, key=lambda run: run.is_reduced)
+    return [Run(product(run.length for run in group), is_reduced) for is_reduced, group in groups]
+
+
+def _least(size: Dim) -> int:
+    """A dynamic size is taken to be 1, unless it is known to be more: a batch often is."""
+    return dim.typical(dim.substitute(size, lambda symbol: max(symbol.low, 1)))
+
+
+@lower.rule(Op.REDUCE, exact=False)
+def mean_as_global_pool(u: UOp) -> UOp | None:
+    """On the CPU, the mean of each image channel is a GlobalAveragePool, which reads the layout of a Conv."""
+    x, reduction = u.src[0], u.arg_as(Reduce)
+    if not u.arena.target.cpu or (reduction.kind, reduction.axes, u.rank) != ("Mean", (2, 3), 4) or u.dtype != FLOAT32:
+        return None
+    is_able = all(dim.at_most(1, size) for size in x.shape[1:]) and dim.at_most(ENOUGH_ROWS, x.shape[1])
+    return u.arena.make(Op.REDUCE, u.src, replace(reduction, pooled=True)) if is_able else None
+
+
+@lower.rule(Op.REDUCE, exact=False)
+def split_reduction(u: UOp) -> UOp | None:
+    """A large reduction that would run on one thread, or element by element, becomes stages that do not."""
+    x, reduction, target = u.src[0], u.arg_as(Reduce), u.arena.target
+    kind, runs = reduction.kind, _runs(x.shape, reduction.axes)
+    lengths = dim.static(run.length for run in runs if run.is_reduced)
+    if not target.splitting or reduction.pooled or not lengths or dim.typical(x.count) < LEAST_ELEMENTS:
+        return None
+    is_choice = kind in ("Max", "Min") and (u.dtype == FLOAT16 or u.dtype in (INT32, INT64))
+    if not (is_wide_float(u) or is_choice or (kind == "Sum" and u.dtype in (INT32, INT64))):
+        raise Declined(f"partial results in {u.dtype} could overflow or round")
+    if not target.cpu:
+        return _classic(u, runs, target.splitting)
+    if kind in ("L1", "L2", "SumSquare") and (not runs[-1].is_reduced or len(runs) > 2):
+        terms = x.apply(Op.ABS) if kind == "L1" else x.apply(Op.MUL, x)
+        total = (_in_stages(terms, "Sum", runs, target.splitting) or terms.reduce("Sum", reduction.axes)).reshape(
+            u.shape
+        )
+        return total.apply(Op.SQRT) if kind == "L2" else total
+    result = _in_stages(x, kind, runs, target.splitting)
+    return result and result.reshape(u.shape)
+
+
+def _classic(u: UOp, runs: list[Run], settings: Splitting) -> UOp | None:
+    """CUDA has kernels of its own for a sum or a mean over leading or trailing axes."""
+    kind = u.arg_as(Reduce).kind
+    if (kind in ("Sum", "Mean") and len(runs) <= 2) or sum(run.is_reduced for run in runs) > 1:
+        return None
+    outer, length, inner = _around(runs, next(index for index, run in enumerate(runs) if run.is_reduced))
+    pieces = _divisor(length, settings, outer * inner) if length >= settings.ratio else 1
+    first, second = STAGES.get(kind, (kind, kind))
+    partial = _stage(u.src[0], first, outer * pieces, length // pieces, inner)
+    return _stage(partial, second, outer, pieces, inner).reshape(u.shape) if pieces > 1 else None
+
+
+def _around(runs: list[Run], index: int) -> tuple[Dim, int, Dim]:
+    lengths = [run.length for run in runs]
+    return product(lengths[:index]), dim.typical(lengths[index]), product(lengths[index + 1 :])
+
+
+def _stage(x: UOp, kind: str, outer: Dim, length: int, inner: Dim) -> UOp:
+    """An axis of length 1 would take the kernel off its path, so there is none."""
+    return x.reshape([size for size in (outer, length, inner) if size != 1]).reduce(kind, [int(outer != 1)])
+
+
+def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp | None:
+    reduced = [index for index, run in enumerate(runs) if run.is_reduced]
+    if len(reduced) == 1:
+        return _split(x, kind, *_around(runs, reduced[0]), settings)
+    is_fast = len(runs) == 3 and _least(runs[1].length) >= ENOUGH_ROWS and dim.typical(runs[2].length) >= VECTOR
+    if kind not in FAST or is_fast:
+        return None
+    # One run at a time, starting with the one that shrinks the data most, if its stage can be vectorized.
+    while reduced := [index for index, run in enumerate(runs) if run.is_reduced]:
+        index = max(reduced, key=lambda index: _worth(*_around(runs, index)[1:]))
+        outer, length, inner = _around(runs, index)
+        if x.op is not Op.REDUCE and dim.typical(x.count) >= LEAST_ELEMENTS and not _worth(length, inner)[0]:
+            return None
+        x = _split(x, kind, outer, length, inner, settings) or _stage(x, kind, outer, length, inner)
+        runs = runs[:index] + runs[index + 1 :]
+    return x
+
+
+def _worth(length: int, inner: Dim) -> tuple[bool, int]:
+    return dim.typical(inner) >= VECTOR or length >= (VECTOR if inner == 1 else VECTOR * VECTOR), length
+
+
+def _divisor(length: int, settings: Splitting, others: Dim) -> int:
+    least, most = settings.divisors
+    most = min(most, length // LEAST_PIECE, settings.largest_intermediate // max(dim.typical(others), 1))
+    return next((n for n in range(most, least - 1, -1) if length % n == 0), 1)
+
+
+def _split(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Splitting) -> UOp | None:
+    """Pieces lengthen the outer axis, and lanes the inner one."""
+    if length < settings.ratio or dim.typical(x.count) < LEAST_ELEMENTS:
+        return None
+    needs_rows = _least(outer if kind in FAST else outer * inner) < (ENOUGH_ROWS if inner != 1 else 2)
+    needs_lanes = kind in FAST and isinstance(inner, int) and 1 < inner < VECTOR and length >= VECTOR * VECTOR
+    pieces = _divisor(length, settings, outer * inner) if needs_rows else 1
+    rest = length // pieces
+    lanes = (
+        next((n for n in range(2 * VECTOR, 3, -1) if rest % n == 0 and rest >= n * LEAST_PIECE), 1)
+        if needs_lanes
+        else 1
+    )
+    if pieces == lanes == 1:
+        return _body_and_tail(x, kind, outer, length, inner, settings) if needs_rows else None
+    first, second = STAGES.get(kind, (kind, kind))
+    partial = _stage(x, first, outer * pieces, rest // lanes, lanes * inner)
+    count = pieces * lanes
+    return _split(partial, second, outer, count, inner, settings) or _stage(partial, second, outer, count, inner)
+
+
+def _body_and_tail(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Splitting) -> UOp | None:
+    """For a length that has no useful divisor."""
+    unit = settings.divisors[1] * (2 * VECTOR if isinstance(inner, int) and 1 < inner < VECTOR else 1)
+    is_joinable = kind in JOINS and (is_wide_float(x) or x.arena.dialect.opset >= 12)
+    if not is_joinable or length < LEAST_PIECE * unit or not length % unit or dim.typical(x.count) < LEAST_FOR_TAIL:
+        return None
+    cut, partial = length - length % unit, "Sum" if kind == "Mean" else kind
+    whole, axis = x.reshape([size for size in (outer, length, inner) if size != 1]), int(outer != 1)
+    body, tail = (whole.step(Slice(whole.shape, (Cut(axis, *span),))) for span in ((0, cut), (cut, length)))
+    if not (head := _split(body, partial, outer, cut, inner, settings)):
+        return None
+    result = head.apply(JOINS[kind], tail.reduce(partial, [axis] * (length - cut > 1)))
+    return result.apply(Op.MUL, 1 / length) if kind == "Mean" else result

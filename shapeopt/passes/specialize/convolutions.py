@@ -1,0 +1,85 @@
+"""Convolutions that do less work, or stay in the CPU's blocked layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Conv, Window
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import FLOAT32, Op
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.steps import Resize
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.layout.broadcasts import upsampling_factors
+from shapeopt.passes.linear import Linear
+from shapeopt.passes.stages import specialize
+
+SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+LEAST_CHANNELS = 48  # with fewer, the extra copies cost what the smaller windows save
+BLOCK = 16
+UNBLOCKED_UNLESS_MULTIPLE_OF = 4
+ACTIVATIONS = (Op.RELU, Op.LEAKY_RELU, Op.HARD_SWISH, Op.CLIP, Op.GELU)
+
+
+@specialize.rule(Op.CONV, exact=False)
+def convolve_rows_before_doubling(u: UOp) -> UOp | None:
+    """A 3x3 window over doubled rows sees only two different ones: two 2x3 Convs give the even and the odd rows."""
+    x, filters, bias = u.src
+    if not u.arena.target.cpu or u.arg != Conv(SAME_3X3) or filters.op is not Op.CONST or u.dtype != FLOAT32:
+        return None
+    factors = upsampling_factors(x)
+    if not factors or factors[2] != 2 or not dim.at_most(LEAST_CHANNELS, x.shape[1]) or u.arena.dialect.opset < 11:
+        return None
+    wide = x.src[0].step(Resize(x.src[0].shape, (1, 1, 1, factors[3])))
+    # Left as an expression, the new filters take no more room in the file than the old.
+    top, middle, bottom = (filters.narrow(2, row, row + 1) for row in range(3))
+    halves = []
+    for odd, (first, second) in enumerate(((top, middle.apply(Op.ADD, bottom)), (top.apply(Op.ADD, middle), bottom))):
+        window = replace(SAME_3X3, kernel=(2, 3), before=(1 - odd, 1), after=(odd, 1))
+        halves.append(u.arena.make(Op.CONV, (wide, first.apply(Op.CONCAT, second, axis=2), bias), Conv(window)))
+    return halves[0].apply(Op.CONCAT, halves[1], axis=3).reshape(u.shape)
+
+
+def _padded(constant: UOp, axis: int, extra: int) -> UOp:
+    def compute(values: Array) -> Array:
+        return np.pad(values, [(0, extra * (index == axis)) for index in range(values.ndim)])
+
+    shape = tuple(size + extra * (index == axis) for index, size in enumerate(constant.shape))
+    return constant.arena.derive(compute, (constant,), shape, ("padded", axis, extra))
+
+
+def _dense(u: UOp | None) -> Linear | None:
+    return Linear.of(u) if u and u.op is Op.CONV and u.arg_as(Conv).group == 1 else None
+
+
+@specialize.regional_rule(Op.CONV, must_pay=False)
+def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A depthwise Conv between dense ones gets channels of zeros, up to a count that the blocked layout takes."""
+    conv, depthwise = u.arg_as(Conv), Linear.of(u)
+    is_depthwise = conv.group > 1 and u.src[1].shape[:2] == (conv.group, 1) and u.rank == 4 and u.dtype == FLOAT32
+    if not (u.arena.target.cpu and depthwise and is_depthwise and conv.group % UNBLOCKED_UNLESS_MULTIPLE_OF):
+        return
+    entering, after = u.src[0], users.only(u)
+    leaving = after if after and after.op in ACTIVATIONS else u
+    before = entering.src[0] if entering.op in ACTIVATIONS else entering
+    first, last = _dense(before), _dense(users.only(leaving))
+    if not (
+        first and last and last.x is leaving and users.only(entering) and users.only(before) and conv.group > BLOCK
+    ):
+        return
+    extra = -conv.group % BLOCK
+
+    def widened(linear: Linear) -> tuple[UOp, UOp]:
+        return _padded(linear.weight, 0, extra), _padded(linear.bias, 0, extra) if linear.bias else u.arena.absent
+
+    def activated(x: UOp, like: UOp) -> UOp:
+        return like.redo(x, *like.src[1:]).from_nodes_of(like) if like.op in ACTIVATIONS else x
+
+    x = activated(before.redo(first.x, *widened(first)).from_nodes_of(before), entering)
+    x = u.arena.make(Op.CONV, (x, *widened(depthwise)), replace(conv, group=conv.group + extra)).from_nodes_of(u)
+    yield {last.result: replace(last, x=activated(x, leaving), weight=_padded(last.weight, 1, extra)).build()}
