@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 
 from shapeopt.ir import dim
@@ -16,6 +17,7 @@ class Facts:
 
     def __init__(self) -> None:
         self._symbols: dict[Hashable, Symbol] = {}
+        self._names: Counter[str] = Counter()
         self._lows: dict[int, int] = {}
         self._values: dict[int, Dim] = {}
         self.start_over()
@@ -29,7 +31,10 @@ class Facts:
 
     def size(self, key: Hashable, name: str, typical: int = 128) -> Dim:
         """The best description of the unknown size that `key` names."""
-        symbol = self._symbols.setdefault(key, Symbol(len(self._symbols), name, typical=typical))
+        if (symbol := self._symbols.get(key)) is None:
+            self._names[name] += 1
+            unique = name if self._names[name] == 1 else f"{name}.{self._names[name]}"
+            symbol = self._symbols[key] = Symbol(len(self._symbols), unique, typical=typical)
         self._born[symbol.serial] = self.now
         return self._resolve(symbol)
 

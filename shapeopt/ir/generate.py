@@ -23,9 +23,8 @@ def cheapest(view: View, source: Shape, dialect: Dialect, known: Spelling | None
     if known is None:
         return min(spellings(view, source), key=lambda s: (len(steps.hazards(s, dialect)), _cost(s)), default=None)
     tolerated, highest = steps.hazards(known, dialect), max(PORTABLE_RANK, steps.rank(known))
-    allowed = (
-        s for s in spellings(view, source) if steps.hazards(s, dialect) <= tolerated and steps.rank(s) <= highest
-    )
+    others = (steps.without_detours(known), *spellings(view, source))
+    allowed = (s for s in others if steps.hazards(s, dialect) <= tolerated and steps.rank(s) <= highest)
     return min((known, *allowed), key=_cost)
 
 

@@ -107,7 +107,7 @@ class Relation(NamedTuple):
     """For each source axis, the result axis that it is (or broadcasts to), or its role."""
 
     links: tuple[Links, ...]
-    sizes: dict[int, Dim]  # of the result axes that no link leads to
+    sizes: dict[int, Dim]  # what the operator itself says of result axes
 
 
 Shapes = tuple[Shape, ...]
@@ -134,6 +134,12 @@ def _along(shapes: Shapes, sizes: dict[int, Dim], role: Role = Role.FIXED) -> Re
 def _elementwise(shapes: Shapes, _: Attrs) -> Relation:
     rank = max(map(len, shapes))
     return Relation(tuple(_right_aligned(shape, rank) for shape in shapes), {})
+
+
+def _expand(shapes: Shapes, attrs: Attrs) -> Relation:
+    target = attrs["shape"]
+    rank = max(len(shapes[0]), len(target))
+    return Relation((_right_aligned(shapes[0], rank),), dict(enumerate(target, rank - len(target))))
 
 
 def _view(shapes: Shapes, move: Move) -> Relation:
@@ -208,7 +214,8 @@ def _conv_transpose(shapes: Shapes, conv: Conv) -> Relation:
 
 
 RELATIONS: dict[Op, Callable[[Shapes, Any], Relation]] = {
-    **dict.fromkeys(ELEMENTWISE | {Op.EXPAND}, _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
+    Op.EXPAND: _expand,
     Op.VIEW: _view,
     Op.REDUCE: _reduce,
     Op.POOL: _pool,
@@ -230,8 +237,6 @@ RELATIONS: dict[Op, Callable[[Shapes, Any], Relation]] = {
 
 @lru_cache(maxsize=4096)
 def result_shape(op: Op, shapes: Shapes, arg: Hashable) -> Shape:
-    if op is Op.EXPAND:
-        shapes = (*shapes, arg["shape"])  # type: ignore[index]
     links, sizes = RELATIONS[op](shapes, arg)
     linked: dict[int, list[Dim]] = {axis: [size] for axis, size in sizes.items()}
     for shape, source in zip(shapes, links):

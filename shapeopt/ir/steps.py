@@ -284,13 +284,27 @@ class Gather(Step):
 Spelling = tuple[Step, ...]
 
 
+def without_detours(steps: Spelling) -> Spelling:
+    """Reshapes in a row as one, or none."""
+    result: list[Step] = []
+    for step in steps:
+        if isinstance(step, Reshape) and result and isinstance(result[-1], Reshape):
+            step = Reshape(result.pop().source, step.target)
+        if not isinstance(step, Reshape) or step.source != step.target:
+            result.append(step)
+    return tuple(result)
+
+
 def moved(steps: Spelling) -> int:
     """How many elements the steps write, at typical sizes."""
     return sum(dim.typical(product(step.shape)) for step in steps if step.copies)
 
 
 def node_count(steps: Spelling) -> int:
-    return sum(1 + step.computes_sizes for step in steps)
+    """A clamped bound takes about three nodes to compute; other sizes can mostly be read from a tensor."""
+    bounds = (bound for step in steps if isinstance(step, Slice) for cut in step.cuts for bound in (cut.start, cut.end))
+    clamps = sum(bound.key.count("min") for bound in bounds if isinstance(bound, dim.Poly))
+    return sum(1 + step.computes_sizes for step in steps) + 3 * clamps
 
 
 def rank(steps: Spelling) -> int:

@@ -35,6 +35,8 @@ def _in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
     """How to compute `u` in the new layout, if it can be."""
     if u.op not in MOVABLE or u.is_constant or (u.count == 1 and not relayout.axes):
         return None
+    if relayout.view.is_reshape and any(x.op is Op.CONV for x in u.src):
+        return None  # runtimes fuse it with the Conv, which is worth more than a Reshape
     for x in (u, *_data(u)):
         view = relayout.rebase(x.shape)
         if not view or (view.broadcasts and not (x.op is Op.CONST and u.op in ELEMENTWISE)):
@@ -97,11 +99,11 @@ def move_views(u: UOp, users: Users) -> Iterator[Proposal]:
     view, source = u.arg_as(Move).view, u.src[0]
     if not view.is_permutation or u.is_constant:
         return
-    if source.op in MOVABLE and (relayout := Relayout.of(view, source.shape)):
-        yield from _proposals([source], relayout, users, _data)
     readers = [user for user in users[u] if user.op in MOVABLE]
     if readers and (relayout := Relayout.of(view.inverse(source.shape), u.shape)):
         yield from _proposals(readers, relayout, users, users.__getitem__)
+    if source.op in MOVABLE and (relayout := Relayout.of(view, source.shape)):
+        yield from _proposals([source], relayout, users, _data)
 
 
 def _proposals(

@@ -35,8 +35,9 @@ def zero_nan_weights_in_one_pass(u: UOp) -> UOp | None:
     return p.apply(Op.MAP, op_type="ThresholdedRelu", alpha=0.0) if u.arena.dialect.opset >= 10 else None
 
 
-def _follows_conv(u: UOp) -> bool:
-    return u.op is Op.CONV or (u.op in ELEMENTWISE and u.src[0].op is Op.CONV)
+def follows_conv(u: UOp, depth: int = 3) -> bool:
+    """Whether `u` is likely to be in the CPU's blocked layout."""
+    return u.op is Op.CONV or (depth > 0 and u.op in ELEMENTWISE and any(follows_conv(x, depth - 1) for x in u.src))
 
 
 @lower.regional_rule(Op.ADD, Op.SUB, must_pay=False, exact=False)
@@ -47,7 +48,7 @@ def line_as_batch_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     inner = line_of(line.x) if users.only(line.x) else None
     if inner and inner.scale and not inner.shift:
         line = inner.then(line)
-    elif not (_follows_conv(line.x) and any(user.op is Op.CONV for user in users[u])):
+    elif not (follows_conv(line.x) and any(user.op is Op.CONV for user in users[u])):
         return
     scale, shift = (along(part or u.constant(1), u, 1) for part in line[1:])
     if scale and shift:

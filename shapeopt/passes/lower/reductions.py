@@ -17,6 +17,7 @@ from shapeopt.ir.ops import FLOAT16, FLOAT32, INT32, INT64, Op
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.target import Splitting
 from shapeopt.ir.uop import Declined, UOp
+from shapeopt.passes.lower.kernels import follows_conv
 from shapeopt.passes.match import is_wide_float
 from shapeopt.passes.stages import lower
 
@@ -26,10 +27,12 @@ STAGES = {"L1": ("L1", "Sum"), "SumSquare": ("SumSquare", "Sum"), "LogSum": ("Su
 JOINS = {"Sum": Op.ADD, "Mean": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
 
 LEAST_ELEMENTS = 1 << 15
-LEAST_FOR_TAIL = 1 << 18  # cutting off a tail copies the input
+LEAST_FOR_THREADS = 1 << 21
+LEAST_FOR_COPY = 1 << 18  # for a rewrite that needs a pass of its own over the input
 ENOUGH_ROWS = 4
 LEAST_PIECE = 4
 VECTOR = 16
+LONG = 256
 
 
 class Run(NamedTuple):
@@ -54,7 +57,7 @@ def mean_as_global_pool(u: UOp) -> UOp | None:
     x, reduction = u.src[0], u.arg_as(Reduce)
     if not u.arena.target.cpu or (reduction.kind, reduction.axes, u.rank) != ("Mean", (2, 3), 4) or u.dtype != FLOAT32:
         return None
-    is_able = all(dim.at_most(1, size) for size in x.shape[1:]) and dim.at_most(ENOUGH_ROWS, x.shape[1])
+    is_able = follows_conv(x) and all(dim.at_most(1, size) for size in x.shape[1:])
     return u.arena.make(Op.REDUCE, u.src, replace(reduction, pooled=True)) if is_able else None
 
 
@@ -71,7 +74,10 @@ def split_reduction(u: UOp) -> UOp | None:
         raise Declined(f"partial results in {u.dtype} could overflow or round")
     if not target.cpu:
         return _classic(u, runs, target.splitting)
-    if kind in ("L1", "L2", "SumSquare") and (not runs[-1].is_reduced or len(runs) > 2):
+    if len(runs) == 1:
+        return _whole(u, lengths[0], target.splitting)
+    is_strided = not runs[-1].is_reduced and max(lengths) >= LONG and dim.typical(x.count) >= LEAST_FOR_COPY
+    if kind in ("L1", "L2", "SumSquare") and is_strided:
         terms = x.apply(Op.ABS) if kind == "L1" else x.apply(Op.MUL, x)
         total = (_in_stages(terms, "Sum", runs, target.splitting) or terms.reduce("Sum", reduction.axes)).reshape(
             u.shape
@@ -79,6 +85,16 @@ def split_reduction(u: UOp) -> UOp | None:
         return total.apply(Op.SQRT) if kind == "L2" else total
     result = _in_stages(x, kind, runs, target.splitting)
     return result and result.reshape(u.shape)
+
+
+def _whole(u: UOp, length: int, settings: Splitting) -> UOp | None:
+    """A reduction of everything is vectorized on one thread, so only a very large one gains from more."""
+    x, kind, axes = u.src[0], u.arg_as(Reduce).kind, u.arg_as(Reduce).axes
+    pieces = _divisor(length, settings, 1) if kind in FAST and length >= max(LEAST_FOR_THREADS, settings.ratio) else 1
+    if pieces > 1:
+        return _stage(_stage(x, kind, pieces, length // pieces, 1), kind, 1, pieces, 1).reshape(u.shape)
+    is_plain = len(axes) == x.rank or (kind in FAST and axes == tuple(range(axes[0], x.rank)))
+    return None if is_plain else u.arena.make(Op.REDUCE, u.src, Reduce(kind, tuple(range(x.rank))))
 
 
 def _classic(u: UOp, runs: list[Run], settings: Splitting) -> UOp | None:
@@ -107,7 +123,7 @@ def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp |
     reduced = [index for index, run in enumerate(runs) if run.is_reduced]
     if len(reduced) == 1:
         return _split(x, kind, *_around(runs, reduced[0]), settings)
-    is_fast = len(runs) == 3 and _least(runs[1].length) >= ENOUGH_ROWS and dim.typical(runs[2].length) >= VECTOR
+    is_fast = len(runs) == 3 and _least(runs[1].length) > 1 and dim.typical(runs[2].length) >= VECTOR // 2
     if kind not in FAST or is_fast:
         return None
     # One run at a time, starting with the one that shrinks the data most, if its stage can be vectorized.
@@ -122,7 +138,8 @@ def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp |
 
 
 def _worth(length: int, inner: Dim) -> tuple[bool, int]:
-    return dim.typical(inner) >= VECTOR or length >= (VECTOR if inner == 1 else VECTOR * VECTOR), length
+    is_long = length >= VECTOR if inner == 1 else dim.typical(inner) >= VECTOR and length >= VECTOR // 2
+    return is_long or length >= 4 * LONG, length
 
 
 def _divisor(length: int, settings: Splitting, others: Dim) -> int:
@@ -135,9 +152,15 @@ def _split(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Spl
     """Pieces lengthen the outer axis, and lanes the inner one."""
     if length < settings.ratio or dim.typical(x.count) < LEAST_ELEMENTS:
         return None
-    needs_rows = _least(outer if kind in FAST else outer * inner) < (ENOUGH_ROWS if inner != 1 else 2)
-    needs_lanes = kind in FAST and isinstance(inner, int) and 1 < inner < VECTOR and length >= VECTOR * VECTOR
-    pieces = _divisor(length, settings, outer * inner) if needs_rows else 1
+    rows = _least(outer if kind in FAST else outer * inner)
+    needs_rows = rows == 1 or (rows < ENOUGH_ROWS and inner != 1 and length >= 16 * LONG)
+    if kind in ("Sum", "Mean") and outer == 1 and 2 * VECTOR < length < 2 * LONG and dim.typical(inner) >= 2 * LONG:
+        needs_rows = False  # the kernel for a leading axis takes these well
+    is_narrow = isinstance(inner, int) and 1 < inner < VECTOR and (kind in ("Sum", "Mean") or inner % 4 != 0)
+    needs_lanes = kind in FAST and is_narrow and length >= LONG
+    # Few pieces of a short axis, or the second stage would be most of the work again.
+    few = replace(settings, divisors=(settings.divisors[0], min(settings.divisors[1], max(length // 32, 8))))
+    pieces = _divisor(length, few, outer * inner) if needs_rows else 1
     rest = length // pieces
     lanes = (
         next((n for n in range(2 * VECTOR, 3, -1) if rest % n == 0 and rest >= n * LEAST_PIECE), 1)
@@ -156,7 +179,7 @@ def _body_and_tail(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, setti
     """For a length that has no useful divisor."""
     unit = settings.divisors[1] * (2 * VECTOR if isinstance(inner, int) and 1 < inner < VECTOR else 1)
     is_joinable = kind in JOINS and (is_wide_float(x) or x.arena.dialect.opset >= 12)
-    if not is_joinable or length < LEAST_PIECE * unit or not length % unit or dim.typical(x.count) < LEAST_FOR_TAIL:
+    if not is_joinable or length < LEAST_PIECE * unit or not length % unit or dim.typical(x.count) < LEAST_FOR_COPY:
         return None
     cut, partial = length - length % unit, "Sum" if kind == "Mean" else kind
     whole, axis = x.reshape([size for size in (outer, length, inner) if size != 1]), int(outer != 1)

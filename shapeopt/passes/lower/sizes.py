@@ -16,9 +16,9 @@ from shapeopt.passes.lower.writer import Writer
 
 
 class SizeBuilder:
-    """All results are lowered int64 vectors. `find` supplies a symbol that no tensor offered so far has."""
+    """All results are lowered int64 vectors. `find` supplies a size that no tensor offered so far has."""
 
-    def __init__(self, writer: Writer, find: Callable[[Dim], Reading]) -> None:
+    def __init__(self, writer: Writer, find: Callable[[Dim], Reading | None]) -> None:
         self.writer, self.arena, self.find = writer, writer.arena, find
         self.readings: dict[Dim, Reading] = {}
         self.shapes: dict[Shape, UOp] = {}
@@ -112,8 +112,8 @@ class SizeBuilder:
         return self._binary("Mul", dim.polynomial([(atoms[:1], 1)]), dim.polynomial([(atoms[1:], 1)]))
 
     def _atom(self, size: Dim, atom: Atom) -> UOp:
-        if atom.symbol:
-            return self._read(*self.find(size), 1)
+        if atom.kind in ("symbol", "broadcast") and (reading := self.find(size)):
+            return self._read(*reading, 1)
         if atom.kind == "floordiv":
             return self._binary("Div", *atom.args)
         if atom.kind == "broadcast" and self.writer.opset >= 9:

@@ -10,7 +10,7 @@ from shapeopt.ir.args import Attrs, Conv, Ints, Move, Node, Pad, Pool, Ramp, Red
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph, Reading, Users, toposort, with_bodies
 from shapeopt.ir.operators import operators
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import Spelling
 from shapeopt.ir.uop import Arena, UOp
 from shapeopt.passes.lower.movement import find_splits, write_split, write_step
@@ -33,6 +33,8 @@ class Speller:
         self.writer = Writer(arena)
         self.sizes = SizeBuilder(self.writer, self._find)
         self.lowered: dict[UOp, UOp] = {}
+        self.waiting: set[UOp] = set()
+        self.reshaped: dict[UOp, tuple[UOp, steps.Step]] = {}  # lowered values, and the Reshape that made each
         self.borrowed: dict[UOp, UOp] = {}  # values of the parent that are captured only for their sizes
         self.spellings = {u: u.arg.steps for u in graph.order if isinstance(u.arg, Move)}
         self.squeezed = {u: axes for u in graph.order if u.op is Op.REDUCE and (axes := self._dropped_axes(u))}
@@ -49,12 +51,14 @@ class Speller:
     def _lower(self, root: UOp) -> UOp:
         for u in toposort([root], self.lowered):
             if u not in self.lowered:
+                self.waiting.add(u)
                 if parts := spelled_out(u):
                     for part in toposort([parts], self.lowered):
                         part.from_nodes_of(u)
                     result = self.lowered[u] = self._lower(parts)
                 else:
                     result = self.lowered[u] = self._write(u, tuple([self.lowered[source] for source in u.src]))
+                self.waiting.remove(u)
                 if u not in self.squeezed and result.op is not Op.PARAM:
                     result.name = result.name or u.name
                 _attribute(result, u)
@@ -62,15 +66,25 @@ class Speller:
                     self.sizes.offer(result)
         return self.lowered[root]
 
-    def _find(self, symbol: Dim) -> Reading:
-        if symbol in self.sizes.readings:
-            return self.sizes.readings[symbol]
-        if symbol in self.graph.unknowns:
-            value, axis = self.graph.unknowns[symbol]
-            return Reading(self._lower(value), axis)
-        assert self.parent, f"nothing holds the size {symbol}"
-        value, axis = self.parent._find(symbol)
-        return Reading(self.borrowed.setdefault(value, self.arena.param(value.type)), axis)
+    def _find(self, size: Dim) -> Reading | None:
+        """A tensor that has `size`, lowered ahead of its turn if need be. There always is one for a symbol."""
+        if size in self.sizes.readings:
+            return self.sizes.readings[size]
+        if reading := self.graph.unknowns.get(size) or self._first_broadcast(size):
+            return Reading(self._lower(reading.value), reading.axis)
+        if not self.parent or not (reading := self.parent._find(size)):
+            return None
+        return Reading(self.borrowed.setdefault(reading.value, self.arena.param(reading.value.type)), reading.axis)
+
+    def _first_broadcast(self, size: Dim) -> Reading | None:
+        """The operator that broadcasts two sizes to this one, unless it waits for what is being lowered."""
+        if not (atom := dim.atom_of(size)) or atom.kind != "broadcast":
+            return None
+        makers = (u for u in self.graph.order if u.op in ELEMENTWISE and size in u.shape)
+        for u in makers:
+            if all(size not in x.shape for x in u.src) and self.waiting.isdisjoint(toposort([u], self.lowered)):
+                return Reading(u, u.shape.index(size))
+        return None
 
     def _dropped_axes(self, u: UOp) -> Ints | None:
         """The axes to reduce with `keepdims=0`, if that spares the views that follow a step. They are respelled."""
@@ -129,11 +143,26 @@ class Speller:
             if isinstance(step, steps.Reshape) and not index:
                 self.sizes.offer(x)
             piece = self.splits.get((u.src[0], spelling[: index + 1])) if self.splits else None
-            x = write_split(self.sizes, x, piece) if piece else write_step(self.sizes, x, step)
+            if piece:
+                x = write_split(self.sizes, x, piece)
+            else:
+                x = self._reshape(x, step) if isinstance(step, steps.Reshape) else write_step(self.sizes, x, step)
             _attribute(x, u)
             if step.operator in READABLE:
                 self.sizes.offer(x)
         return x
+
+    def _reshape(self, x: UOp, step: steps.Reshape) -> UOp:
+        """A Reshape of a Reshape starts from the first one's source, where that is no harder."""
+        if x in self.reshaped:
+            source, earlier = self.reshaped[x]
+            direct = steps.Reshape(earlier.source, step.target)
+            if direct.source == direct.target:
+                return source
+            if direct.is_safe(self.arena.dialect) and direct.computes_sizes <= step.computes_sizes:
+                x, step = source, direct
+        self.reshaped[result := write_step(self.sizes, x, step)] = x, step
+        return result
 
     def _reduce(self, u: UOp, reduction: Reduce, x: UOp) -> UOp:
         if reduction.pooled:

@@ -12,7 +12,6 @@ from shapeopt.ir.steps import Reshape, Spelling, Step, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View, tiling
 from shapeopt.passes.match import traced
-from shapeopt.passes.simplify.views import compose_views
 from shapeopt.passes.stages import lower
 
 LEAST_ELEMENTS = 1 << 13
@@ -47,28 +46,14 @@ def _faster(step: Step) -> Spelling:
     return start, outer, Reshape(outer.shape, matrices), inner, Reshape(inner.shape, step.shape)
 
 
-def _taking(x: UOp, spelling: Spelling) -> UOp:
-    """Step by step, with no Reshape that is not needed."""
-    return reduce(lambda u, step: _reshaped(u, step) if isinstance(step, Reshape) else u.step(step), spelling, x)
-
-
-def _reshaped(u: UOp, step: Reshape) -> UOp:
-    source = u.src[0] if isinstance(u.arg, Move) and u.arg.view.is_reshape else u
-    return source if source.shape == step.target else source.step(Reshape(source.shape, step.target))
-
-
-@lower.rule(Op.VIEW)
-def join_lowered_reshape(u: UOp) -> UOp | None:
-    """A Reshape that lowering leaves behind joins the view after it."""
-    return compose_views(u) if isinstance(inner := u.src[0].arg, Move) and inner.view.is_reshape else None
-
-
 @lower.rule(Op.VIEW)
 def split_slow_transpose(u: UOp) -> UOp | None:
     """On the CPU, a Transpose that would go element by element loses its unit axes or becomes two fast ones."""
     spelling = u.arg_as(Move).steps
     faster = tuple(part for step in spelling for part in _faster(step)) if u.arena.target.cpu else spelling
-    return _taking(u.src[0], faster) if faster != spelling and u.dtype.itemsize == 4 else None
+    if faster == spelling or u.dtype.itemsize != 4:
+        return None
+    return reduce(UOp.step, steps.without_detours(faster), u.src[0])
 
 
 @lower.rule(Op.MATMUL)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Conv, Window
+from shapeopt.ir.args import Conv, Pool, Window
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.rules import Proposal
@@ -43,6 +44,21 @@ def convolve_rows_before_doubling(u: UOp) -> UOp | None:
         window = replace(SAME_3X3, kernel=(2, 3), before=(1 - odd, 1), after=(odd, 1))
         halves.append(u.arena.make(Op.CONV, (wide, first.apply(Op.CONCAT, second, axis=2), bias), Conv(window)))
     return halves[0].apply(Op.CONCAT, halves[1], axis=3).reshape(u.shape)
+
+
+@specialize.rule(Op.POOL, exact=False)
+def average_by_convolving(u: UOp) -> UOp | None:
+    """From opset 19 the CPU's AveragePool is a slow loop outside the blocked layout. A depthwise Conv is not."""
+    pool, channels = u.arg_as(Pool), u.shape[1]
+    if not u.arena.target.cpu or u.arena.dialect.opset < 19 or pool.kind != "Mean" or u.dtype != FLOAT32:
+        return None
+    if u.rank != 4 or not isinstance(channels, int) or not channels % BLOCK or pool.window.auto_pad:
+        return None
+    fits = pool.whole or all(dim.at_most(1, size) for size in pool.window.positions(u.src[0].shape[2:]))
+    if not fits or (pool.window.is_padded and not pool.counts_pads) or (taps := math.prod(pool.window.kernel)) > 9:
+        return None
+    filters = u.constant(np.full((channels, 1, *pool.window.kernel), 1 / taps))
+    return u.arena.make(Op.CONV, (u.src[0], filters, u.arena.absent), Conv(pool.window, channels), u.type)
 
 
 def _padded(constant: UOp, axis: int, extra: int) -> UOp:
