@@ -68,6 +68,8 @@ REWRITING = _topic(
     ("--skip", "Do not use this rule or stage. `shapeopt rules` lists them.", _RULES),
     ("--exact", "Use only rules that keep the arithmetic and its order.", _SWITCH),
     ("--contrib", "Allow com.microsoft operators where they are faster.", _SWITCH),
+    ("--tune", "Time the choices that depend on the machine, on the first provider, and keep the winners.", _SWITCH),
+    ("--tune-seconds", "The time that --tune may take: 60.", _one(float, "SECONDS")),
     ("--opset", "Convert to this opset first.", _one(int, "N")),
     ("--max-fold-size", "How much folded constants may grow the file: 1.5% of its weights.", _one(values.BYTES)),
     ("--no-split", "Do not split reductions.", _SWITCH),

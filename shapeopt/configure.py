@@ -45,7 +45,9 @@ def lift_model(model: Model, options: RewriteOptions, limit: int | None = None) 
 def _target(options: RewriteOptions) -> Target:
     if options.target not in TARGETS:
         raise BadInput(f"unknown target {options.target!r}; choose from {', '.join(TARGETS)}")
-    target = TARGETS[options.target]
+    target = replace(TARGETS[options.target], contrib=options.contrib)
+    if target.contrib and not target.onnxruntime:
+        raise BadInput("--contrib adds operators that only onnxruntime has, so it cannot go with --target portable")
     given = {
         "ratio": options.split_ratio,
         "divisors": options.split_divisors,

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnx import ModelProto
+
 from shapeopt.configure import lift_model
 from shapeopt.formats import prepare
 from shapeopt.formats.emit import emit
 from shapeopt.formats.model import Model
+from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.trace import Trace
 from shapeopt.options import RewriteOptions
@@ -43,4 +46,12 @@ def rewrite(model: Model, options: RewriteOptions, limit: int | None = None) -> 
     graph = rewriter.run(stages.share, graph)
     graph = rewriter.run(stages.lower, graph)
     written = emit(spell(graph, rewriter.arena), model, options.keep_tensors)
+    if options.contrib:
+        _import_contrib(written.proto)
     return Rewritten(written, lifted, graph, rewriter.trace, rounds)
+
+
+def _import_contrib(model: ModelProto) -> None:
+    is_used = any(node.domain == "com.microsoft" for node in all_nodes(model.graph))
+    if is_used and all(entry.domain != "com.microsoft" for entry in model.opset_import):
+        model.opset_import.add(domain="com.microsoft", version=1)

@@ -25,6 +25,10 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
 
     verify: bool = True
     """Run both models, and fail unless they agree."""
+    tune: bool = False
+    """Time the result with and without each rule whose gain depends on the machine, and keep what wins."""
+    tune_seconds: float = 60.0
+    """No further trial starts once it would end later than this."""
     max_nodes: int | None = None
     """Fail if the result has more nodes."""
     max_slowdown: float | None = None
@@ -36,6 +40,8 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
         super().__post_init__()
         if self.max_slowdown is not None and not 0 < self.max_slowdown < math.inf:
             raise BadInput(f"--max-slowdown: {self.max_slowdown} is not a positive number")
+        if not 0 < self.tune_seconds < math.inf:
+            raise BadInput(f"--tune-seconds: {self.tune_seconds} is not a positive number")
         for field in fields(self):  # a string is a sequence too, of letters
             value = getattr(self, field.name)
             if isinstance(field.default, tuple) and isinstance(value, str | os.PathLike | Mapping):

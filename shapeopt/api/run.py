@@ -31,6 +31,10 @@ class Run:
         self._file_bytes = measure.stored_bytes(loaded)
         self._reference, report.fixed_axes = prepared(loaded, options)
         self._on_disk = loaded.path if self._reference is loaded else None
+        if options.tune:
+            from shapeopt.api.tune import tuned
+
+            self._options = options = tuned(self._reference, options, report, progress)
         self._examiner = None
         if options.verify and not options.fail_if_changed:
             from shapeopt.api.examiner import Examiner

@@ -1,4 +1,4 @@
-"""On the CPU a Transpose is fast only if its last axis stays or one axis moves. The others become such ones."""
+"""On the CPU a Transpose is fast only if its last axis stays, or it swaps the axes of a few large matrices."""
 
 from __future__ import annotations
 
@@ -6,51 +6,53 @@ from functools import reduce
 
 from shapeopt.ir import dim, generate, steps
 from shapeopt.ir.args import Move
-from shapeopt.ir.dim import Shape, product
+from shapeopt.ir.dim import product
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.steps import Reshape, Spelling, Step, Transpose
+from shapeopt.ir.steps import Dialect, Reshape, Spelling, Step, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View, tiling
 from shapeopt.passes.match import traced
 from shapeopt.passes.stages import lower
 
 LEAST_ELEMENTS = 1 << 13
-SMALLEST_MATRIX = 64
+SMALL_MATRIX = 1024  # each matrix of a batch costs as much as moving this many elements
 MANY_MATRICES = 16
 
 
-def _is_fast(perm: tuple[int, ...]) -> bool:
+def _moves_one_axis(perm: tuple[int, ...]) -> bool:
     others = ([axis for axis in perm if axis != moved] for moved in perm)
-    return perm[-1] == len(perm) - 1 or any(rest == sorted(rest) for rest in others)
+    return any(rest == sorted(rest) for rest in others)
 
 
-def _faster(step: Step) -> Spelling:
-    if step.operator not in ("Transpose", "DepthToSpace", "SpaceToDepth") or step.view.is_reshape:
-        return (step,)
-    if (isinstance(step, Transpose) and _is_fast(step.perm)) or dim.typical(step.view.extent) < LEAST_ELEMENTS:
-        return (step,)
-    subs = step.view.subs
-    if not (order := tiling(subs, step.view.extent)):
+def _faster(step: Step, dialect: Dialect) -> Spelling:
+    """Every permutation is one that keeps the last axis, then a swap of two axes."""
+    subs, order = step.view.subs, tiling(step.view.subs, step.view.extent)
+    if step.operator not in ("Transpose", "DepthToSpace", "SpaceToDepth") or not order or len(order) < 2:
         return (step,)
     source, perm = tuple(sub.length for sub in order), tuple(map(order.index, subs))
-    start = Reshape(step.source, source)
-    if _is_fast(perm):
-        return start, (moved := Transpose(source, perm)), Reshape(moved.shape, step.shape)
-    # The outer axes go first: onnxruntime would merge the other order back into one Transpose.
     last, place = len(perm) - 1, perm.index(len(perm) - 1)
-    outer = Transpose(source, (*perm[:place], *perm[place + 1 :], last))
-    matrices: Shape = (product(outer.shape[:place]), product(outer.shape[place:last]), source[last])
-    if dim.typical(product(matrices[1:])) < SMALLEST_MATRIX:
+    if place == last or dim.typical(step.view.extent) < LEAST_ELEMENTS:
         return (step,)
-    inner = Transpose(matrices, (0, 2, 1))
-    return start, outer, Reshape(outer.shape, matrices), inner, Reshape(inner.shape, step.shape)
+    before, after = perm[:place], perm[place + 1 :]
+    matrices, rows = (product(source[axis] for axis in axes) for axes in (before, after))
+    # The outer axes go first: onnxruntime would merge the other order back into one Transpose.
+    if dim.typical(matrices) >= MANY_MATRICES and dim.typical(rows * source[last]) <= SMALL_MATRIX:
+        outer, inner = (*after, *before, last), Transpose((rows, matrices * source[last]), (1, 0))
+    elif isinstance(step, Transpose) and _moves_one_axis(step.perm):
+        return (step,)
+    else:
+        outer, inner = (*before, *after, last), Transpose((matrices, rows, source[last]), (0, 2, 1))
+    blocks = generate.cheapest(View.transpose(source, outer).reshape(inner.source), step.source, dialect)
+    return (step,) if blocks is None else (*blocks, inner, Reshape(inner.shape, step.shape))
 
 
 @lower.rule(Op.VIEW)
 def split_slow_transpose(u: UOp) -> UOp | None:
-    """On the CPU, a Transpose that would go element by element loses its unit axes or becomes two fast ones."""
+    """On the CPU, a Transpose that would go element by element, or by tiny matrices, becomes two fast ones."""
     spelling = u.arg_as(Move).steps
-    faster = tuple(part for step in spelling for part in _faster(step)) if u.arena.target.cpu else spelling
+    faster = (
+        tuple(part for step in spelling for part in _faster(step, u.arena.dialect)) if u.arena.target.cpu else spelling
+    )
     if faster == spelling or u.dtype.itemsize != 4:
         return None
     return reduce(UOp.step, steps.without_detours(faster), u.src[0])

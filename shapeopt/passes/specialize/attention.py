@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from shapeopt.ir import dim
+from shapeopt.ir.args import Node, Type
 from shapeopt.ir.dim import product
-from shapeopt.ir.ops import ELEMENTWISE, Op
+from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.uop import UOp
+from shapeopt.ir.view import View
+from shapeopt.passes.match import scalings
 from shapeopt.passes.stages import specialize
 
 CACHE_BYTES = 1 << 25
 MOST_HEADS = 32
+HEADS_LAST = (0, 2, 1, 3)
 
 
 def scores_chain(u: UOp) -> list[UOp] | None:
@@ -23,6 +27,30 @@ def scores_chain(u: UOp) -> list[UOp] | None:
         chain.insert(0, full[0])
     is_attention = sum(x.op is Op.SOFTMAX for x in chain) == 1 and all(x.rank == 4 for x in (*u.src, *chain[0].src))
     return chain if is_attention else None
+
+
+@specialize.rule(Op.MATMUL, exact=False)
+def fuse_attention(u: UOp) -> UOp | None:
+    """With `--contrib`, attention without a mask is onnxruntime's MultiHeadAttention."""
+    if not u.arena.target.contrib or u.rank != 4 or u.dtype != FLOAT32 or not (chain := scores_chain(u)):
+        return None
+    scale = next((scale for scale, x in scalings(chain[-1].src[0]) if x is chain[0]), 0)
+    (queries, keys), values = chain[0].src, u.src[1]
+    batch, heads, rows, width = queries.shape
+    is_plain = chain[-1].op is Op.SOFTMAX and scale > 0 and isinstance(heads, int) and isinstance(width, int)
+    if not is_plain or keys.shape[:2] != (batch, heads) or values.shape[:3] != (batch, heads, keys.shape[3]):
+        return None
+    if not dim.at_most(1, keys.shape[3]) and keys.shape[3] != rows:
+        return None
+
+    def tokens(x: UOp, perm: tuple[int, ...]) -> UOp:
+        view = View.transpose(x.shape, perm)
+        return x.view(view.reshape((*view.shape[:2], product(view.shape[2:]))), compose=True)
+
+    inputs = tokens(queries, HEADS_LAST), tokens(keys, (0, 3, 1, 2)), tokens(values, HEADS_LAST)
+    result = Type(u.dtype, (batch, rows, heads * u.shape[3]))
+    node = Node("MultiHeadAttention", (result,), (("num_heads", heads), ("scale", scale)), domain="com.microsoft")
+    return u.arena.node(node, inputs)[0].reshape((batch, rows, heads, u.shape[3])).transpose(HEADS_LAST)
 
 
 @specialize.rule(Op.MATMUL)
