@@ -39,7 +39,7 @@ def spellings(view: View, source: Shape) -> Iterator[Spelling]:
         for selection, rest in _selections(view, frame):
             for arrangement in _arrangements(rest, selection[-1].shape):
                 yield (*_reshape(source, frame), *selection, *arrangement)
-    yield from _shuffles(view, source)
+    yield from shuffles(view, source)
 
 
 def _reshape(source: Shape, target: Shape) -> Spelling:
@@ -68,7 +68,7 @@ def _frames(view: View, source: Shape) -> Iterator[Shape]:
     yield source
 
 
-def _shuffles(view: View, source: Shape) -> Iterator[Spelling]:
+def shuffles(view: View, source: Shape) -> Iterator[Spelling]:
     """One Gather does any pattern along a single axis, and does it fast if it copies whole blocks."""
     placed = view.index_map(source) if len(source) == len(view.shape) and not view.is_reshape else None
     if placed is None:

@@ -6,7 +6,7 @@ from functools import reduce
 
 from shapeopt.ir import dim, generate, steps
 from shapeopt.ir.args import Move
-from shapeopt.ir.dim import product
+from shapeopt.ir.dim import Shape, product
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Dialect, Reshape, Spelling, Step, Transpose
 from shapeopt.ir.uop import UOp
@@ -22,6 +22,17 @@ MANY_MATRICES = 16
 def _moves_one_axis(perm: tuple[int, ...]) -> bool:
     others = ([axis for axis in perm if axis != moved] for moved in perm)
     return any(rest == sorted(rest) for rest in others)
+
+
+def _as_gather(view: View, source: Shape) -> Spelling | None:
+    """A permutation that keeps its last axis, as a Gather of blocks, which the runtime merges with nothing."""
+    first, last = view.subs[0], view.subs[-1]
+    lead = first.length if first.length * first.stride == view.extent else 1
+    if view.is_reshape or (blocks := dim.divide(view.extent, lead * last.length)) is None:
+        return None
+    frame = lead, blocks, last.length
+    gather = next(generate.shuffles(view.reshape(frame), frame), None)
+    return gather and (Reshape(source, frame), *gather, Reshape(frame, view.shape))
 
 
 def _faster(step: Step, dialect: Dialect) -> Spelling:
@@ -42,7 +53,8 @@ def _faster(step: Step, dialect: Dialect) -> Spelling:
         return (step,)
     else:
         outer, inner = (*before, *after, last), Transpose((matrices, rows, source[last]), (0, 2, 1))
-    blocks = generate.cheapest(View.transpose(source, outer).reshape(inner.source), step.source, dialect)
+    view = View.transpose(source, outer).reshape(inner.source)
+    blocks = _as_gather(view, step.source) or generate.cheapest(view, step.source, dialect)
     return (step,) if blocks is None else (*blocks, inner, Reshape(inner.shape, step.shape))
 
 
