@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
+from shapeopt.formats.descriptions import Descriptions, Result
 from shapeopt.formats.model import Model
 from shapeopt.formats.names import Names, SizeNames
 from shapeopt.formats.walk import all_graphs, given_names
@@ -29,33 +31,111 @@ def emit(graph: Graph, original: Model, keep: Sequence[str] = ()) -> Model:
     return model
 
 
+def standalone(graph: Graph, original: Model) -> ModelProto:
+    """A model of a graph without parameters, for a runtime to evaluate."""
+    outputs = [helper.make_empty_tensor_value_info(f"result_{index}") for index in range(len(graph.outputs))]
+    shell = GraphProto(name="constants", output=outputs)
+    proto = ModelProto(ir_version=original.proto.ir_version, opset_import=original.proto.opset_import, graph=shell)
+    return emit(replace(graph, interface=shell.SerializeToString()), Model(proto)).to_proto()
+
+
+@dataclass
+class Page:
+    """One graph as it is written."""
+
+    proto: GraphProto
+    names: dict[UOp, str] = field(default_factory=dict)
+    wanted: dict[UOp, str] = field(default_factory=dict)  # the names that its outputs must have
+    picks: dict[tuple[UOp, object], UOp] = field(default_factory=dict)  # the outputs of nodes that have several
+
+
 class Emitter:
     def __init__(self, graph: Graph, original: Model, model: Model) -> None:
         self.graph, self.original, self.model = graph, original, model
         graphs = list(all_graphs(original.proto.graph))
         nodes = [node for each in graphs for node in each.node]
-        self.tensors = Names({name for node in nodes for name in node.output}.union(*map(given_names, graphs)))
-        self.nodes = Names({node.name for node in nodes})
+        self.tensors = Names({name for node in nodes for name in node.output[:]}.union(*map(given_names, graphs)))
+        self.nodes = Names({node.name for node in nodes} - {""})
         self.annotated = {t.name: t for each in graphs for t in each.initializer if t.doc_string or t.metadata_props}
         self.sizes = SizeNames(original.proto.graph, graph)
+        self.descriptions = Descriptions(original, self.sizes)
         readers = Counter(u for each in graph.nested() for u in each.order if u.op is Op.CONST)
         self.shared = {u for u, count in readers.items() if count > 1 and u.arg_as(Tensor).nbytes > COPIED_BYTES}
-        self.top: dict[UOp, str] = {}
+        self.main = self._open(model.proto.graph, graph)
 
     def main_graph(self, keep: Sequence[str]) -> None:
-        proto = self.model.proto.graph
-        self._open(proto, self.graph)
-        outputs = [*(value.name for value in proto.output), *keep]
-        self.tensors.taken.update(given_names(proto), outputs)
-        self.top |= {param: param.name for param in self.graph.params}
-        self._fill(proto, self.graph, self.top, outputs)
-        for value, u in zip(proto.output, self.graph.outputs):
-            self.sizes.correct(value, u.type)
+        outputs = [*(value.name for value in self.main.proto.output), *keep]
+        self.tensors.taken.update(outputs)
+        self._fill(self.main, self.graph, outputs)
+        self._correct_outputs(self.main.proto, self.graph)
+        self.descriptions.write(self.model)
 
-    def _open(self, proto: GraphProto, graph: Graph) -> None:
+    def _open(self, proto: GraphProto, graph: Graph) -> Page:
         proto.MergeFromString(graph.interface)
         for default in proto.initializer:
             default.CopyFrom(self._initializer(default.name, self.original.tensor(default)))
+        if graph is self.graph:
+            self.tensors.taken.update(given_names(proto))
+        return Page(proto, {param: param.name for param in graph.params})
+
+    def _body(self, proto: GraphProto, graph: Graph, captured: Sequence[str], owner: Node) -> None:
+        page = self._open(proto, graph)
+        fixed = {tensor.name for tensor in proto.initializer} | {t.values.name for t in proto.sparse_initializer}
+        values = (*proto.input, *proto.output)
+        if not owner.domain:  # standard operators go by position, so names can change where they would clash
+            loose = dict.fromkeys(value.name for value in values if value.name not in fixed)
+            renamed = {name: self.tensors.claim(name, "value") for name in loose}
+            for value in values:
+                value.name = renamed.get(value.name, value.name)
+        self.tensors.taken.update(fixed, (value.name for value in values))
+        page.names.update(zip(graph.params, (value.name for value in proto.input)))
+        page.names.update(zip(graph.captures, captured))
+        self._fill(page, graph, [value.name for value in proto.output])
+        if owner.op_type == "If":  # what a loop's body declares decides the shape of an empty result, so that stays
+            self._correct_outputs(proto, graph)
+
+    def _correct_outputs(self, proto: GraphProto, graph: Graph) -> None:
+        read = {source for u in graph.order for source in u.src}
+        for value, u in zip(proto.output, graph.outputs):
+            self.sizes.correct(value, u.type, is_read=u in read)
+
+    def _fill(self, page: Page, graph: Graph, outputs: Sequence[str]) -> None:
+        for u, name in zip(graph.outputs, outputs):
+            if u.op is not Op.CONST or page is self.main:  # a body's output must come from a node
+                page.wanted.setdefault(u, name)
+        page.picks = {(u.src[0], u.arg): u for u in graph.order if u.op is Op.PICK}
+        declared = {value.name for value in page.proto.output}
+        for u in graph.order:
+            if isinstance(u.arg, Node):
+                node = self._node(page.proto, u, u.arg, [page.names[source] for source in u.src])
+                node.output.extend([self._result(page, u, index, declared) for index in range(len(u.arg.outputs))])
+            elif u.op is Op.CONST:
+                page.names[u] = self._constant(self.main if u in self.shared else page, u)
+            elif u.op is Op.ABSENT:
+                page.names[u] = ""
+        for name, u in dict(zip(outputs, graph.outputs)).items():
+            if page.names[u] != name:
+                page.proto.node.add(op_type="Identity", input=[page.names[u]], output=[name])
+
+    def _result(self, page: Page, producer: UOp, index: int, declared: set[str]) -> str:
+        """Name one output of a node."""
+        node = producer.arg_as(Node)
+        if not (type := node.outputs[index]):
+            return ""
+        value = producer if len(node.outputs) == 1 else page.picks.get((producer, index))
+        old_name = value.name if value else ""
+        name = (value and page.wanted.get(value)) or self.tensors.claim(old_name, node.op_type.lower())
+        if value:
+            page.names[value] = name
+        if name not in declared:
+            self.descriptions.results.append(Result(page.proto, name, old_name, type, producer))
+        return name
+
+    def _constant(self, page: Page, u: UOp) -> str:
+        if u not in page.names:
+            page.names[u] = page.wanted.get(u) or self.tensors.claim(u.name, "const")
+            page.proto.initializer.append(self._initializer(page.names[u], u.arg_as(Tensor)))
+        return page.names[u]
 
     def _initializer(self, name: str, tensor: Tensor) -> TensorProto:
         proto = self.model.store(name, tensor)
@@ -64,82 +144,43 @@ class Emitter:
             proto.metadata_props.extend(self.annotated[name].metadata_props)
         return proto
 
-    def _body(self, proto: GraphProto, graph: Graph, captured: Sequence[str], *, standard: bool) -> None:
-        """Standard operators go by position, so their bodies' names can change where they would clash."""
-        self._open(proto, graph)
-        fixed = {tensor.name for tensor in proto.initializer} | {t.values.name for t in proto.sparse_initializer}
-        for value in (*proto.input, *proto.output):
-            if standard and value.name not in fixed:
-                value.name = self.tensors.claim(value.name, "value")
-            self.tensors.taken.add(value.name)
-        names = {param: param.name for param in graph.params} | dict(zip(graph.params, (v.name for v in proto.input)))
-        self._fill(proto, graph, names | dict(zip(graph.captures, captured)), [value.name for value in proto.output])
-
-    def _fill(self, proto: GraphProto, graph: Graph, names: dict[UOp, str], outputs: Sequence[str]) -> None:
-        wanted: dict[UOp, str] = {}
-        for u, name in zip(graph.outputs, outputs):
-            if u.op is not Op.CONST or names is self.top:
-                wanted.setdefault(u, name)
-        picks: dict[UOp, dict[object, UOp]] = {}
-        for u in graph.order:
-            if u.op is Op.PICK:
-                picks.setdefault(u.src[0], {})[u.arg] = u
-        described = {value.name for value in (*proto.value_info, *proto.output)}
-        for u in graph.order:
-            if u.op is Op.ABSENT:
-                names[u] = ""
-            elif u.op is Op.CONST:
-                names[u] = self._constant(u, proto, names, wanted.get(u))
-            elif isinstance(u.arg, Node):
-                node = self._node(proto, u, u.arg, [names[source] for source in u.src])
-                for index, type in enumerate(u.arg.outputs):
-                    value = u if len(u.arg.outputs) == 1 else picks.get(u, {}).get(index, u)
-                    is_read = value is not u or len(u.arg.outputs) == 1
-                    name = (
-                        wanted.get(value) or self.tensors.claim(value.name * is_read, node.op_type.lower())
-                        if type
-                        else ""
-                    )
-                    node.output.append(name)
-                    names[value] = name
-                    if type and name not in described and type.dtype is not None and type.shape is not None:
-                        self.sizes.describe(proto.value_info.add(name=name), type)
-        for name, u in dict(zip(outputs, graph.outputs)).items():
-            if names[u] != name:
-                proto.node.add(op_type="Identity", input=[names[u]], output=[name])
-
-    def _constant(self, u: UOp, proto: GraphProto, names: dict[UOp, str], name: str | None) -> str:
-        if u in self.shared:
-            proto, names = self.model.proto.graph, self.top
-        if u not in names:
-            names[u] = name or self.tensors.claim(u.name, "const")
-            proto.initializer.append(self._initializer(names[u], u.arg_as(Tensor)))
-        return names[u]
-
     def _node(self, graph: GraphProto, u: UOp, node: Node, sources: list[str]) -> NodeProto:
-        position = len(sources) - node.captures
-        proto = graph.node.add(op_type=node.op_type, input=sources[:position], domain=node.domain or None)
+        inputs = len(sources) - node.captures if node.bodies else len(sources)
+        proto = graph.node.add(op_type=node.op_type, input=sources[:inputs], domain=node.domain or None)
         if node.overload:
             proto.overload = node.overload
-        origin = next((o for o in u.origins if o.op_type == node.op_type and o.name not in self.nodes.taken), None)
-        if origin is None or origin.name:
-            proto.name = self.nodes.claim(origin.name if origin else "", node.op_type)
-        if origin:
-            proto.MergeFromString(origin.annotations)
-        proto.attribute.extend(map(AttributeProto.FromString, node.encoded))
-        proto.attribute.extend(_attribute(name, value) for name, value in node.attrs)
-        lists: dict[str, AttributeProto] = {}
-        for name, body, is_listed in node.bodies:
-            if name not in lists:
-                lists[name] = proto.attribute.add(name=name, type="GRAPHS" if is_listed else "GRAPH")
-            captured = sources[position : (position := position + len(body.captures))]
-            self._body(
-                lists[name].graphs.add() if is_listed else lists[name].g, body, captured, standard=not node.domain
-            )
+        self._label(proto, u)
+        for encoded in node.encoded:
+            proto.attribute.add().MergeFromString(encoded)
+        proto.attribute.extend([_attribute(name, value) for name, value in node.attrs])
+        if node.bodies:
+            self._bodies(proto, node, sources[inputs:])
         return proto
+
+    def _label(self, proto: NodeProto, u: UOp) -> None:
+        """A node that survives keeps its name and notes. A new one is named if the model names its nodes."""
+        op_type = proto.op_type
+        for origin in u.origins:
+            if origin.op_type == op_type and origin.name not in self.nodes.taken:
+                proto.MergeFromString(origin.annotations)
+                if origin.name:
+                    proto.name = self.nodes.claim(origin.name, op_type)
+                return
+        if self.nodes.reserved:
+            proto.name = self.nodes.claim("", op_type)
+
+    def _bodies(self, proto: NodeProto, node: Node, captured: list[str]) -> None:
+        attributes: dict[str, AttributeProto] = {}
+        for name, body, is_listed in node.bodies:
+            if name not in attributes:
+                attributes[name] = proto.attribute.add(name=name, type="GRAPHS" if is_listed else "GRAPH")
+            own, captured = captured[: len(body.captures)], captured[len(body.captures) :]
+            self._body(attributes[name].graphs.add() if is_listed else attributes[name].g, body, own, node)
 
 
 def _attribute(name: str, value: object) -> AttributeProto:
+    if isinstance(value, int | tuple):
+        return _integer_attribute(name, value)
     if isinstance(value, np.dtype):
         value = helper.np_dtype_to_tensor_dtype(value)
     elif isinstance(value, UOp):
@@ -147,9 +188,4 @@ def _attribute(name: str, value: object) -> AttributeProto:
     return helper.make_attribute(name, value)
 
 
-def standalone(graph: Graph, original: Model) -> ModelProto:
-    """A model of a graph without parameters, for a runtime to evaluate."""
-    outputs = [helper.make_empty_tensor_value_info(f"result_{index}") for index in range(len(graph.outputs))]
-    shell = GraphProto(name="constants", output=outputs)
-    proto = ModelProto(ir_version=original.proto.ir_version, opset_import=original.proto.opset_import, graph=shell)
-    return emit(replace(graph, interface=shell.SerializeToString()), Model(proto)).to_proto()
+_integer_attribute = lru_cache(maxsize=1024)(helper.make_attribute)  # most repeat, and onnx makes them slowly

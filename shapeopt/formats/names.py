@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 
-from onnx import GraphProto, ValueInfoProto, helper
+from onnx import GraphProto, TypeProto, ValueInfoProto, helper
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Type
@@ -45,6 +45,7 @@ class SizeNames:
         self._given: dict[object, str] = {
             size: name for name, (size, *others) in reversed(meanings.items()) if name and not others
         }
+        self._types: dict[object, TypeProto] = {}
         self._inputs = {s for param in graph.params for size in param.type.shape or () for s in dim.symbols(size)}
 
         # Equal names let a runtime fuse more and round differently, which a dynamic quantizer turns into whole
@@ -58,25 +59,32 @@ class SizeNames:
             self._given[key] = self._names.claim(text if len(text) <= LONGEST_SIZE_NAME else "", "size")
         return self._given[key]
 
-    def describe(self, value: ValueInfoProto, type: Type) -> None:
-        assert type.dtype is not None
-        tensor = value.type.tensor_type
-        tensor.elem_type = helper.np_dtype_to_tensor_dtype(type.dtype)
-        tensor.ClearField("shape")
-        if type.shape is not None:
-            tensor.shape.SetInParent()
-        for axis, size in enumerate(type.shape or ()):
-            described = tensor.shape.dim.add()
-            if isinstance(size, int):
-                described.dim_value = size
-            elif self._before is None:
-                described.dim_param = self._name(size)
-            elif kind := "".join(old.dim_param for old in self._before.get(value.name, ())[axis : axis + 1]):
-                described.dim_param = self._name(size, kind)
+    def type_proto(self, type: Type, tensor: str) -> TypeProto:
+        """For the tensor of this name. The answer is shared, and must not be changed."""
+        key = type if self._before is None else (type, tensor)
+        if key not in self._types:
+            assert type.dtype is not None
+            shape = None if type.shape is None else [self._size(n, tensor, axis) for axis, n in enumerate(type.shape)]
+            self._types[key] = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type.dtype), shape)
+        return self._types[key]
 
-    def correct(self, output: ValueInfoProto, type: Type) -> None:
-        """Keep the names in an output's declared shape; fill in what it lacks, and replace what is false."""
-        if type.dtype is None or type.shape is None:
+    def _size(self, size: Dim, tensor: str, axis: int) -> int | str | None:
+        if isinstance(size, int):
+            return size
+        if self._before is None:
+            return self._name(size)
+        kind = "".join(old.dim_param for old in self._before.get(tensor, ())[axis : axis + 1])
+        return self._name(size, kind) if kind else None
+
+    def describe(self, value: ValueInfoProto, type: Type) -> None:
+        value.type.tensor_type.CopyFrom(self.type_proto(type, value.name).tensor_type)
+
+    def correct(self, output: ValueInfoProto, type: Type, *, is_read: bool) -> None:
+        """Keep the names in an output's declared shape; fill in what it lacks, and replace what is false.
+
+        A number that cannot be confirmed stays, unless a node reads the output: a runtime would build on it.
+        """
+        if type.dtype is None or type.shape is None or output.type.WhichOneof("value") not in (None, "tensor_type"):
             return
         shape = output.type.tensor_type.shape
         if len(shape.dim) != len(type.shape) or not output.type.tensor_type.HasField("shape"):
@@ -87,5 +95,5 @@ class SizeNames:
                 continue
             if isinstance(size, int):
                 declared.dim_value = size
-            elif declared.dim_value <= 0 or size.symbols <= self._inputs:
+            elif declared.dim_value <= 0 or is_read or size.symbols <= self._inputs:
                 declared.dim_param = self._name(size)

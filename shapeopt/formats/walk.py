@@ -1,8 +1,18 @@
 """Walk a graph and the graphs nested in it."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+)
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -50,6 +60,16 @@ def captured_names(graph: GraphProto) -> list[str]:
         defined.update(node.output)
     used += (value.name for value in graph.output)
     return [name for name in dict.fromkeys(used) if name not in defined]
+
+
+def declarations(graph: GraphProto) -> dict[str, ValueInfoProto]:
+    """What is declared about the results of nodes, in bodies too, where a name stands for only one of them."""
+    graphs = list(all_graphs(graph))
+    values = {value.name: value for each in graphs for value in (*each.value_info, *each.output)}
+    if len(graphs) == 1:
+        return values
+    uses = Counter(name for each in graphs for node in each.node for name in node.output)
+    return {name: value for name, value in values.items() if uses[name] <= 1}
 
 
 def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:

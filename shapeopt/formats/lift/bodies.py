@@ -7,88 +7,91 @@ from collections.abc import Callable, Sequence
 from onnx import GraphProto
 
 from shapeopt.formats.lift.call import Call
-from shapeopt.formats.lift.infer import Guess, declared, domain_of
+from shapeopt.formats.lift.guess import Guess, declared
 from shapeopt.ir.args import Body
+from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.uop import UOp
 
-LiftBody = Callable[[GraphProto, object, Sequence[Guess]], tuple[Graph, list[UOp]]]
+Lifted = tuple[Graph, list[UOp]]  # a body, and what it captures
+LiftBody = Callable[[int, Sequence[Guess]], Lifted]
 
 
-def lift_bodies(call: Call, lift_body: LiftBody) -> tuple[list[Body], list[UOp], list[Guess]]:
-    """The bodies of a node, what they capture, and the node's result types."""
-    node, time = call.node, call.facts.now
-    protos = [(a.name, g) for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
-    kind = "" if domain_of(node.domain) else node.op_type
-
-    def seen_outside(u: UOp, declaration: Guess) -> Guess:
-        shape = u.type.shape and [size if call.facts.known_before(size, time) else None for size in u.shape]
-        return declaration._replace(shape=shape)
+def lift_bodies(call: Call, lift_body: LiftBody) -> tuple[list[Guess], list[Body], list[UOp]]:
+    """A node's result types, its bodies, and what they capture."""
+    node, start = call.node, call.facts.now
+    protos = [body.block.proto for body in node.bodies]
 
     def results(graph: Graph, proto: GraphProto) -> list[Guess]:
+        """As they are seen from outside, where the body's own symbols mean nothing."""
         return [
-            seen_outside(u, guess._replace(dtype=u.type.dtype if guess.dtype is None else guess.dtype))
+            Guess(
+                guess.dtype if u.type.dtype is None else u.dtype,
+                u.type.shape and tuple(size if call.facts.known_before(size, start) else None for size in u.shape),
+                guess.container,
+            )
             for u, guess in zip(graph.outputs, (declared(value.type) for value in proto.output))
         ]
 
+    kind = node.op_type if node.operator.is_standard else ""
     if kind == "Loop" or (kind == "Scan" and call.opset >= 9):
-        name, proto = protos[0]
-        graph, captured, guesses = _lift_loop(call, proto, lift_body, lambda graph: results(graph, proto))
-        return [Body(name, graph)], captured, guesses
-    lifted = [lift_body(proto, index, _untrusted(proto)) for index, (_, proto) in enumerate(protos)]
-    guesses = [Guess()] * len(node.output)
-    if kind == "If":
-        guesses = list(map(_join, *(results(graph, proto) for (graph, _), (_, proto) in zip(lifted, protos))))
-    listed = {a.name for a in node.attribute if a.graphs}
-    bodies = [Body(name, graph, name in listed) for (name, _), (graph, _) in zip(protos, lifted)]
-    return bodies, [u for _, captured in lifted for u in captured], guesses
+        body, guesses = _lift_loop(call, protos[0], lift_body, results)
+        lifted = [body]
+    else:
+        lifted = [lift_body(index, _without_shapes(proto)) for index, proto in enumerate(protos)]
+        branches = [results(graph, proto) for (graph, _), proto in zip(lifted, protos)]
+        guesses = list(map(Guess.join, *branches)) if kind == "If" else []
+    bodies = [Body(nested.attribute, graph, nested.is_listed) for nested, (graph, _) in zip(node.bodies, lifted)]
+    return guesses, bodies, [u for _, captured in lifted for u in captured]
 
 
-def _untrusted(proto: GraphProto) -> list[Guess]:
+def _without_shapes(proto: GraphProto) -> list[Guess]:
     return [declared(value.type)._replace(shape=None) for value in proto.input]
 
 
-def _join(a: Guess, b: Guess) -> Guess:
-    """What is true of a value that is either."""
-    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
-        return a._replace(shape=None)
-    return a._replace(shape=[x if x == y else None for x, y in zip(a.shape, b.shape)])
-
-
 def _lift_loop(
-    call: Call, proto: GraphProto, lift_body: LiftBody, results: Callable[[Graph], list[Guess]]
-) -> tuple[Graph, list[UOp], list[Guess]]:
+    call: Call, proto: GraphProto, lift_body: LiftBody, results: Callable[[Graph, GraphProto], list[Guess]]
+) -> tuple[Lifted, list[Guess]]:
     """Suppose that the carried values keep their first shapes, and suppose less until the body bears it out."""
-    inputs = _untrusted(proto)
     is_loop = call.node.op_type == "Loop"
-    scanned = 0 if is_loop else next(a.i for a in call.node.attribute if a.name == "num_scan_inputs")
-    carried = slice(2 * is_loop, len(inputs) - scanned)
-    for index, (u, value) in enumerate(zip(call.inputs, proto.input)):
+    carried = slice(2 * is_loop, len(proto.input) - call.attrs.get("num_scan_inputs", 0))
+    inputs = _first_iteration(call, proto, carried)
+    while True:
+        lifted = lift_body(0, inputs)
+        outputs = results(lifted[0], proto)[is_loop:]
+        joined = list(map(Guess.join, inputs[carried], outputs))
+        if [guess.shape for guess in joined] == [guess.shape for guess in inputs[carried]]:
+            break
+        inputs[carried] = joined
+    # An optional may go in where its element comes out.
+    finals = [output._replace(shape=guess.shape) for guess, output in zip(joined, outputs)]
+    elements = zip(outputs[len(finals) :], proto.output[is_loop + len(finals) :])
+    return lifted, finals + [_stacked(call, index, a, declared(b.type)) for index, (a, b) in enumerate(elements)]
+
+
+def _first_iteration(call: Call, proto: GraphProto, carried: slice) -> list[Guess]:
+    inputs = _without_shapes(proto)
+    for index, (u, guess) in enumerate(zip(call.inputs, inputs)):
         shape = u.type.shape
-        if index < carried.start:  # the trip count and the condition are scalars only where they say so
-            shape = () if declared(value.type).shape == [] and index == 0 else None
+        if index < carried.start:  # the iteration's number is a scalar only where it says so; the condition may change
+            shape = () if index == 0 and declared(proto.input[0].type).shape == () else None
         elif index >= carried.stop and shape:
             axis = _scan_axis(call, "scan_input_axes", index - carried.stop) % len(shape)
             shape = shape[:axis] + shape[axis + 1 :]
-        inputs[index] = inputs[index]._replace(dtype=inputs[index].dtype or u.type.dtype, shape=shape and list(shape))
-    count = len(inputs[carried])
-    while True:
-        graph, captured = lift_body(proto, 0, inputs)
-        outputs = results(graph)[is_loop:]
-        joined = list(map(_join, inputs[carried], outputs))
-        if [_shape(guess) for guess in joined] == [_shape(guess) for guess in inputs[carried]]:
-            # After no iterations the stacked results have whatever shape the runtime makes up.
-            return graph, captured, joined + [_stacked(guess, is_loop) for guess in outputs[count:]]
-        inputs[carried] = joined
+        if not guess.container:
+            inputs[index] = Guess(u.type.dtype if guess.dtype is None else guess.dtype, shape)
+    return inputs
 
 
-def _shape(guess: Guess) -> object:
-    return guess.shape if guess.shape is None else tuple(guess.shape)
-
-
-def _stacked(element: Guess, is_loop: bool) -> Guess:
-    return Guess(element.dtype, None if is_loop or element.shape is None else [None] * (len(element.shape) + 1))
+def _stacked(call: Call, index: int, element: Guess, declaration: Guess) -> Guess:
+    """After no iterations a runtime has only the body's declaration to go by, so both must say the same."""
+    agreed = element.join(declaration).shape
+    if agreed is None:
+        return Guess(element.dtype)
+    sizes: list[Dim | None] = list(agreed)
+    sizes.insert(_scan_axis(call, "scan_output_axes", index) % (len(sizes) + 1), None)
+    return Guess(element.dtype, sizes)
 
 
 def _scan_axis(call: Call, name: str, index: int) -> int:
-    return next((a.ints[index] for a in call.node.attribute if a.name == name and a.ints), 0)
+    return int(call.attrs[name][index]) if call.attrs.get(name) else 0

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import TypeVar
 
-from onnx import NodeProto, helper
+from onnx import TensorProto, helper
 
+from shapeopt.formats.lift.statements import Statement
 from shapeopt.ir import dim
 from shapeopt.ir.args import Attrs, Ints
 from shapeopt.ir.dim import Dim, Shape
@@ -17,11 +18,15 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Arena, Declined, UOp
 
 T = TypeVar("T")
+ORDINARY = frozenset(
+    helper.tensor_dtype_to_np_dtype(getattr(TensorProto, name))
+    for name in "BOOL FLOAT16 BFLOAT16 FLOAT DOUBLE INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64".split()  # noqa: SIM905
+)
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
-    node: NodeProto
+    node: Statement
     inputs: tuple[UOp, ...]
     arena: Arena
     facts: Facts
@@ -31,13 +36,15 @@ class Call:
     def opset(self) -> int:
         return self.arena.dialect.opset
 
-    @cached_property
+    @property
     def attrs(self) -> Attrs:
-        return Attrs({a.name: _hashable(helper.get_attribute_value(a)) for a in self.node.attribute})
+        return self.node.attrs
 
     @property
     def x(self) -> UOp:
-        return known(self.input(0))
+        if not self.inputs or (x := self.inputs[0]).op is Op.ABSENT:
+            raise Declined
+        return x
 
     def input(self, index: int) -> UOp | None:
         return self.inputs[index] if index < len(self.inputs) and self.inputs[index].op is not Op.ABSENT else None
@@ -59,12 +66,14 @@ class Call:
 
     def agree(self, a: Dim, b: Dim) -> None:
         """The operator fails unless the two sizes are equal."""
-        require(a == b or not isinstance(a - b, int))
-        self.facts.equal(a, b)
+        if a != b:
+            require(not isinstance(a - b, int))
+            self.facts.equal(a, b)
 
 
-def _hashable(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value.decode() if isinstance(value, bytes) else value
+def is_ordinary(u: UOp) -> bool:
+    """Whether rules may see it: strings, complex numbers and the types of quantizers stay in NODEs."""
+    return u.type.shape is not None and u.type.dtype in ORDINARY
 
 
 def require(condition: object) -> None:
@@ -86,6 +95,7 @@ def axes_of(axes: Iterable[int], rank: int) -> Ints:
     return result
 
 
+@lru_cache(maxsize=4096)
 def require_broadcastable(*shapes: Shape) -> None:
     for axis in range(1, max(map(len, shapes)) + 1):
         require(len({s[-axis] for s in shapes if axis <= len(s) and isinstance(s[-axis], int)} - {1}) <= 1)

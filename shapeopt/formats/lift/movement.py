@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 from onnx import numpy_helper
@@ -16,6 +18,7 @@ from shapeopt.ir.dim import Dim, Shape, at_most, product
 from shapeopt.ir.ops import Op, broadcast_shapes
 from shapeopt.ir.uop import UOp
 
+AnyStep = TypeVar("AnyStep", bound=steps.Step)
 MOST_ELEMENTS = 2**44
 # The sampling modes that repeat each element for every whole factor.
 REPEATING = {("asymmetric", "floor")} | set(
@@ -24,8 +27,14 @@ REPEATING = {("asymmetric", "floor")} | set(
 
 
 def take(x: UOp, step: steps.Step) -> UOp:
+    return x.step(_not_empty(step))
+
+
+@lru_cache(maxsize=4096)
+def _not_empty(step: AnyStep) -> AnyStep:
+    """Cached, so that the equal steps of a model's layers share one View."""
     require(0 not in step.source and 0 not in step.shape)
-    return x.step(step)
+    return step
 
 
 def reshaped(x: UOp, shape: Shape) -> UOp:
@@ -55,7 +64,7 @@ def reshape(call: Call) -> UOp:
         if not literal:
             call.facts.at_least(others, 1)
     _equal_counts(call, x.shape, tuple(target))
-    step = steps.Reshape(x.shape, tuple(target))
+    step = _not_empty(steps.Reshape(x.shape, tuple(target)))
     return take(x, step if step.is_safe(call.arena.dialect) else steps.Reshape(x.shape, step.target, free))
 
 
@@ -220,13 +229,19 @@ def resize(call: Call) -> UOp:
 
 @lifts("Concat")
 def concat(call: Call) -> UOp:
-    axis, rank = call.axis(), call.x.rank
-    require(all(x.rank == rank and x.dtype == call.x.dtype for x in call.inputs))
-    for x in call.inputs[1:]:
-        for other in set(range(rank)) - {axis}:
-            require(0 not in (x.shape[other], call.x.shape[other]))
-            call.agree(x.shape[other], call.x.shape[other])
-    return call.arena.make(Op.CONCAT, call.inputs, Attrs(axis=axis))
+    return joined(call, call.inputs, call.axis())
+
+
+def joined(call: Call, parts: tuple[UOp, ...], axis: int) -> UOp:
+    first = parts[0]
+    require(all(x.rank == first.rank and x.type.dtype == first.dtype for x in parts))
+    sides = [x.shape[:axis] + x.shape[axis + 1 :] for x in parts]
+    # onnxruntime lets an empty part have any sizes, so nothing follows from them.
+    require(not any(0 in side for side in sides) and (len(set(sides)) == 1 or not any(0 in x.shape for x in parts)))
+    for side in sides[1:]:
+        for size, other in zip(side, sides[0]):
+            call.agree(size, other)
+    return call.arena.make(Op.CONCAT, parts, Attrs(axis=axis))
 
 
 @lifts("Gather")
@@ -247,6 +262,7 @@ def pad(call: Call) -> UOp:
     sides = (dict(zip(axes, side)) for side in (pads, pads[len(axes) :]))
     before, after = (tuple(side.get(axis, 0) for axis in range(x.rank)) for side in sides)
     mode = call.attrs.get("mode", "constant")
+    require(not math.isnan(call.attrs.get("value", 0)))
     value = call.input(2) if mode == "constant" else None
     return call.arena.make(Op.PAD, (x, value or x.constant(call.attrs.get("value", 0))), Pad(before, after, mode))
 

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from shapeopt.formats.lift.call import Call, known, require
-from shapeopt.formats.lift.movement import chunks, pieces, reshaped
-from shapeopt.ir.args import Attrs
-from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+import contextlib
+from collections.abc import Sequence
 
+from shapeopt.formats.lift.call import Call, is_ordinary, known, require
+from shapeopt.formats.lift.movement import chunks, joined, pieces, reshaped
+from shapeopt.ir.uop import Declined, UOp
+
+Elements = dict[UOp, list[UOp]]
 MAKERS = ("SequenceEmpty", "SequenceConstruct", "SplitToSequence", "SequenceInsert", "SequenceErase")
 READERS = ("SequenceAt", "SequenceLength", "ConcatFromSequence")
 LONGEST = 1024
 
 
-def elements_made(call: Call, given: list[UOp] | None) -> list[UOp]:
+def follow(call: Call, results: Sequence[UOp], elements: Elements) -> None:
+    """Record the elements of the sequence that a node makes, if they are known."""
+    if call.node.op_type in MAKERS and call.node.operator.is_standard:
+        with contextlib.suppress(Declined):
+            elements[results[0]] = _elements_made(call, elements.get(call.inputs[0]) if call.inputs else None)
+
+
+def _elements_made(call: Call, given: list[UOp] | None) -> list[UOp]:
     """The elements of a maker's result. `given` are those of its first input."""
     match call.node.op_type:
         case "SplitToSequence":
@@ -35,12 +44,12 @@ def read(call: Call, elements: list[UOp]) -> UOp:
         return call.arena.sizes([len(elements)], ())
     if call.node.op_type == "SequenceAt":
         return elements[_position(call, 1, len(elements), len(elements) - 1)]
-    require(elements and all(x.is_typed and x.rank == elements[0].rank for x in elements))
+    require(elements and all(map(is_ordinary, elements)))
     stacked = call.attrs.get("new_axis", 0)
     axis = call.axis(rank=elements[0].rank + stacked)
     if stacked:
         elements = [reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in elements]
-    return call.arena.make(Op.CONCAT, tuple(elements), Attrs(axis=axis))
+    return joined(call, tuple(elements), axis)
 
 
 def _position(call: Call, index: int, length: int, last: int) -> int:
@@ -51,9 +60,9 @@ def _position(call: Call, index: int, length: int, last: int) -> int:
 
 
 def _split(call: Call) -> list[UOp]:
-    require(call.x.is_typed)
+    require(is_ordinary(call.x))
     x, axis, split = call.x, call.axis(0), call.input(1)
-    lengths = call.ints(1) or (1,)
+    lengths = (1,) if split is None else known(call.ints(1))
     if split is None or split.rank == 0:
         require(isinstance(size := x.shape[axis], int) and size <= LONGEST * lengths[0])
         lengths = chunks(size, lengths[0])

@@ -1,0 +1,88 @@
+"""The `value_info` of the written model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from onnx import GraphProto, ValueInfoProto
+
+from shapeopt.formats.model import Model
+from shapeopt.formats.names import SizeNames
+from shapeopt.formats.walk import declarations
+from shapeopt.ir.args import Node, Type
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+
+MOST_GROWTH, FREE_BYTES = 0.018, 1024  # for what a runtime could infer for itself
+SIZED_BY_OPERANDS = {"Reshape", "Expand", "ConstantOfShape"}
+
+
+class Result(NamedTuple):
+    """One output of a written node."""
+
+    graph: GraphProto
+    name: str
+    old_name: str  # in the original
+    type: Type
+    producer: UOp
+
+
+class Descriptions:
+    def __init__(self, original: Model, sizes: SizeNames) -> None:
+        self.original, self.sizes = original, sizes
+        self.declared = declarations(original.proto.graph)
+        self.results: list[Result] = []
+
+    def write(self, model: Model) -> None:
+        """Describe every result, or, where the file would grow too much, those that a runtime cannot infer."""
+        old = _stored_bytes(self.original)
+        room = old + max(old * MOST_GROWTH, FREE_BYTES) - _stored_bytes(model)
+        spare: list[Result] = []
+        for result in self.results:
+            if _is_inferable(result) and not self._notes(result):
+                spare.append(result)
+            else:
+                room -= self._describe(result)
+        if self._bytes(spare) <= room:
+            for result in spare:
+                self._describe(result)
+
+    def _bytes(self, results: Sequence[Result]) -> int:
+        return sum(len(r.name) + self.sizes.type_proto(r.type, r.name).ByteSize() + 6 for r in results if _is_typed(r))
+
+    def _notes(self, result: Result) -> ValueInfoProto | None:
+        old = self.declared.get(result.old_name)
+        return old if old and (old.doc_string or old.metadata_props) else None
+
+    def _describe(self, result: Result) -> int:
+        """Returns the bytes that it took."""
+        old, node = self.declared.get(result.old_name), result.producer.arg_as(Node)
+        if _is_typed(result):
+            type = self.sizes.type_proto(result.type, result.name)
+        elif old and (node.identity or self._notes(result)):
+            type = old.type  # only the model's author knows the results of a custom operator
+        else:
+            return 0
+        value = result.graph.value_info.add(name=result.name, type=type)
+        if notes := self._notes(result):
+            value.MergeFrom(ValueInfoProto(doc_string=notes.doc_string or None, metadata_props=notes.metadata_props))
+        return value.ByteSize() + 2
+
+
+def _is_typed(result: Result) -> bool:
+    return result.type.dtype is not None and result.type.shape is not None
+
+
+def _is_inferable(result: Result) -> bool:
+    """Runtimes hand sizes on from an operator's inputs, but neither compute with them nor follow size operands."""
+    node, sources = result.producer.arg_as(Node), result.producer.src
+    if node.identity or (node.op_type in SIZED_BY_OPERANDS and sources[-1].op is not Op.CONST):
+        return False
+    given = [size for source in sources for size in source.type.shape or ()]
+    is_given = all(isinstance(size, int) or size in given for size in result.type.shape or ())
+    return is_given and all(source.type.shape is not None for source in sources)
+
+
+def _stored_bytes(model: Model) -> int:
+    return model.proto.ByteSize() + sum(tensor.nbytes for tensor in model.weights.values())

@@ -1,0 +1,68 @@
+"""Lift any node to a NODE, which no rule looks into."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+
+from shapeopt.formats.lift.call import Call
+from shapeopt.formats.lift.guess import Guess
+from shapeopt.formats.lift.movement import note_inferred_size
+from shapeopt.formats.lift.scope import Scope
+from shapeopt.ir.args import Body, Node
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+
+UNIQUE = re.compile("Random|Multinomial|Bernoulli|Dropout|[Qq]uantize|ZipMap")
+CONTAINERS = re.compile("Sequence|Optional")
+IDENTITY_TAKES_CONTAINERS = 16
+
+
+def lift_opaque(
+    call: Call,
+    scope: Scope,
+    fold: Callable[[UOp], UOp],
+    guesses: Sequence[Guess],
+    bodies: Sequence[Body] = (),
+    captured: Sequence[UOp] = (),
+) -> Sequence[UOp]:
+    node, proto = call.node, call.node.proto
+    twin = node.op_type, proto.domain, node.encoded, call.inputs, tuple(map(bool, node.output))
+    if twin in scope.made:
+        return scope.made[twin]
+    outputs = zip(node.output, itertools.chain(guesses, itertools.repeat(Guess())))
+    arg = Node(
+        node.op_type,
+        tuple(scope.type_of(name, guess) if name else None for name, guess in outputs),
+        encoded=node.encoded,
+        domain=proto.domain,
+        overload=proto.overload,
+        bodies=tuple(bodies),
+        identity=call.facts.now if _is_unique(call) else 0,
+    )
+    sources = (*call.inputs, *captured)
+    results = call.arena.node(arg, sources)
+    whole = call.arena.make(Op.NODE, sources, arg)
+    whole.origins = whole.origins or (node.origin,)
+    if node.has_effects:
+        scope.effects.append(whole)
+    results = list(map(fold, results))
+    for result, guess in zip(results, guesses):
+        scope.note(result, guess)
+    if node.op_type == "Reshape" and node.operator.is_standard:
+        note_inferred_size(call, results[0])
+    if not arg.identity:
+        scope.made[twin] = results
+    return results
+
+
+def _is_unique(call: Call) -> bool:
+    """Whether the node is never merged or folded.
+
+    Two outputs that are merged need an Identity, which takes no maps and, in old opsets, no containers at all.
+    """
+    node = call.node
+    if node.bodies or not node.operator.schema or not call.opset or UNIQUE.search(node.op_type):
+        return True
+    return call.opset < IDENTITY_TAKES_CONTAINERS and bool(CONTAINERS.search(node.op_type))

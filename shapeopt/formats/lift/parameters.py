@@ -1,0 +1,40 @@
+"""The types of what a graph is given."""
+
+from __future__ import annotations
+
+from onnx import GraphProto, ValueInfoProto, helper
+
+from shapeopt.formats.lift.guess import Guess, declared
+from shapeopt.ir.dim import Dim
+from shapeopt.ir.facts import Facts
+
+TYPICAL_BATCH, TYPICAL_LENGTH = 2, 128
+
+
+def input_types(graph: GraphProto, facts: Facts, trust_names: bool) -> list[Guess]:
+    """Each dynamic axis has a symbol of its own, unless names are trusted."""
+    return [_input_type(value, facts, trust_names) for value in graph.input]
+
+
+def _input_type(value: ValueInfoProto, facts: Facts, trust_names: bool) -> Guess:
+    guess, axes = declared(value.type), value.type.tensor_type.shape.dim
+
+    def symbol(axis: int) -> Dim:
+        name = "" if axes[axis].dim_param == "?" else axes[axis].dim_param
+        key = name if name and trust_names else (value.name, axis)
+        is_batch = "batch" in name.lower() or (axis == 0 and len(axes) > 1)
+        return facts.size(key, name or f"{value.name}_{axis}", TYPICAL_BATCH if is_batch else TYPICAL_LENGTH)
+
+    if guess.shape is None:
+        return guess
+    return guess._replace(shape=[symbol(axis) if size is None else size for axis, size in enumerate(guess.shape)])
+
+
+def sparse_types(graph: GraphProto) -> dict[str, Guess]:
+    """Sparse initializers are parameters, so no rule makes them dense. One that is an input is only a default."""
+    inputs = {value.name for value in graph.input}
+    return {
+        sparse.values.name: Guess(helper.tensor_dtype_to_np_dtype(sparse.values.data_type), tuple(sparse.dims))
+        for sparse in graph.sparse_initializer
+        if sparse.values.name not in inputs
+    }
