@@ -8,15 +8,17 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Move
+from shapeopt.ir.args import Ints, Move, Reduce
 from shapeopt.ir.dim import Shape
-from shapeopt.ir.ops import FLOAT32, FLOAT64, Op
+from shapeopt.ir.ops import BOOL, FLOAT32, FLOAT64, INT32, INT64, Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.simplify.constants import constant_value
 
 MOST_SPREAD = 4096  # elements that a constant may be repeated to on its way through a view
+FURTHEST = 8  # operators that a search passes on its way from the root
+ROUNDINGS = ("Floor", "Ceil", "Round", "Sign")
 
 
 def is_wide_float(u: UOp) -> bool:
@@ -29,10 +31,23 @@ def either_order(u: UOp, op: Op) -> list[tuple[UOp, UOp]]:
     return [(u.src[0], u.src[1]), (u.src[1], u.src[0])] if u.op is op and len(u.src) == 2 else []
 
 
+def operand_pairs(u: UOp, op: Op) -> list[tuple[UOp, UOp]]:
+    """Each `(a, b)` with `u == op(a, b)`."""
+    return either_order(u, op)[: 1 if op in (Op.SUB, Op.DIV, Op.POW) else 2]
+
+
 def with_number(u: UOp, op: Op) -> tuple[UOp, float] | None:
     """`x` and `c` where `u` is `op(x, c)` for one number `c`, and has the shape of `x`."""
-    pairs = either_order(u, op)[: 1 if op in (Op.SUB, Op.DIV, Op.POW) else 2]
-    return next(((x, c.uniform) for x, c in pairs if x.shape == u.shape and c.uniform is not None), None)
+    return next(((x, c.uniform) for x, c in operand_pairs(u, op) if x.shape == u.shape and c.uniform is not None), None)
+
+
+def scaling(u: UOp) -> tuple[float, UOp] | None:
+    """`c` and `x` where `u` is `c * x` in one operator."""
+    if found := with_number(u, Op.MUL):
+        return found[1], found[0]
+    if (found := with_number(u, Op.DIV)) and found[1]:
+        return 1 / found[1], found[0]
+    return (-1, u.src[0]) if u.op is Op.NEG else None
 
 
 def scalings(u: UOp) -> Iterator[tuple[float, UOp]]:
@@ -40,14 +55,43 @@ def scalings(u: UOp) -> Iterator[tuple[float, UOp]]:
     scale = 1.0
     for _ in range(4):
         yield scale, u
-        if found := with_number(u, Op.MUL):
-            u, scale = found[0], scale * found[1]
-        elif (found := with_number(u, Op.DIV)) and found[1]:
-            u, scale = found[0], scale / found[1]
-        elif u.op is Op.NEG:
-            u, scale = u.src[0], -scale
-        else:
+        if not (found := scaling(u)):
             return
+        scale, u = scale * found[0], found[1]
+
+
+def reduced(u: UOp, kind: str) -> tuple[UOp, Ints] | None:
+    """The source and the axes, where `u` is a reduction of this kind."""
+    return (u.src[0], u.arg.axes) if isinstance(u.arg, Reduce) and u.arg.kind == kind else None
+
+
+def quotients(u: UOp) -> list[tuple[UOp, UOp]]:
+    """Each `(a, b)` with `u == a / b`."""
+    return operand_pairs(u, Op.DIV) + [(a, below) for a, b in either_order(u, Op.MUL) if (below := inverse_of(b))]
+
+
+def inverse_of(u: UOp) -> UOp | None:
+    """`x` where `u` is `1 / x`."""
+    if u.op is Op.DIV and u.src[0].uniform == 1 and u.shape == u.src[1].shape:
+        return u.src[1]
+    return u.src[0] if u.op is Op.RECIPROCAL else None
+
+
+def is_counted(u: UOp) -> bool:
+    """Whether `u` is plain arithmetic on whole numbers, as sizes and counts in floats are.
+
+    Such results often land exactly on a whole number, where one more rounding changes a Floor or a comparison.
+    """
+    for _ in range(FURTHEST):
+        if u.op is Op.CAST:
+            return u.src[0].dtype in (BOOL, INT32, INT64)
+        if u.op is Op.MAP:
+            return u.attrs["op_type"] in ROUNDINGS
+        varying = [x for x in u.src if not x.is_constant]
+        if len(varying) != 1 or u.op not in (Op.VIEW, Op.PAD, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG):
+            return False
+        (u,) = varying
+    return False
 
 
 def is_close(value: float, exact: float, like: UOp, roundings: int = 1) -> bool:

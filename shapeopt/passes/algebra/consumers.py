@@ -13,17 +13,17 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.algebra.lines import AFFINE, LARGEST_SHIFT, Line, is_tame, line_of
-from shapeopt.passes.algebra.producers import FURTHEST, scaled_for_free
+from shapeopt.passes.algebra.lines import AFFINE, Line, is_tame_shift, line_of
+from shapeopt.passes.algebra.producers import scaled_for_free
 from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import along, folded, is_level, is_wide_float, through, with_number
+from shapeopt.passes.match import FURTHEST, along, folded, is_level, is_wide_float, scaling, through
 from shapeopt.passes.stages import algebra
 
 
 @algebra.regional_rule(*AFFINE, exact=False)
 def fold_into_consumers(u: UOp, users: Users) -> Iterator[Proposal]:
     """A constant scale or shift goes into the weights after it, if all that read it can take it."""
-    if not (line := line_of(u)) or (line.shift and not is_tame(line.shift, LARGEST_SHIFT)):
+    if not (line := line_of(u)) or (line.shift and not is_tame_shift(line.shift)):
         return
     inner = line_of(line.x) if not line.scale and users.only(line.x) else None
     whole = inner.then(line) if inner and not inner.shift else line
@@ -33,7 +33,7 @@ def fold_into_consumers(u: UOp, users: Users) -> Iterator[Proposal]:
     # Padding keeps a shift out of a Conv, but the scale can still go in: x * a + b = (x + b / a) * a.
     if whole is not line and whole.scale and whole.shift and np.abs(whole.scale.values).min() > 0:
         shift = folded(whole.shift.apply(Op.DIV, whole.scale))
-        if is_tame(shift, LARGEST_SHIFT):
+        if is_tame_shift(shift):
             yield _absorbed(u, Line(whole.x.apply(Op.ADD, shift), whole.scale), users, FURTHEST) or {}
 
 
@@ -86,17 +86,29 @@ def drop_key_bias(u: UOp) -> UOp | None:
 
 def _without_row_shift(u: UOp, depth: int) -> UOp | None:
     """A value that differs from `u` by something that is level along the last axis."""
-    if u.op is Op.MATMUL and u.src[1].rank >= 2:
-        keys = u.src[1]
-        line = line_of(keys.src[0] if keys.op is Op.VIEW else keys)
-        if not line or line.scale or not line.shift:
-            return None
-        shift = through(line.shift, keys.arg.view, line.x.shape) if isinstance(keys.arg, Move) else line.shift
-        bare = keys.redo(line.x).from_nodes_of(keys) if keys.op is Op.VIEW else line.x
-        return u.redo(u.src[0], bare).from_nodes_of(u) if shift and is_level(shift, keys, [keys.rank - 1]) else None
-    keeps_rows = isinstance(u.arg, Move) and u.arg.view.is_reshape and u.shape[-1:] == u.src[0].shape[-1:]
-    scaling = with_number(u, Op.MUL) or with_number(u, Op.DIV)
-    for x in (u.src if u.op is Op.ADD or keeps_rows else [scaling[0]] if scaling else ()) if depth else ():
+    if u.op is Op.MATMUL:
+        keys = _without_bias(u.src[1])
+        return keys and u.redo(u.src[0], keys).from_nodes_of(u)
+    for x in _row_sources(u) if depth else ():
         if u.src.count(x) == 1 and (new := _without_row_shift(x, depth - 1)):
             return u.redo(*(new if source is x else source for source in u.src)).from_nodes_of(u)
     return None
+
+
+def _row_sources(u: UOp) -> tuple[UOp, ...]:
+    """The sources for which a shift of a whole row shifts a whole row of `u`."""
+    keeps_rows = isinstance(u.arg, Move) and u.arg.view.is_reshape and u.shape[-1:] == u.src[0].shape[-1:]
+    if keeps_rows or u.op is Op.ADD:
+        return u.src
+    return (found[1],) if (found := scaling(u)) else ()
+
+
+def _without_bias(keys: UOp) -> UOp | None:
+    """The right operand of a product, without a constant that is added to all of its columns alike."""
+    line = line_of(keys.src[0] if keys.op is Op.VIEW else keys)
+    if not line or line.scale or not line.shift or keys.rank < 2:
+        return None
+    shift = through(line.shift, keys.arg.view, line.x.shape) if isinstance(keys.arg, Move) else line.shift
+    if not shift or not is_level(shift, keys, [keys.rank - 1]):
+        return None
+    return keys.redo(line.x).from_nodes_of(keys) if keys.op is Op.VIEW else line.x

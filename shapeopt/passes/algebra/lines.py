@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Attrs
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import either_order, folded, is_wide_float
+from shapeopt.passes.match import either_order, folded, is_close, is_counted, is_wide_float
 from shapeopt.passes.stages import algebra
 
 AFFINE = (Op.MUL, Op.DIV, Op.ADD, Op.SUB, Op.NEG, Op.BATCH_NORM)
-# A larger constant is there for what it does to rounding or range, as in (x + 2**23) - 2**23.
+# A constant beyond these is there for what it does to rounding or range, as in (x + 2**23) - 2**23.
 LARGEST_SCALE, LARGEST_SHIFT = 1e9, 1e3
 SMALLER_BY = 8
 
@@ -30,15 +29,28 @@ class Line(NamedTuple):
 
     def then(self, outer: Line) -> Line:
         shift = self.shift and _join(Op.MUL, self.shift, outer.scale)
-        return Line(self.x, _join(Op.MUL, self.scale, outer.scale), _join(Op.ADD, shift, outer.shift))
+        scale = _join(Op.MUL, self.scale, outer.scale)
+        if self.scale and outer.scale and scale and scale.uniform and is_close(scale.uniform, 1, scale):
+            scale = None  # as in (x * 9) / 9, where the ninth was rounded
+        return Line(self.x, scale, _join(Op.ADD, shift, outer.shift))
 
 
 def _join(op: Op, a: UOp | None, b: UOp | None) -> UOp | None:
     return folded(a.apply(op, b)) if a and b else a or b
 
 
-def is_tame(constant: UOp, limit: float) -> bool:
-    return bool((np.abs(constant.values) <= limit).all())
+def _peak(constant: UOp) -> float:
+    if (key := ("peak", constant)) not in constant.arena.memo:
+        constant.arena.memo[key] = float(np.abs(constant.values).max(initial=0))
+    return float(constant.arena.memo[key])
+
+
+def is_tame_shift(constant: UOp) -> bool:
+    return constant.op is Op.CONST and _peak(constant) <= LARGEST_SHIFT
+
+
+def is_tame_scale(constant: UOp) -> bool:
+    return constant.op is Op.CONST and 1 / LARGEST_SCALE <= _peak(constant) <= LARGEST_SCALE
 
 
 def line_of(u: UOp, *, constant: bool = True) -> Line | None:
@@ -52,18 +64,22 @@ def line_of(u: UOp, *, constant: bool = True) -> Line | None:
     for x, other in either_order(u, u.op):
         if x.shape != u.shape or x.is_constant:
             continue
-        if other.op is not Op.CONST:
-            is_small = dim.typical(other.count) * SMALLER_BY <= dim.typical(u.count)
-            if is_small and not constant and u.op in (Op.MUL, Op.ADD):
-                return Line(x, other) if u.op is Op.MUL else Line(x, None, other)
-        elif u.op in (Op.ADD, Op.SUB) and is_tame(other, LARGEST_SHIFT):
-            if u.op is Op.ADD or x is not u.src[0]:
-                return Line(x, None if u.op is Op.ADD else u.constant(-1), other)
-            return Line(x, None, folded(other.apply(Op.NEG)))
-        elif u.op is Op.MUL or (u.op is Op.DIV and x is u.src[0]):
-            scale = other if u.op is Op.MUL else folded(other.apply(Op.RECIPROCAL))
-            return Line(x, scale) if scale.op is Op.CONST and is_tame(scale, LARGEST_SCALE) else None
+        if other.op is Op.CONST:
+            return _with_constant(u, x, other)
+        if not constant and u.op in (Op.MUL, Op.ADD) and dim.typical(other.count * SMALLER_BY - u.count) <= 0:
+            return Line(x, other) if u.op is Op.MUL else Line(x, None, other)
     return None
+
+
+def _with_constant(u: UOp, x: UOp, constant: UOp) -> Line | None:
+    if u.op is Op.MUL or (u.op is Op.DIV and x is u.src[0]):
+        scale = constant if u.op is Op.MUL else folded(constant.apply(Op.RECIPROCAL))
+        return Line(x, scale) if is_tame_scale(scale) else None
+    if u.op is Op.DIV or not is_tame_shift(constant):
+        return None
+    if u.op is Op.ADD:
+        return Line(x, None, constant)
+    return Line(x, None, folded(constant.apply(Op.NEG))) if x is u.src[0] else Line(x, u.constant(-1), constant)
 
 
 def _batch_norm(u: UOp) -> Line | None:
@@ -71,9 +87,9 @@ def _batch_norm(u: UOp) -> Line | None:
         return None
     gamma, beta, mean, variance = (p.values.astype(np.float64).reshape(-1, *[1] * (u.rank - 2)) for p in u.src[1:])
     with np.errstate(all="ignore"):
-        scale = gamma / np.sqrt(variance + u.arg_as(Attrs)["epsilon"])
+        scale = gamma / np.sqrt(variance + u.attrs["epsilon"])
         line = Line(u.src[0], u.constant(scale), u.constant(beta - mean * scale))
-    return line if all(part and is_tame(part, LARGEST_SCALE) for part in line[1:]) else None
+    return line if all(part and _peak(part) <= LARGEST_SCALE for part in line[1:]) else None
 
 
 def _longest_line(u: UOp) -> Line | None:
@@ -89,9 +105,9 @@ def combine_small_operands(u: UOp) -> UOp | None:
     if outer := line_of(u, constant=False):
         inner = _longest_line(outer.x)
         # A shift that is computed may be a mean or a max, which must be taken off before any scaling.
-        if inner and (not inner.shift or inner.shift.op is Op.CONST):
+        if inner and (not inner.shift or inner.shift.op is Op.CONST) and not is_counted(inner.x):
             return inner.then(outer).build()
     for x, other in either_order(u, Op.ADD) if is_wide_float(u) else ():
-        if (line := _longest_line(other)) and line.x is x and line.scale:
+        if (line := _longest_line(other)) and line.x is x and line.scale and not is_counted(x):
             return line._replace(scale=folded(line.scale.apply(Op.ADD, 1))).build()
     return None

@@ -8,12 +8,11 @@ from functools import cache
 from shapeopt.ir.args import Move, Pool, Reduce
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.algebra.lines import AFFINE, line_of
+from shapeopt.passes.algebra.lines import AFFINE, is_tame_scale, is_tame_shift, line_of
 from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import along, folded, is_level, through, without_leading_ones
+from shapeopt.passes.match import FURTHEST, along, folded, is_counted, is_level, through, without_leading_ones
 from shapeopt.passes.stages import algebra
 
-FURTHEST = 8
 NORMS = (Op.LAYER_NORM, Op.RMS_NORM, Op.INSTANCE_NORM, Op.BATCH_NORM)
 Absorb = Callable[[UOp, UOp, int], UOp | None]
 
@@ -21,7 +20,7 @@ Absorb = Callable[[UOp, UOp, int], UOp | None]
 @algebra.rule(*AFFINE, exact=False, must_pay=True)
 def fold_into_producer(u: UOp) -> UOp | None:
     """A constant scale or shift, or a BatchNormalization, goes into the weights, bias or norm before it."""
-    if not (line := line_of(u)):
+    if not (line := line_of(u)) or is_counted(line.x):
         return None
     x = scaled_for_free(line.x, line.scale) if line.scale else line.x
     if not x or not line.shift:
@@ -64,9 +63,7 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
 
     if u.op is Op.CONST:
         return folded(u.apply(Op.MUL, scale.reshape(()) if scale.count == 1 else without_leading_ones(scale)))
-    if scale.count != 1 and (
-        scale.rank > u.rank or any(n not in (1, m) for n, m in zip(scale.shape[::-1], u.shape[::-1]))
-    ):
+    if not _broadcasts_to(scale, u) or _has_wild_constant(u):
         return None
     if linear := Linear.of(u):
         vector = along(scale.reshape(()) if scale.count == 1 else scale, u, linear.axis)
@@ -90,6 +87,18 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
             parameters = (p if p.op is Op.ABSENT else folded(p.apply(Op.MUL, vector)) for p in u.src[1:3])
             return u.redo(u.src[0], *parameters, *u.src[3:])
     return each(u.src[0]) if _commutes(u, scale) else None
+
+
+def _broadcasts_to(scale: UOp, u: UOp) -> bool:
+    fits = scale.rank <= u.rank and all(n in (1, m) for n, m in zip(scale.shape[::-1], u.shape[::-1]))
+    return fits or scale.count == 1
+
+
+def _has_wild_constant(u: UOp) -> bool:
+    if u.op not in (Op.ADD, Op.SUB, Op.MUL, Op.DIV):
+        return False
+    is_tame = is_tame_shift if u.op in (Op.ADD, Op.SUB) else is_tame_scale
+    return any(x.op is Op.CONST and not is_tame(x) for x in u.src)
 
 
 def _commutes(u: UOp, scale: UOp) -> bool:

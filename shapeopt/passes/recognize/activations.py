@@ -8,12 +8,21 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.polynomial import polynomial as poly
 
-from shapeopt.ir.args import Reduce
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import either_order, is_close, scaled, scalings
-from shapeopt.passes.simplify.identities import clamp_of
+from shapeopt.passes.match import (
+    either_order,
+    is_close,
+    is_counted,
+    quotients,
+    reduced,
+    scaled,
+    scaling,
+    scalings,
+    with_number,
+)
+from shapeopt.passes.simplify.clamps import clamp_of
 from shapeopt.passes.stages import recognize
 
 ERF_SCALE = math.sqrt(0.5)
@@ -37,7 +46,9 @@ def coefficients(u: UOp, x: UOp, depth: int = 6) -> Array | None:
         return -a
     if len(b) > 1 or not b[0]:
         return None
-    return a / b[0] if u.op is Op.DIV else np.asarray(poly.polypow(a, int(b[0]))) if b[0] in (2, 3) else None
+    if u.op is Op.DIV:
+        return np.asarray(a / b[0])
+    return np.asarray(poly.polypow(a, int(b[0]))) if b[0] in (2, 3) else None
 
 
 def _is_polynomial(u: UOp, x: UOp, *expected: float) -> bool:
@@ -53,7 +64,7 @@ def _gates(u: UOp, ops: tuple[Op, ...]) -> Iterator[tuple[UOp, UOp, Array]]:
     for value, gate in either_order(u, Op.MUL) if u.dtype == FLOAT32 else ():
         inner = gate
         for _ in range(3):
-            if inner.op in (Op.ADD, Op.MUL, Op.DIV):
+            if inner.op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV):
                 inner = inner.src[inner.src[0].op is Op.CONST]
         if inner.op in ops and (line := coefficients(gate, inner)) is not None and len(line) == 2:
             yield from ((x, inner, scale * line) for scale, x in scalings(value) if x.shape == u.shape)
@@ -64,8 +75,9 @@ def recognize_gelu(u: UOp) -> UOp | None:
     """x * (1 + erf(x / sqrt 2)) / 2, or its tanh form. Misses one whose constants are rounded further."""
     for x, curve, (shift, scale) in _gates(u, (Op.ERF, Op.TANH)):
         inside = (0, ERF_SCALE) if curve.op is Op.ERF else (0, TANH_SCALE, 0, TANH_SCALE * TANH_CUBIC)
-        if shift == scale and _is_polynomial(curve.src[0], x, *inside):
-            return scaled(x.apply(Op.GELU, approximate="none" if curve.op is Op.ERF else "tanh"), 2 * scale)
+        sign = math.copysign(1, shift * scale)  # both curves are odd, and erfc is written as 1 - erf(-x)
+        if shift == sign * scale and _is_polynomial(curve.src[0], x, *(sign * c for c in inside)):
+            return scaled(x.apply(Op.GELU, approximate="none" if curve.op is Op.ERF else "tanh"), 2 * shift)
     return None
 
 
@@ -84,16 +96,18 @@ def recognize_hard_swish(u: UOp) -> UOp | None:
     return None
 
 
-@recognize.rule(Op.MUL, Op.DIV, exact=False, must_pay=True)
+@recognize.rule(Op.MUL, Op.DIV, Op.CLIP, exact=False, must_pay=True)
 def recognize_hard_sigmoid(u: UOp) -> UOp | None:
-    """clip(x + b, 0, h) / h."""
-    for scale, clip in list(scalings(u))[1:2] if u.dtype == FLOAT32 else ():
-        inside, bottom, top = clamp_of(clip) or (u, 1, 1)
-        if bottom == 0 and is_close(scale * top, 1, u):
-            for x, shift in either_order(inside, Op.ADD):
-                if shift.uniform is not None and x.shape == u.shape:
-                    return x.apply(Op.HARD_SIGMOID, alpha=scale, beta=scale * shift.uniform)
-    return None
+    """clip(x + b, 0, h) / h, or clip(a * x + b, 0, 1)."""
+    scale, clip = scaling(u) or (1, u)
+    clamp = clamp_of(clip) if u.dtype == FLOAT32 else None
+    if not clamp or clamp.low != 0 or clamp.high <= 0 or not is_close(scale * clamp.high, 1, u):
+        return None
+    shifted, shift = with_number(clamp.x, Op.ADD) or (None, 0)
+    if not shifted or not abs(scale * shift) <= 1 or is_counted(shifted):
+        return None
+    slope, x = (scaling(shifted) if clip is u else None) or (1, shifted)
+    return x.apply(Op.HARD_SIGMOID, alpha=scale * slope, beta=scale * shift)
 
 
 @recognize.rule(Op.MUL, Op.DIV, exact=False)
@@ -106,32 +120,27 @@ def recognize_silu(u: UOp) -> UOp | None:
     return None
 
 
-def inverse_of(u: UOp) -> UOp | None:
-    """`x` where `u` is `1 / x`."""
-    if u.op is Op.DIV and u.src[0].uniform == 1 and u.shape == u.src[1].shape:
-        return u.src[1]
-    return u.src[0] if u.op is Op.RECIPROCAL else None
-
-
-def quotients(u: UOp) -> list[tuple[UOp, UOp]]:
-    """Each `(a, b)` with `u == a / b`."""
-    if u.op is Op.DIV:
-        return [(u.src[0], u.src[1])]
-    return [(a, below) for a, b in either_order(u, Op.MUL) if (below := inverse_of(b))]
-
-
-def reduced(u: UOp, kind: str) -> tuple[UOp, tuple[int, ...]] | None:
-    """The source and the axes, where `u` is a reduction of this kind."""
-    return (u.src[0], u.arg.axes) if isinstance(u.arg, Reduce) and u.arg.kind == kind else None
-
-
 @recognize.rule(Op.MUL, Op.DIV, exact=False)
 def recognize_softmax(u: UOp) -> UOp | None:
     """exp(x - max x) over its sum, along one axis. Without the max it overflows differently, and stays."""
-    for exp, below in quotients(u) if u.dtype == FLOAT32 else ():
-        if exp.op is Op.EXP and (centred := exp.src[0]).op is Op.SUB and (top := reduced(centred.src[1], "Max")):
-            x, axes = top
-            is_sayable = len(axes) == 1 and (u.arena.dialect.opset >= 13 or axes[0] == u.rank - 1)
-            if x is centred.src[0] and reduced(below, "Sum") == (exp, axes) and is_sayable:
-                return x.apply(Op.SOFTMAX, axis=axes[0])
+    for exp, total in quotients(u) if u.dtype == FLOAT32 else ():
+        if exp.op is Op.EXP and (whole := _normalized(Op.SOFTMAX, exp.src[0], total)):
+            return whole
     return None
+
+
+@recognize.rule(Op.SUB, exact=False)
+def recognize_log_softmax(u: UOp) -> UOp | None:
+    """(x - max x) - log sum exp(x - max x). The Log of a Softmax is -inf where that underflows, and stays."""
+    lowered, log = u.src
+    return _normalized(Op.LOG_SOFTMAX, lowered, log.src[0]) if log.op is Op.LOG and u.dtype == FLOAT32 else None
+
+
+def _normalized(op: Op, lowered: UOp, total: UOp) -> UOp | None:
+    """`op(x)`, where `lowered` is `x - max x` and `total` is the sum of its exponentials."""
+    if lowered.op is not Op.SUB or not (top := reduced(lowered.src[1], "Max")):
+        return None
+    x, axes = top
+    is_sayable = len(axes) == 1 and (x.arena.dialect.opset >= 13 or axes[0] == x.rank - 1)
+    is_total = reduced(total, "Sum") == (lowered.apply(Op.EXP), axes)
+    return x.apply(op, axis=axes[0]) if x is lowered.src[0] and is_sayable and is_total else None

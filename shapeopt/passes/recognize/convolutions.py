@@ -5,17 +5,17 @@ from __future__ import annotations
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.uop import UOp
-from shapeopt.ir.view import Sub, View, merged, strides_of
+from shapeopt.ir.uop import Declined, UOp
+from shapeopt.ir.view import Sub, View, regroup, strides_of
 from shapeopt.passes.match import traced
-from shapeopt.passes.recognize.windows import Windows, window_over, windows_in
+from shapeopt.passes.recognize.windows import Walk, Windows, regrouped, window_over
 from shapeopt.passes.stages import recognize
 
 
 def _is_convolution(windows: Windows, channel: int) -> bool:
     batch, *rest = windows.axes
     spatial = [axis for index, axis in enumerate(rest, 1) if index != channel]
-    return batch.is_untouched and windows.axes[channel].is_consumed and 1 <= len(spatial) <= 3
+    return 1 <= len(spatial) <= 3 and batch.is_untouched and windows.axes[channel].is_consumed
 
 
 def _filters(weight: UOp, windows: Windows, before: dim.Shape, after: dim.Shape) -> UOp:
@@ -34,31 +34,30 @@ def recognize_convolution(u: UOp) -> UOp | None:
     if side is None or u.dtype != FLOAT32 or (matrix := u.src[1 - side]).rank != 2 or u.src[side].rank < 2:
         return None
     x, view = traced(u.src[side])
-    if view.axes is None or x.rank < 3:
+    contracted = len(view.shape) - 1 - side
+    walk = Walk.of(view, [contracted]) if x.rank > 2 else None
+    windows = walk and walk.windows(x.shape)
+    if not windows or not any(axis.slides for axis in windows.axes):
         return None
-    contracted = len(view.axes) - 1 - side
-    kept, taps = [s for a, subs in enumerate(view.axes) if a != contracted for s in subs], view.axes[contracted]
-    windows = windows_in(view, kept, taps, x.shape)
-    if not windows or not any(axis.kernel > 1 and axis.positions != 1 for axis in windows.axes):
+    if (channel := next((axis for axis in (1, x.rank - 1) if _is_convolution(windows, axis)), None)) is None:
         return None
-    channel = next((axis for axis in (1, x.rank - 1) if _is_convolution(windows, axis)), None)
-    if channel is None:
-        return None
+    if any(axis.may_be_empty for axis in windows.axes[1:]):
+        raise Declined("an axis that would become spatial may be empty")
     perm = (0, channel, *(axis for axis in range(1, x.rank) if axis != channel))
-    matrix = matrix if side else matrix.transpose((1, 0))
-    filters = _filters(matrix, windows, matrix.shape[:1], ()).transpose(perm)
-    source, window = window_over(x.transpose(perm), [windows.axes[axis] for axis in perm[2:]])
-    conv = u.arena.make(Op.CONV, (source, filters, u.arena.absent), Conv(window))
-    # The filters' axis goes back where the product has it: last, or before the last.
-    strides = dict(zip(perm, strides_of(conv.shape)))
-    subs = [
-        Sub(r.length, 0 if r.axis is None else r.stride // windows.axes[r.axis].stride * strides[r.axis])
-        for r in windows.kept
-    ]
-    inner = View(conv.count, 0, merged(subs), (*u.shape[: u.rank - 1 - side], *u.shape[u.rank - side :])).axes
-    if inner is None:
+    windows, matrix = windows.transposed(perm), matrix if side else matrix.transpose((1, 0))
+    image, window = window_over(regrouped(x, [[axis] for axis in perm]), windows.axes[2:])
+    filters = _filters(matrix, windows, matrix.shape[:1], ())
+    conv = u.arena.make(Op.CONV, (image, filters, u.arena.absent), Conv(window))
+    return _as_product(conv, windows, u.shape, contracted)
+
+
+def _as_product(conv: UOp, windows: Windows, shape: dim.Shape, filter_axis: int) -> UOp | None:
+    """The result of `conv` in the `shape` and the order that the product has."""
+    strides = strides_of(conv.shape)
+    positions = windows.positions_in(strides)
+    if (others := regroup(positions, (*shape[:filter_axis], *shape[filter_axis + 1 :]))) is None:
         return None
-    axes = (*inner[: u.rank - 1 - side], (Sub(conv.shape[1], strides[channel]),), *inner[u.rank - 1 - side :])
+    axes = (*others[:filter_axis], (Sub(conv.shape[1], strides[1]),), *others[filter_axis:])
     return conv.view(View.of_axes(conv.count, axes))
 
 
@@ -69,10 +68,10 @@ def absorb_view_into_filters(u: UOp) -> UOp | None:
     if moved.op is not Op.VIEW or filters.op is not Op.CONST or conv.group != 1 or conv.window.auto_pad:
         return None
     x, view = traced(moved)
-    if view.axes is None or not view.is_permutation or view.is_reshape or set(conv.window.dilations) != {1}:
+    if not view.is_permutation or view.is_reshape or set(conv.window.dilations) != {1}:
         return None
-    kept, taps = [sub for subs in (view.axes[0], *view.axes[2:]) for sub in subs], view.axes[1]
-    windows = windows_in(view, kept, taps, x.shape) if x.rank == u.rank else None
+    walk = Walk.of(view, [1]) if x.rank == u.rank else None
+    windows = walk and walk.windows(x.shape)
     if not windows or not _is_convolution(windows, 1) or not windows.result_view(()).is_reshape:
         return None
     if tuple(axis.positions for axis in windows.axes) != (moved.shape[0], 1, *moved.shape[2:]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,8 +12,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Ints
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import either_order, with_number
-from shapeopt.passes.recognize.activations import inverse_of, reduced
+from shapeopt.passes.match import either_order, inverse_of, is_close, operand_pairs, reduced, scaling, with_number
 from shapeopt.passes.stages import recognize
 
 LONGEST_SCALE = 1 << 14  # a norm without a scale gets one of ones
@@ -34,6 +34,10 @@ def _squared(u: UOp) -> UOp | None:
 
 
 def _mean_square(u: UOp) -> tuple[UOp, Ints] | None:
+    scale, total = scaling(u) or (1, u)
+    if squares := reduced(total, "SumSquare"):
+        length = dim.product(squares[0].shape[axis] for axis in squares[1])
+        return squares if isinstance(length, int) and is_close(scale * length, 1, u) else None
     mean = reduced(u, "Mean")
     return (x, mean[1]) if mean and (x := _squared(mean[0])) else None
 
@@ -69,52 +73,60 @@ def _under_root(u: UOp) -> UOp | None:
     return u.src[0] if u.op is Op.SQRT else power[0] if power and power[1] == 0.5 else None
 
 
-def norm_of(u: UOp) -> Norm | None:
+def _quotient(u: UOp) -> Norm | None:
+    """`u` as a value, centred or not, over its deviation."""
     candidates = [(top, norm) for top, factor in either_order(u, Op.MUL) for norm in _inverse_deviations(factor)]
     if u.op is Op.DIV and (inside := _under_root(u.src[1])) and (norm := _spread(inside)):
         candidates.append((u.src[0], norm))
     for top, norm in candidates:
-        if _centred(top) == (norm.x, norm.axes) if norm.centred else top is norm.x:
+        if (_centred(top) == (norm.x, norm.axes)) if norm.centred else (top is norm.x):
             return norm
-    # TensorFlow: x * r + (shift - mean * r)
-    for product, offset in either_order(u, Op.ADD):
-        for x, factor in either_order(product, Op.MUL) if offset.op is Op.SUB else ():
-            means = [reduced(mean, "Mean") for mean, other in either_order(offset.src[1], Op.MUL) if other is factor]
-            for norm in _inverse_deviations(factor):
+    return None
+
+
+def _distributed(u: UOp) -> Norm | None:
+    """TensorFlow's `x * r + (shift - mean * r)`, or `x * r - mean * r`."""
+    forms: list[tuple[UOp, UOp, UOp | None]] = [(a, b, None) for a, b in operand_pairs(u, Op.SUB)]
+    forms += [(a, b.src[1], b.src[0]) for a, b in either_order(u, Op.ADD) if b.op is Op.SUB]
+    for product, taken_off, shift in forms:
+        for x, factor in either_order(product, Op.MUL):
+            means = [reduced(mean, "Mean") for mean, other in either_order(taken_off, Op.MUL) if other is factor]
+            for norm in _inverse_deviations(factor) if means else ():
                 if norm.centred and norm.x is x and (x, norm.axes) in means:
-                    return norm._replace(shift=offset.src[0])
+                    return norm._replace(shift=shift)
     return None
 
 
-def layer_norm(norm: Norm) -> UOp | None:
-    """The operator for a norm over trailing axes, without its scale and shift."""
+def _layer_norm(norm: Norm) -> UOp | None:
     x, first = norm.x, norm.axes[0]
-    if any(x.shape[axis] != 1 for axis in range(first, x.rank) if axis not in norm.axes):
-        return None
+    is_trailing = all(x.shape[axis] == 1 for axis in range(first, x.rank) if axis not in norm.axes)
     sizes = dim.static(x.shape[first:])
-    if sizes is not None and dim.typical(dim.product(sizes)) <= LONGEST_SCALE:
-        op, ones = Op.LAYER_NORM if norm.centred else Op.RMS_NORM, x.constant(np.ones(sizes))
-        return x.apply(op, ones, x.arena.absent, axis=first, epsilon=norm.epsilon)
-    if (
-        norm.centred
-        and first == 2
-        and isinstance(groups := x.shape[1], int)
-        and dim.at_most(1, dim.product(x.shape[2:]))
-    ):
-        return x.apply(
-            Op.INSTANCE_NORM, x.constant(np.ones(groups)), x.constant(np.zeros(groups)), epsilon=norm.epsilon
-        )
-    return None
+    if not is_trailing or sizes is None or math.prod(sizes) > LONGEST_SCALE:
+        return None
+    op, ones = Op.LAYER_NORM if norm.centred else Op.RMS_NORM, x.constant(np.ones(sizes))
+    return x.apply(op, ones, x.arena.absent, axis=first, epsilon=norm.epsilon)
 
 
-def with_parameters(u: UOp, norm: Norm) -> UOp:
-    for op, parameter in ((Op.MUL, norm.scale), (Op.ADD, norm.shift)):
-        u = u.apply(op, parameter) if parameter else u
-    return u
+def _instance_norm(norm: Norm) -> UOp | None:
+    """A norm that keeps only the batch and one axis of channels or groups."""
+    x = norm.x
+    kept = [axis for axis in range(1, x.rank) if axis not in norm.axes and (axis == 1 or x.shape[axis] != 1)]
+    is_last = kept == [x.rank - 1]  # moving that axis would cost what the kernel saves
+    if not norm.centred or 0 in norm.axes or len(kept) != 1 or is_last:
+        return None
+    if not isinstance(groups := x.shape[kept[0]], int):
+        return None
+    perm = (0, *kept, *(axis for axis in range(1, x.rank) if axis not in kept))
+    ones, zeros = x.constant(np.ones(groups)), x.constant(np.zeros(groups))
+    whole = x.transpose(perm).apply(Op.INSTANCE_NORM, ones, zeros, epsilon=norm.epsilon)
+    return whole.transpose([perm.index(axis) for axis in range(x.rank)])
 
 
-@recognize.rule(Op.MUL, Op.DIV, Op.ADD, exact=False)
+@recognize.rule(Op.MUL, Op.DIV, Op.ADD, Op.SUB, exact=False)
 def recognize_norm(u: UOp) -> UOp | None:
-    """A value, centred or not, over the root of its mean square along trailing axes. Misses other axes."""
-    norm = norm_of(u) if u.dtype == FLOAT32 else None
-    return with_parameters(whole, norm) if norm and norm.epsilon >= 0 and (whole := layer_norm(norm)) else None
+    """A value, centred or not, over the root of its mean square, along trailing axes or in groups of channels."""
+    norm = (_quotient(u) or _distributed(u)) if u.dtype == FLOAT32 else None
+    if not norm or norm.epsilon < 0 or not (whole := _layer_norm(norm) or _instance_norm(norm)):
+        return None
+    whole = whole.apply(Op.MUL, norm.scale) if norm.scale else whole
+    return whole.apply(Op.ADD, norm.shift) if norm.shift else whole

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,11 +15,11 @@ from shapeopt.ir.dim import Shape, product
 from shapeopt.ir.ops import FLOAT16, FLOAT32, FLOAT64, Op
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.ir.view import Sub, View, lattice
-from shapeopt.passes.match import scaled, traced
+from shapeopt.ir.view import View, lattice
+from shapeopt.passes.match import is_counted, scaled, traced
 from shapeopt.passes.recognize.infinities import may_be_infinite
-from shapeopt.passes.recognize.windows import Axis, Windows, frames, window_over, windows_in
-from shapeopt.passes.simplify.joins import pad_into_window
+from shapeopt.passes.recognize.windows import Axis, Walk, Windows, regrouped, window_over
+from shapeopt.passes.simplify.pads import pad_into_window
 from shapeopt.passes.stages import recognize
 
 # For each kind of window, the element types that have a kernel, and from which opset.
@@ -29,6 +31,7 @@ KERNELS: dict[str, dict[DType, int]] = {
 }
 FOLDS = {Op.MAX: "Max", Op.MIN: "Min", Op.ADD: "Sum", Op.SUM: "Sum"}
 MOST_LANES = 4096
+MOST_SPATIAL = 3
 
 
 @recognize.rule(Op.REDUCE, Op.MAX, Op.MIN, outermost=True)
@@ -45,16 +48,16 @@ def recognize_average_pool(u: UOp) -> UOp | None:
 
 def _recognize(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
     if not isinstance(u.arg, Reduce):
-        return _from_fold(u)
-    if u.arg.kind not in kinds or u.src[0].op is not Op.VIEW:
+        # The fold may go on with something else, such as a bias or a residual.
+        return _from_fold(u) or u.redo(*((FOLDS.get(x.op) == FOLDS[u.op] and _from_fold(x)) or x for x in u.src))
+    kind, source = u.arg.kind, u.src[0]
+    if kind not in kinds:
         return None
-    x, view = traced(u.src[0])
-    if view.axes is None:
-        return None
-    kept, taps = (
-        [s for a, subs in enumerate(view.axes) if (a in u.arg.axes) is side for s in subs] for side in (False, True)
-    )
-    return _pool(u.arg.kind, x, view, kept, taps, u.shape, is_fold=False)
+    if source.op is Op.CONCAT and u.arg.axes == (source.attrs["axis"],):
+        return _from_lanes(kind, source.src, u.shape)
+    x, view = traced(source)
+    walk = None if x is source else Walk.of(view, u.arg.axes)
+    return walk and _pool(kind, x, walk.forwards(), u.shape, is_fold=False)
 
 
 def _from_fold(u: UOp) -> UOp | None:
@@ -64,10 +67,17 @@ def _from_fold(u: UOp) -> UOp | None:
         node = left.pop()
         if FOLDS.get(node.op) == FOLDS[u.op] and len(lanes) + len(left) < MOST_LANES:
             left += node.src
-        elif node.op is Op.VIEW and node.shape == u.shape:
+        elif node.op is Op.VIEW:
             lanes.append(node)
         else:
             return None
+    return _from_lanes(FOLDS[u.op], lanes, u.shape)
+
+
+def _from_lanes(kind: str, lanes: Sequence[UOp], shape: Shape) -> UOp | None:
+    """Each lane holds one tap of every window."""
+    if not all(lane.op is Op.VIEW and lane.shape == shape for lane in lanes):
+        return None
     sources, views = zip(*map(traced, lanes))
     if len(set(sources)) > 1 or len({view.subs for view in views}) > 1:
         return None
@@ -78,65 +88,67 @@ def _from_fold(u: UOp) -> UOp | None:
         raise Declined("a lane is missing")
     first: View = views[0]
     kept = first.subs if first.axes is None else [sub for axis in first.axes for sub in axis]
-    view = View.of(first.extent, offsets[0], (*kept, *taps), (*u.shape, len(lanes)))
-    return _pool(FOLDS[u.op], sources[0], view, kept, taps, u.shape, is_fold=True)
+    return _pool(kind, sources[0], Walk(first.extent, offsets[0], kept, taps), shape, is_fold=True)
 
 
-def _pool(
-    kind: str, x: UOp, view: View, kept: Sequence[Sub], taps: Sequence[Sub], shape: Shape, *, is_fold: bool
-) -> UOp | None:
-    found = (windows_in(view, kept, taps, frame) for frame in frames(view, kept, taps, x.shape))
+def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, *, is_fold: bool) -> UOp | None:
+    found = map(walk.windows, walk.frames(x.shape))
     windows = next((w for w in found if w and _is_pool(w, x, is_fold)), None)
     if windows is None:
         return None
     if x.arena.dialect.opset < KERNELS[kind].get(x.dtype, 99):
         raise Declined(f"there is no kernel for a {kind.lower()} pool of {x.dtype}")
-    first = next(index for index, axis in enumerate(windows.axes) if not axis.is_untouched)
-    sizes = tuple(axis.size for axis in windows.axes)
-    if _is_same_unless_empty(x.shape, windows.axes, first):
-        sizes = x.shape
-    first = 2 if first > 2 and len(sizes) <= 5 and all(dim.at_most(1, size) for size in sizes[1:first]) else first
-    batch = sizes[:first] if first == 2 and dim.at_most(1, sizes[1]) else (product(sizes[:first]), 1)
-    axes = _spatial(windows.axes[first:])
-    x, window = window_over(
-        x.reshape((*batch, *(sizes[first:] if len(axes) == len(sizes[first:]) else (a.size for a in axes)))), axes
-    )
+    if kind == "Sum" and is_counted(x) and math.prod(axis.kernel for axis in windows.axes).bit_count() > 1:
+        raise Declined("a mean times its length would not give whole sums exactly")
+    if not _is_same_unless_empty(x.shape, windows.axes):
+        x = x.reshape([axis.size for axis in windows.axes])
+    groups = _image_axes(windows.axes)
+    image, window = window_over(regrouped(x, groups), [_joined(windows.axes, group) for group in groups[2:]])
     if set(window.dilations) != {1} and x.arena.dialect.opset < (10 if kind in ("Max", "Min") else 19):
         raise Declined("the model's opset has no dilated pool of this kind")
-    result = windows.result_view(shape)
-    return _apply(kind, x, window).view(View.of(result.extent, 0, result.subs, shape))
+    result = windows.transposed([axis for group in groups for axis in group]).result_view(shape)
+    return _apply(kind, image, window).view(result)
 
 
 def _is_pool(windows: Windows, x: UOp, is_fold: bool) -> bool:
     """A plain reduction over part of an axis is a window too, but gains nothing from being called one."""
-    sliding = [axis for axis in windows.axes if axis.kernel > 1 and axis.positions != 1]
+    sliding = [axis for axis in windows.axes if axis.slides]
     if len(sliding) != 1:
         return bool(sliding)
     is_native = tuple(axis.size for axis in windows.axes) == x.shape and all(a.is_untouched for a in windows.axes[:2])
     return is_fold or is_native or (sliding[0].stride, sliding[0].dilation) != (sliding[0].kernel, 1)
 
 
-def _is_same_unless_empty(shape: Shape, axes: Sequence[Axis], first: int) -> bool:
+def _is_same_unless_empty(shape: Shape, axes: Sequence[Axis]) -> bool:
     """[n, h] and [n, 2 * (h // 2)] have equal counts, so they differ only where there is nothing to pool."""
     return len(shape) == len(axes) and all(
-        size == axis.size or (index >= first and axis.stride == axis.kernel and size // axis.kernel == axis.positions)
-        for index, (size, axis) in enumerate(zip(shape, axes))
+        size == axis.size or (axis.stride == axis.kernel and size // axis.kernel == axis.positions)
+        for size, axis in zip(shape, axes)
     )
 
 
-def _spatial(axes: Sequence[Axis]) -> list[Axis]:
-    """At most three axes: untouched neighbours count as one."""
-    result: list[Axis] = []
-    for axis in axes:
-        if len(axes) > 3 and result and axis.is_untouched and result[-1].is_untouched:
-            size = result.pop().size * axis.size
-            axis = axis._replace(size=size, positions=size)
-        result.append(axis)
-    if len(result) > 3:
+def _image_axes(axes: Sequence[Axis]) -> list[list[int]]:
+    """Share the axes out among a batch, channels and at most three spatial axes; in their own order if that can be."""
+    touched = [index for index, axis in enumerate(axes) if not axis.is_untouched]
+    if len(touched) > MOST_SPATIAL:
         raise Declined("a pool has at most three spatial axes")
-    if not all(dim.at_most(1, axis.size) for axis in result if axis.is_untouched):
-        raise Declined("an axis that would become spatial may be empty")
-    return result
+    first = touched[0]
+    if first >= 2 and len(axes) <= 2 + MOST_SPATIAL and not any(axis.may_be_empty for axis in axes[1:]):
+        return [[index] for index in range(len(axes))]
+    spatial = [[index] for index in range(first, len(axes))]
+    if len(spatial) > MOST_SPATIAL:  # untouched neighbours count as one
+        runs = itertools.groupby(range(first, len(axes)), lambda index: index if index in touched else None)
+        spatial = [list(run) for _, run in runs]
+    if len(spatial) > MOST_SPATIAL or any(axis.may_be_empty for axis in axes[first:]):
+        spatial = [[index] for index in touched]
+    leading = [index for index in range(len(axes)) if not any(index in group for group in spatial)]
+    has_channels = len(leading) == 2 and not axes[leading[1]].may_be_empty  # only the batch may be empty
+    return [leading[:1], leading[1:], *spatial] if has_channels else [leading, [], *spatial]
+
+
+def _joined(axes: Sequence[Axis], group: Sequence[int]) -> Axis:
+    size = product(axes[index].size for index in group)
+    return axes[group[0]] if len(group) == 1 else axes[group[0]]._replace(size=size, positions=size)
 
 
 def _apply(kind: str, x: UOp, window: Window) -> UOp:
@@ -146,7 +158,7 @@ def _apply(kind: str, x: UOp, window: Window) -> UOp:
         return _apply("Max", negated, window).apply(Op.NEG)
     pool = x.arena.make(Op.POOL, (x,), Pool("Max" if kind == "Max" else "Mean", window, whole=True))
     if kind != "Max":
-        return scaled(pool, dim.typical(product(window.kernel))) if kind == "Sum" else pool
+        return scaled(pool, math.prod(window.kernel)) if kind == "Sum" else pool
     pool = pad_into_window(pool) or pool
     if x.dtype.kind == "f" and may_be_infinite(pool.src[0]):
         raise Declined("the graph may fill a window with -inf, which MaxPool turns into a finite number")

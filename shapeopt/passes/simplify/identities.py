@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
-from shapeopt.ir import dim
 from shapeopt.ir.args import Move
 from shapeopt.ir.ops import BOOL, ELEMENTWISE, Op
-from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import either_order, with_number, without_leading_ones
+from shapeopt.passes.match import ROUNDINGS, folded, operand_pairs, without_leading_ones
 from shapeopt.passes.stages import fold, simplify
 
 NEUTRAL = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.OR, Op.XOR), 0),
-    **dict.fromkeys((Op.MUL, Op.DIV, Op.POW, Op.AND), 1),
+    **dict.fromkeys((Op.MUL, Op.DIV, Op.POW, Op.AND, Op.EQUAL), 1),
     Op.MAX: -math.inf,
     Op.MIN: math.inf,
 }
 ABSORBING = {Op.MUL: 0, Op.AND: False, Op.OR: True}
-OPPOSITE = {Op.LESS: Op.GREATER_EQUAL, Op.GREATER_EQUAL: Op.LESS, Op.GREATER: Op.LESS_EQUAL, Op.LESS_EQUAL: Op.GREATER}
 
 
 @simplify.rule(*NEUTRAL)
 def drop_neutral_operand(u: UOp) -> UOp | None:
     """x + 0, x - 0, x * 1, x / 1, x ** 1 and their kin are x, unless the constant broadcasts it."""
-    for x, other in either_order(u, u.op)[: 1 if u.op in (Op.SUB, Op.DIV, Op.POW) else 2]:
+    if u.op is Op.EQUAL and u.src[0].dtype != BOOL:
+        return None
+    for x, other in operand_pairs(u, u.op):
         if x.count == u.count and other.uniform == NEUTRAL[u.op]:
             return x.expand(u.shape)
     return None
@@ -41,29 +38,30 @@ def absorb_operand(u: UOp) -> UOp | None:
     return None
 
 
-@simplify.rule(Op.NOT, Op.NEG, Op.RELU, Op.ABS, Op.AND, Op.OR, Op.MAX, Op.MIN)
+@simplify.rule(Op.NOT, Op.NEG, Op.RELU, Op.ABS, Op.AND, Op.OR, Op.MAX, Op.MIN, Op.MAP)
 def drop_repetition(u: UOp) -> UOp | None:
-    """Negating twice does nothing; nor does a second Relu or Abs, or the Max of a value with itself."""
+    """Negating twice does nothing; nor does a second Relu, Abs or rounding, or the Max of a value with itself."""
     x = u.src[0]
+    if u.op is Op.MAP and u.attrs["op_type"] not in ROUNDINGS:
+        return None
     if len(u.src) > 1:
         return x if len(set(u.src)) == 1 else None
-    if x.op is not u.op:
+    if (x.op, x.arg) != (u.op, u.arg):
         return None
     return x.src[0] if u.op in (Op.NOT, Op.NEG) else x
 
 
-@simplify.rule(Op.ADD, Op.SUB, Op.WHERE, Op.NOT, must_pay=True)
-def absorb_negation(u: UOp) -> UOp | None:
-    """a + -b is a - b, a Where on `not c` swaps its branches, and `not a < b` is `a >= b` for integers."""
-    first = u.src[0]
-    if u.op is Op.WHERE:
-        return u.redo(first.src[0], u.src[2], u.src[1]) if first.op is Op.NOT else None
-    if u.op is Op.NOT:
-        is_able = first.op in OPPOSITE and u.arena.dialect.opset >= 16 and first.src[0].dtype in (np.int32, np.int64)
-        return first.src[0].apply(OPPOSITE[first.op], first.src[1]) if is_able else None
-    for a, b in either_order(u, u.op)[: 1 if u.op is Op.SUB else 2]:
-        if b.op is Op.NEG:
-            return a.apply(Op.ADD if u.op is Op.SUB else Op.SUB, b.src[0])
+@simplify.rule(Op.ADD, Op.SUB, Op.MUL, must_pay=True)
+def merge_integer_constants(u: UOp) -> UOp | None:
+    """(x + a) + b is x + (a + b) for integers, also where they wrap around; likewise for products."""
+    if u.dtype.kind not in "iu" or u.is_constant:
+        return None
+    for inner, b in operand_pairs(u, u.op):
+        if b.op is Op.CONST and (inner.op is Op.MUL if u.op is Op.MUL else inner.op in (Op.ADD, Op.SUB)):
+            for x, a in operand_pairs(inner, inner.op):
+                if a.op is Op.CONST:
+                    join = Op.MUL if u.op is Op.MUL else Op.ADD if u.op is inner.op else Op.SUB
+                    return inner.redo(x, folded(a.apply(join, b)))
     return None
 
 
@@ -74,83 +72,35 @@ def decide_where(u: UOp) -> UOp | None:
     if u.is_constant or (yes is not no and condition.uniform is None):
         return None
     taken = no if condition.uniform is False else yes
-    return taken if taken.shape == u.shape else taken.expand(u.shape) if u.arena.dialect.opset >= 9 else None
+    return taken.expand(u.shape)
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
-    """Whether every `narrow` value is a `wide` one. numpy thinks that a double holds an int64."""
-    if narrow == BOOL:
-        return True
-    if narrow.kind in "iu" and wide.kind == "f":
-        return 8 * narrow.itemsize <= int(np.finfo(wide).nmant) + 1
-    return bool(np.can_cast(narrow, wide)) and (wide.kind in "iuf" or wide == narrow)
-
-
-@fold.rule(Op.CAST)
-def drop_cast(u: UOp) -> UOp | None:
-    """A Cast to the type that a value has does nothing."""
-    return u.src[0] if u.dtype == u.src[0].dtype else None
-
-
-@simplify.rule(Op.CAST)
-def merge_casts(u: UOp) -> UOp | None:
-    """A Cast that loses nothing need not come before another."""
-    middle = u.src[0]
-    if middle.op is not Op.CAST or not _holds(middle.dtype, (x := middle.src[0]).dtype):
-        return None
-    # An integer that is out of range wraps around; a float that is does not.
-    wraps = x.dtype.kind in "iu" and middle.dtype.kind == "f" and u.dtype.kind in "iu" and not _holds(u.dtype, x.dtype)
-    return None if wraps else x if x.dtype == u.dtype else u.redo(x)
-
-
-def clamp_of(u: UOp) -> tuple[UOp, float, float] | None:
-    """`x`, `low` and `high` where `u` is `min(max(x, low), high)`."""
-    if u.op is Op.RELU:
-        return u.src[0], 0, math.inf
-    if found := with_number(u, Op.MAX):
-        return found[0], found[1], math.inf
-    if found := with_number(u, Op.MIN):
-        return found[0], -math.inf, found[1]
-    if u.op is not Op.CLIP:
-        return None
-    low, high = (far if b.op is Op.ABSENT else b.uniform for b, far in zip(u.src[1:], (-math.inf, math.inf)))
-    return None if low is None or high is None else (u.src[0], low, high)
-
-
-@simplify.rule(Op.CLIP, Op.RELU, Op.MAX, Op.MIN)
-def merge_clamps(u: UOp) -> UOp | None:
-    """Clip, Relu, and Max or Min with a number, one after another, are one Clip or one Relu."""
-    if u.dtype not in (np.float16, np.float32) or not (outer := clamp_of(u)):
-        return None
-    x, low, high = outer
-    if inner := clamp_of(x):
-        x, low, high = inner[0], *(min(max(bound, low), high) for bound in (min(inner[1:]), inner[2]))
-        # A missing bound of a Clip is the largest finite number, which an infinity would not survive.
-        is_open = Op.CLIP in (u.op, u.src[0].op) and not (math.isfinite(low) and math.isfinite(high))
-        if is_open:
-            low, high = max(low, float(np.finfo(u.dtype).min)), min(high, float(np.finfo(u.dtype).max))
-    elif u.op is Op.CLIP and Op.ABSENT in (u.src[1].op, u.src[2].op):
-        return None
-    if (low, high) == (-math.inf, math.inf):
-        return x
-    if (low, high) == (0, math.inf):
-        return x.apply(Op.RELU)
-    return x.apply(Op.CLIP, low, high) if inner else None
+@simplify.rule(Op.WHERE)
+def merge_wheres(u: UOp) -> UOp | None:
+    """A Where inside a branch of another with the same condition has only one of its own to give."""
+    condition, *branches = u.src
+    for side, inner in enumerate(branches):
+        if inner.op is Op.WHERE and inner.src[0] is condition:
+            branches[side] = inner.src[1 + side]
+    merged = u.redo(condition, *branches)
+    return merged if merged.shape == u.shape else None
 
 
 @simplify.rule(*ELEMENTWISE - {Op.CLIP, Op.IDENTITY})
 def drop_leading_ones(u: UOp) -> UOp | None:
     """Broadcasting puts axes of length 1 in front of an operand by itself."""
-    if len(u.src) < 2:
+    # Max, Min, Sum and Mean broadcast from opset 8, and PRelu broadcasts only its slope.
+    if len(u.src) < 2 or u.arena.dialect.opset < 8:
         return None
     sources = list(u.src)
-    for index, source in enumerate(u.src):
-        if not any(other.rank == u.rank for other in sources[:index] + sources[index + 1 :]):
-            continue
-        if source.op is Op.CONST and dim.typical(source.count) == max(map(dim.typical, source.shape), default=1):
-            sources[index] = without_leading_ones(source)
-        elif isinstance(source.arg, Move) and source.arg.view.is_reshape:
-            inner = source.src[0]
-            if source.shape == (1,) * (source.rank - inner.rank) + inner.shape:
-                sources[index] = inner
+    for index in range(u.attrs.get("op_type") == "PRelu", len(sources)):
+        if any(other.rank == u.rank for other in sources[:index] + sources[index + 1 :]):
+            sources[index] = _before_leading_ones(sources[index])
     return u.redo(*sources)
+
+
+def _before_leading_ones(u: UOp) -> UOp:
+    if u.op is Op.CONST and sum(size != 1 for size in u.shape) <= 1:
+        return without_leading_ones(u)
+    is_reshape = isinstance(u.arg, Move) and u.arg.view.is_reshape
+    return u.src[0] if is_reshape and u.shape == (1,) * (u.rank - u.src[0].rank) + u.src[0].shape else u

@@ -11,6 +11,7 @@ from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
+from shapeopt.passes.match import folded
 from shapeopt.passes.simplify.constants import constant_value
 from shapeopt.passes.stages import algebra, simplify
 
@@ -51,6 +52,32 @@ def compute_in_table(u: UOp) -> UOp | None:
         return None
     mapped = constant_value(u.redo(*(x if x.is_constant else x.src[0] for x in u.src)))
     return mapped and lookups[0].redo(mapped, indices)
+
+
+@simplify.rule(Op.GATHER, must_pay=True)
+def merge_gathers(u: UOp) -> UOp | None:
+    """Picking among what a Gather picked is picking among its indices."""
+    inner, picks = u.src
+    if inner.op is not Op.GATHER:
+        return None
+    (x, indices), axis = inner.src, u.attrs["axis"] - inner.attrs["axis"]
+    return inner.redo(x, folded(indices.apply(Op.GATHER, picks, axis=axis))) if 0 <= axis < indices.rank else None
+
+
+@simplify.rule(Op.VIEW, must_pay=True)
+def gather_only_what_is_read(u: UOp) -> UOp | None:
+    """A slice of what a Gather picked by a constant list is a Gather by that slice of the list."""
+    picked, view = u.src[0], u.arg_as(Move).view
+    if picked.op is not Op.GATHER or (indices := picked.src[1]).op is not Op.CONST or indices.rank != 1:
+        return None
+    axis, placed = picked.attrs["axis"], view.index_map(picked.shape)
+    if view.covers or not placed:
+        return None
+    start, subs = placed.offsets[axis], tuple(placed.on(axis))
+    part = View.of_axes(indices.count, [subs], start)
+    if not part.is_static or View.windows(picked.shape, {axis: (start, (subs,))}).reshape(view.shape) != view:
+        return None
+    return picked.redo(picked.src[0], indices.view(part)).reshape(u.shape)
 
 
 @simplify.rule(Op.GATHER, must_pay=True)

@@ -1,18 +1,19 @@
-"""Concat and Pad: those that join or add nothing, those that repeat, and those that are only partly read."""
+"""Concats that join nothing, repeat or only rearrange, and joins that are only partly read."""
 
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
-
-import numpy as np
+from collections.abc import Iterator
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Conv, Move, Pad, Pool, Window
+from shapeopt.ir.args import Move, Pad
+from shapeopt.ir.cost import nbytes
+from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import Declined, UOp
-from shapeopt.ir.view import Sub, View, fits, lattice, strides_of
-from shapeopt.passes.match import traced
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.uop import SMALL_BYTES, UOp
+from shapeopt.ir.view import IndexMap, Sub, View, fits, lattice, strides_of
+from shapeopt.passes.match import folded, traced
 from shapeopt.passes.stages import fold, simplify
 
 
@@ -37,6 +38,16 @@ def merge_concats(u: UOp) -> UOp | None:
         else:
             parts.append(part)
     return None if left else u.redo(*parts)
+
+
+@simplify.rule(Op.CONCAT)
+def join_constant_parts(u: UOp) -> UOp | None:
+    """Small constants that stand side by side in a Concat are one."""
+    parts: list[UOp] = []
+    for is_small, run in itertools.groupby(u.src, lambda x: x.op is Op.CONST and nbytes(x) <= SMALL_BYTES):
+        neighbours = list(run)
+        parts += [folded(u.redo(*neighbours))] if is_small and len(neighbours) > 1 else neighbours
+    return u.redo(*parts) if len(parts) > 1 else None
 
 
 @simplify.rule(Op.CONCAT, must_pay=True)
@@ -76,59 +87,29 @@ def read_one_part(u: UOp) -> UOp | None:
     whole, view = u.src[0], u.arg_as(Move).view
     if whole.op is not Op.CONCAT or view.covers or not (placed := view.index_map(whole.shape)):
         return None
-    axis, offsets = whole.attrs["axis"], list(placed.offsets)
-    for part in whole.src:
-        if fits(offsets[axis], placed.on(axis), part.shape[axis]):
-            strides = strides_of(part.shape)
-            offset = dim.total(start * stride for start, stride in zip(offsets, strides))
-            return part.view(View.of(part.count, offset, placed.subs(strides), view.shape))
-        offsets[axis] -= part.shape[axis]
-    return None
+    axis = whole.attrs["axis"]
+    starts = itertools.accumulate((part.shape[axis] for part in whole.src), initial=0)
+    inside = (_within(part, {axis: start}, placed, u.shape) for part, start in zip(whole.src, starts))
+    return next(filter(None, inside), None)
 
 
-@simplify.rule(Op.PAD)
-def merge_pads(u: UOp) -> UOp | None:
-    """Two Pads with the same constant are one."""
-    inner, outer = u.src[0].arg, u.arg_as(Pad)
-    if not isinstance(inner, Pad) or {inner.mode, outer.mode} != {"constant"} or u.src[0].src[1] is not u.src[1]:
+@simplify.regional_rule(Op.PAD)
+def drop_unread_padding(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A Pad goes if all its readers crop it off again."""
+    pad, proposal = u.arg_as(Pad), {}
+    for user in users[u]:
+        placed = user.arg.view.index_map(u.shape) if isinstance(user.arg, Move) else None
+        if not placed or not (inside := _within(u.src[0], {a: pad.before[a] for a in pad.axes}, placed, user.shape)):
+            return
+        proposal[user] = inside
+    yield proposal
+
+
+def _within(part: UOp, corner: dict[int, dim.Dim], placed: IndexMap, shape: dim.Shape) -> UOp | None:
+    """A view of a whole as one of its `part`, which starts at `corner` along the axes that it does not fill."""
+    starts = [offset - corner.get(axis, 0) for axis, offset in enumerate(placed.offsets)]
+    if not all(fits(starts[axis], placed.on(axis), part.shape[axis]) for axis in corner):
         return None
-    before, after = (
-        tuple(a + b for a, b in zip(*side)) for side in ((inner.before, outer.before), (inner.after, outer.after))
-    )
-    return u.arena.make(Op.PAD, u.src[0].src, Pad(before, after))
-
-
-@simplify.rule(Op.CONV, Op.POOL)
-def pad_into_window(u: UOp) -> UOp | None:
-    """Zeros around a Conv's or an AveragePool's input, or -inf around a MaxPool's, become its own padding."""
-    padded, arg = u.src[0], u.arg
-    assert isinstance(arg, Conv | Pool)
-    if not isinstance(pad := padded.arg, Pad) or pad.mode != "constant" or min(pad.axes, default=0) < 2:
-        return None
-    window, before, after = arg.window, dim.static(pad.before[2:]), dim.static(pad.after[2:])
-    if before is None or after is None or window.auto_pad or padded.src[1].uniform != _blank(u):
-        return None
-    window = replace(window, before=_added(before, window.before), after=_added(after, window.after))
-    if isinstance(arg, Pool):
-        _require_poolable(arg, window)
-        arg = replace(arg, counts_pads=arg.kind == "Mean")
-    return u.arena.make(u.op, (padded.src[0], *u.src[1:]), replace(arg, window=window), u.type)
-
-
-def _added(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(sum, zip(a, b)))
-
-
-def _blank(u: UOp) -> float:
-    """The value that a window's own padding acts as."""
-    if not isinstance(u.arg, Pool) or u.arg.kind == "Mean":
-        return 0
-    return -np.inf if u.dtype.kind == "f" else np.iinfo(u.dtype).min
-
-
-def _require_poolable(pool: Pool, window: Window) -> None:
-    if pool.kind == "Mean" and pool.window.is_padded and not pool.counts_pads:
-        raise Declined("the pool's own padding does not count in its divisor, and the Pad's does")
-    for kernel, dilation, before, after in zip(window.kernel, window.dilations, window.before, window.after):
-        if max(before, after) >= (kernel if dilation == 1 else 1):
-            raise Declined("a window could hold nothing but padding")
+    strides = strides_of(part.shape)
+    offset = dim.total(start * stride for start, stride in zip(starts, strides))
+    return part.view(View.of(part.count, offset, placed.subs(strides), shape))

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Reduce
 from shapeopt.ir.ops import Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Range, Sub, View, strides_of
-from shapeopt.passes.match import is_close, is_wide_float, scalings
+from shapeopt.passes.match import is_close, is_wide_float, reduced, scaling
 from shapeopt.passes.stages import simplify
 
 PLAIN = ("Sum", "Mean", "Max", "Min", "Prod")  # of one element, these are that element
@@ -68,10 +66,8 @@ def reduce_before_broadcast(u: UOp) -> UOp | None:
         return None
     kind = reduction.kind
     repeats = dim.product(sub.length for axis in reduction.axes for sub in view.axes[axis] if sub.stride == 0)
-    if repeats != 1:
-        is_able = kind in CHOOSING or (kind in ("Sum", "Mean") and is_wide_float(u))
-        if not (is_able or (kind == "Sum" and u.dtype.kind == "i")) or not dim.at_most(1, repeats):
-            return None
+    if repeats != 1 and not (_can_skip_repeats(u, kind) and dim.at_most(1, repeats)):
+        return None
     axes = [
         [sub for sub in subs if sub.stride != 0] if axis in reduction.axes or not any(s.stride for s in subs) else subs
         for axis, subs in enumerate(view.axes)
@@ -83,14 +79,24 @@ def reduce_before_broadcast(u: UOp) -> UOp | None:
     return result.expand(u.shape)
 
 
+def _can_skip_repeats(u: UOp, kind: str) -> bool:
+    if is_wide_float(u):
+        return kind in (*CHOOSING, "Sum", "Mean")
+    return kind in CHOOSING or (kind == "Sum" and u.dtype.kind == "i")
+
+
 @simplify.rule(Op.MUL, Op.DIV, exact=False)
 def sum_as_mean(u: UOp) -> UOp | None:
     """A sum that is divided by its length is a mean."""
-    for scale, x in list(scalings(u))[1:2] if is_wide_float(u) else ():
-        total = x.src[0] if x.op is Op.VIEW else x
-        if isinstance(total.arg, Reduce) and total.arg.kind == "Sum":
-            length = dim.product(total.src[0].shape[axis] for axis in total.arg.axes)
-            if isinstance(length, int) and is_close(scale * length, 1, u):
-                mean = u.arena.make(Op.REDUCE, total.src, replace(total.arg, kind="Mean"))
-                return mean if x is total else x.redo(mean)
-    return None
+    if not is_wide_float(u) or not (found := scaling(u)):
+        return None
+    scale, x = found
+    total = x.src[0] if x.op is Op.VIEW else x
+    if not (summed := reduced(total, "Sum")):
+        return None
+    terms, axes = summed
+    length = dim.product(terms.shape[axis] for axis in axes)
+    if not isinstance(length, int) or not is_close(scale * length, 1, u):
+        return None
+    mean = terms.reduce("Mean", axes)
+    return mean if x is total else x.redo(mean)

@@ -11,7 +11,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Reduce
 from shapeopt.ir.dim import Dim, at_most
 from shapeopt.ir.ops import BOOL, COMPARISONS, INT32, INT64, Op
-from shapeopt.ir.tensor import Array
+from shapeopt.ir.tensor import Array, DType
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.simplify.constants import numpy_form
 from shapeopt.passes.stages import fold
@@ -88,8 +88,12 @@ def fold_sizes(u: UOp) -> UOp | None:
     else:
         return None
     values = result.reshape(-1).tolist()
-    is_tame = all(abs(v) < 2**63 if isinstance(v, int) else len(v.key) <= LONGEST_KEY for v in values)
-    return u.arena.sizes(values, shape, u.dtype) if is_tame else None
+    return u.arena.sizes(values, shape, u.dtype) if all(_is_tame(value, u.dtype) for value in values) else None
+
+
+def _is_tame(size: Dim, dtype: DType) -> bool:
+    """Dims do not wrap around as integers do, and a long one costs more to rebuild than to leave."""
+    return abs(dim.typical(size)) <= np.iinfo(dtype).max and (isinstance(size, int) or len(size.key) <= LONGEST_KEY)
 
 
 def compare(op: Op, a: Dim, b: Dim) -> bool:

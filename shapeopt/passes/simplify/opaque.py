@@ -1,0 +1,48 @@
+"""Operators that stay opaque, mostly because a rank is not known, and still provably do nothing."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shapeopt.ir.args import Node
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.simplify.identities import NEUTRAL
+from shapeopt.passes.stages import simplify
+
+VARIADIC = ("Concat", "Sum", "Mean", "Max", "Min")
+ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor")
+COMMUTATIVE = ("Add", "Mul", "And", "Or", "Xor")
+
+
+def _standard_type(u: UOp) -> str | None:
+    """The operator, where `u` is the one result of an opaque standard one."""
+    return u.arg.op_type if isinstance(u.arg, Node) and not u.arg.domain and len(u.arg.outputs) == 1 else None
+
+
+@simplify.rule(Op.NODE)
+def drop_opaque_identity(u: UOp) -> UOp | None:
+    """Whatever the rank, x + 0, x * 1, a Cast to the same type, a double negation and a Concat of one do nothing."""
+    if not (op_type := _standard_type(u)) or not u.src:
+        return None
+    x = u.src[0]
+    if op_type in ARITHMETIC:
+        pairs = (u.src, u.src[::-1]) if op_type in COMMUTATIVE else (u.src,)
+        return next((a for a, b in pairs if b.type.shape == () and b.uniform == NEUTRAL[Op(op_type)]), None)
+    if op_type in ("Neg", "Not") and _standard_type(x) == op_type:
+        return x.src[0]
+    if op_type in ("Cast", "CastLike") and x.type.dtype is not None and u.type.dtype is not None:
+        return x if x.dtype == u.dtype and x.dtype.isbuiltin == 1 else None
+    return x if op_type in VARIADIC and len(u.src) == 1 else None
+
+
+@simplify.rule(Op.NODE)
+def drop_whole_scatter(u: UOp) -> UOp | None:
+    """A ScatterND that overwrites every row in order, as `x[...] = y` is exported, is its updates."""
+    if _standard_type(u) != "ScatterND" or u.arg_as(Node).encoded:
+        return None
+    data, indices, updates = u.src
+    if indices.op is not Op.CONST or not data.is_typed or updates.type != data.type:
+        return None
+    is_whole = indices.shape == (*data.shape[:1], 1) and (indices.values[:, 0] == np.arange(len(indices.values))).all()
+    return updates if is_whole else None
