@@ -16,7 +16,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.rules import Proposal
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.ir.view import Sub, View, fits, merged, regroup
+from shapeopt.ir.view import Sub, View, fits, lattice, merged, regroup
 from shapeopt.passes.stages import layout
 
 MOVES = (Op.VIEW, Op.CONCAT)
@@ -45,6 +45,8 @@ def gather_once(u: UOp, users: Users) -> Iterator[Proposal]:
         if (found := _blocks(x, [blocks[part] for part in x.src], outer, block)) is None:
             return
         blocks[x] = found
+    if lattice(blocks[u].tolist()) is not None:
+        return  # it is a View, and other rules will make it one
     lead = () if outer == 1 else (outer,)
     rows = source.reshape((*lead, count // block, block))
     yield {u: rows.apply(Op.GATHER, u.arena.const(blocks[u]), axis=len(lead)).reshape(u.shape)}

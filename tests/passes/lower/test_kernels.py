@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from helpers import Rewrite, parse, rand
+
+SKIP_NORM = """g (float[2, 5, 8] x, float[2, 5, 8] z) => (float[2, 5, 8] y) {
+    s = Add(x, z)  y = LayerNormalization(s, w, b) }"""
+GUARDED = """g (float[3, 4] x) => (float[3, 4] y) <float zero = {{0}}> {{
+    p = {}(x)  bad = IsNaN(p)  y = Where(bad, zero, p) }}"""
+
+
+def transposed(shape, perm, **options):
+    result = [shape[axis] for axis in perm]
+    text = f"g (float{shape} x) => (float{result} y) {{ y = Transpose<perm = {perm}>(x) }}"
+    return Rewrite(text.replace("'", ""), **options)
+
+
+def perms(done):
+    return [list(node.attribute[0].ints) for node in done.model.graph.node if node.op_type == "Transpose"]
+
+
+def test_a_reversal_of_axes_moves_blocks_and_then_swaps():
+    done = transposed([2, 8, 9, 196], [0, 3, 2, 1])
+    assert done.ops == ["Reshape", "Gather", "Transpose", "Reshape"] and perms(done) == [[0, 2, 1]]
+
+
+def test_a_reversal_of_a_dynamic_axis_is_two_transposes():
+    done = transposed([2, "N", 9, 196], [0, 3, 2, 1])
+    assert perms(done) == [[0, 2, 1, 3], [0, 2, 1]]
+
+
+def test_many_small_matrices_are_transposed_as_one():
+    assert perms(transposed([512, 4, 8], [0, 2, 1])) == [[1, 0, 2], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "perm", "target"),
+    [
+        ([2, 8, 9, 196], [0, 2, 1, 3], "cpu"),
+        ([2, 8, 9, 196], [0, 3, 1, 2], "cpu"),
+        ([2, 3, 4, 5], [0, 3, 2, 1], "cpu"),
+        ([2, 8, 9, 196], [0, 3, 2, 1], "portable"),
+    ],
+)
+def test_a_fast_or_small_transpose_stays(shape, perm, target):
+    assert transposed(shape, perm, target=target).ops == ["Transpose"]
+
+
+def test_a_matmul_gets_the_swap_that_it_does_for_free():
+    text = """g (float[B, 1, 5, 8] q, float[B, 7, 8] k) => (float[B, 1, 5, 7] y) <int64[1] two = {2}> {
+        u = Unsqueeze(k, two)  t = Transpose<perm = [0, 2, 3, 1]>(u)  y = MatMul(q, t) }"""
+    assert perms(Rewrite(text)) == [[0, 1, 3, 2]]
+    assert perms(Rewrite(text, target="portable")) == [[0, 2, 3, 1]]
+
+
+def test_only_the_cpu_keeps_an_add_out_of_a_norm():
+    model = parse(SKIP_NORM, w=rand(8), b=rand(8, seed=1))
+    assert Rewrite(model).ops == ["Sum", "LayerNormalization"]
+    assert Rewrite(model, target="gpu").ops == ["Add", "LayerNormalization"]
+
+
+def test_rows_that_are_all_masked_get_zeros_in_one_pass():
+    x = rand(3, 4)
+    x[1], x[2, :2] = -np.inf, -np.inf
+    assert Rewrite(GUARDED.format("Softmax"), feeds=[{"x": x}]).ops == ["Softmax", "ThresholdedRelu"]
+    assert Rewrite(GUARDED.format("Tanh")).ops == ["Tanh", "IsNaN", "Where"]
+
+
+@pytest.mark.parametrize(("shape", "ops"), [((4, 1, 1), ["BatchNormalization"]), ((6,), ["Mul", "Add"])])
+def test_a_scale_and_shift_of_channels_is_a_batch_norm(shape, ops):
+    text = "g (float[N, 4, 6, 6] x) => (float[N, 4, 6, 6] y) { m = Mul(x, a)  y = Add(m, b) }"
+    assert Rewrite(parse(text, a=rand(*shape), b=rand(*shape, seed=1))).ops == ops

@@ -1,0 +1,68 @@
+import pytest
+from helpers import Rewrite, parse, rand
+
+from shapeopt.errors import BadInput
+from shapeopt.passes.specialize import attention
+
+UPSAMPLED = """g (float[N, 48, H, W] x) => (float[N, 4, P, Q] y) <float[4] scales = {{1, 1, {}, 2}}> {{
+    up = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , scales)
+    y = Conv<pads = [1, 1, 1, 1]>(up, w, b) }}"""
+SEPARABLE = """g (float[N, 8, 5, 5] x) => (float[N, 8, 5, 5] y {}) {{
+    a = Conv(x, w1, b)  r = Relu(a)  d = Conv<group = 18, pads = [1, 1, 1, 1]>(r, w2, b)  y = Conv(d, w3) }}"""
+ATTENTION = """g (float[B, 12, 32] q, float[B, 9, 32] k, float[B, 9, 32] v, float[12, 9] mask) => (float[B, 12, 32] y)
+    <int64[4] heads = {{0, 0, 4, 8}}, int64[3] tokens = {{0, 0, 32}}, float scale = {{0.3}}> {{
+    qr = Reshape(q, heads)  kr = Reshape(k, heads)  vr = Reshape(v, heads)
+    qt = Transpose<perm = [0, 2, 1, 3]>(qr)  kt = Transpose<perm = [0, 2, 3, 1]>(kr)
+    vt = Transpose<perm = [0, 2, 1, 3]>(vr)  s = MatMul(qt, kt)  m = {}  p = Softmax(m)  o = MatMul(p, vt)
+    back = Transpose<perm = [0, 2, 1, 3]>(o)  y = Reshape(back, tokens) }}"""
+
+
+def groups(done):
+    return [a.i for node in done.model.graph.node for a in node.attribute if a.name == "group"]
+
+
+@pytest.mark.parametrize(("rows", "convs"), [(2, 2), (4, 1)])
+def test_a_conv_over_doubled_rows_is_two_smaller_ones(rows, convs):
+    done = Rewrite(parse(UPSAMPLED.format(rows), w=rand(4, 48, 3, 3), b=rand(4)))
+    assert done.ops.count("Conv") == convs
+    assert done.model.ByteSize() < 1.25 * done.original.ByteSize()
+
+
+@pytest.mark.parametrize(("also", "channels"), [("", 32), (", float[N, 18, 5, 5] d", 18)])
+def test_depthwise_channels_are_padded_unless_they_are_seen(also, channels):
+    weights = {"w1": rand(18, 8, 1, 1), "b": rand(18), "w2": rand(18, 1, 3, 3), "w3": rand(8, 18, 1, 1)}
+    assert groups(Rewrite(parse(SEPARABLE.format(also), **weights), max_fold_size=4096)) == [1, channels, 1]
+
+
+@pytest.mark.parametrize(
+    ("opset", "attributes", "operator"),
+    [(19, "", "Conv"), (18, "", "AveragePool"), (19, ", pads = [1, 1, 1, 1]", "AveragePool")],
+)
+def test_a_slow_average_pool_is_a_depthwise_conv(opset, attributes, operator):
+    text = (
+        f"g (float[N, 3, 6, 6] x) => (float[N, 3, H, W] y) {{ y = AveragePool<kernel_shape = [2, 2]{attributes}>(x) }}"
+    )
+    assert Rewrite(parse(text, opset)).ops == [operator]
+
+
+def test_scores_that_outgrow_the_cache_are_computed_head_by_head(monkeypatch):
+    assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 1
+    monkeypatch.setattr(attention, "CACHE_BYTES", 1000)
+    assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 4
+
+
+def test_contrib_fuses_attention_without_a_mask():
+    sizes = [{"B": 2}, {"B": 0}]
+    done = Rewrite(ATTENTION.format("Mul(s, scale)"), sizes=sizes, contrib=True, trust_dim_names=True)
+    assert done.ops == ["MultiHeadAttention"]
+    assert "MultiHeadAttention" not in Rewrite(ATTENTION.format("Mul(s, scale)"), trust_dim_names=True).ops
+    assert "fuse_attention" not in Rewrite(ATTENTION.format("Add(s, mask)"), contrib=True, trust_dim_names=True).fired
+
+
+def test_contrib_leaves_attention_whose_batches_may_broadcast():
+    assert "fuse_attention" not in Rewrite(ATTENTION.format("Mul(s, scale)"), contrib=True).fired
+
+
+def test_contrib_is_not_portable():
+    with pytest.raises(BadInput, match="only onnxruntime"):
+        Rewrite(ATTENTION.format("Mul(s, scale)"), contrib=True, target="portable")
