@@ -39,7 +39,7 @@ def _cut(model: Model, options: RewriteOptions) -> None:
     prepare.require_tensors(graph, options.inputs, "--inputs")
     prepare.require_tensors(graph, options.outputs, "--outputs")
     names = list(dict.fromkeys((*options.inputs, *options.outputs)))
-    lifted, _ = lift_model(model, RewriteOptions(keep_tensors=names))
+    lifted, _ = lift_model(prepare.inline_functions(model), RewriteOptions(keep_tensors=names))
     sizes = SizeNames(graph, lifted)
     declared = {value.name: value for value in (*graph.value_info, *graph.output, *graph.input)}
     interface = {value.name for value in (*graph.input, *graph.output)}

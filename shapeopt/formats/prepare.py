@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
-from onnx import GraphProto, ModelProto, ValueInfoProto, inliner, version_converter
+from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.model import Model
-from shapeopt.formats.walk import all_graphs, all_nodes, captured_names, given_names, subgraphs
-
-RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")  # where a kernel may take a function's place
+from shapeopt.formats.functions import inline_functions as inline_functions
+from shapeopt.formats.opsets import convert_opset as convert_opset
+from shapeopt.formats.walk import all_graphs, captured_names, given_names, subgraphs
 
 
 def overridable(graph: GraphProto) -> list[str]:
@@ -109,40 +105,3 @@ def cut(graph: GraphProto, inputs: Sequence[ValueInfoProto], outputs: Sequence[V
     _keep(graph.initializer, lambda tensor: tensor.name in needed - given)
     _keep(graph.sparse_initializer, lambda tensor: tensor.values.name in needed - given)
     _keep(graph.value_info, lambda value: value.name in needed - given)
-
-
-def inline_functions(model: Model) -> Model:
-    """Inline the local functions that onnxruntime would. Those that need another opset stay as they are."""
-    chosen = [(f.domain, f.name) for f in model.proto.functions if f.domain not in RUNTIME_DOMAINS]
-    if chosen:
-        source = model.copy().proto
-        _pass_defaults(source)
-        with contextlib.suppress(RuntimeError):
-            return replace(model, proto=inliner.inline_selected_functions(source, chosen))
-    return model
-
-
-def _pass_defaults(model: ModelProto) -> None:
-    """onnx's inliner leaves out the attributes that a call leaves to their defaults."""
-    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    for node in itertools.chain(all_nodes(model.graph), *map(all_nodes, model.functions)):
-        given = {attribute.name for attribute in node.attribute}
-        node.attribute.extend(
-            a for a in defaults.get((node.domain, node.op_type, node.overload), ()) if a.name not in given
-        )
-
-
-def convert_opset(model: Model, opset: int) -> Model:
-    try:
-        converted = version_converter.convert_version(model.proto, opset)
-    except Exception as error:  # the converter's errors share no base class
-        raise BadInput(f"--opset: cannot convert to opset {opset}: {str(error).rpartition('failed: ')[2]}") from None
-    result = model.copy()
-    graph = result.proto.graph
-    for name in ("node", "initializer"):  # the converter drops metadata and sparse tensors, so take only these
-        graph.ClearField(name)
-        getattr(graph, name).extend(getattr(converted.graph, name))
-    for entry in result.proto.opset_import:
-        if entry.domain in ("", "ai.onnx"):
-            entry.version = opset
-    return result

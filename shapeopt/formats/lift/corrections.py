@@ -130,6 +130,32 @@ def _concat(call: Call, guess: PartialShape | None) -> Shapes:
     return {0: guess and [None] * len(guess)}
 
 
+def _attention(call: Call, _: PartialShape | None) -> Shapes:
+    """Operands of rank 3 have their heads side by side in the last axis."""
+    require(all(x.is_typed for x in call.inputs if x.op is not Op.ABSENT))
+    query, key, value = (
+        _by_heads(known(call.input(index)), call.attrs.get(heads))
+        for index, heads in enumerate(("q_num_heads", "kv_num_heads", "kv_num_heads"))
+    )
+    past = call.input(4)
+    require(past is None or past.rank == 4)
+    total = key[2] + (past.shape[2] if past else 0)
+    batch, heads, length = query[:3]
+    return {
+        0: (batch, heads, length, value[3]) if call.x.rank == 4 else (batch, length, heads * value[3]),
+        1: _with(key, 2, total),
+        2: _with(value, 2, total),
+        3: (batch, heads, length, total),
+    }
+
+
+def _by_heads(x: UOp, heads: int | None) -> dim.Shape:
+    if x.rank == 4:
+        return x.shape
+    require(x.rank == 3 and heads)
+    return x.shape[0], known(heads), x.shape[1], x.shape[2] // known(heads)
+
+
 def _like_input(call: Call, _: PartialShape | None) -> Shapes:
     return {0: call.x.shape}
 
@@ -145,6 +171,7 @@ CORRECTIONS: dict[str, Correction] = {
     "Resize": _resize,
     "Upsample": _resize,
     "Einsum": _einsum,
+    "Attention": _attention,
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),
     **dict.fromkeys(("Conv", "ConvTranspose", "MaxUnpool"), _spatial_unknown),
     **dict.fromkeys(("MatMulInteger", "QLinearMatMul"), _integer_matmul),

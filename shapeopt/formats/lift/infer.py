@@ -19,6 +19,7 @@ from shapeopt.ir.dim import Dim
 from shapeopt.ir.tensor import DType, Tensor
 from shapeopt.ir.uop import SMALL_BYTES, Declined, UOp
 
+STAND_IN = 5040  # for any symbolic size; it has many divisors
 # An invalid node, as in a branch that never runs, can fail in any of these ways.
 FAILURES = (shape_inference.InferenceError, checker.ValidationError, RuntimeError, ValueError, IndexError)
 
@@ -53,28 +54,43 @@ class Inference:
         return {name: declared(value.type).dtype for name, value in declarations(self.model.graph).items()}
 
     def _ask_onnx(self, call: Call, schema: defs.OpSchema, containers: dict[UOp, TypeProto]) -> list[Guess]:
+        """In places onnx reads a symbolic size as 0. So a number counts only if other sizes give it too."""
         given = {name: u for name, u in zip(call.node.input, call.inputs) if name}
-        found: dict[str, TypeProto] = {}
-        if all(u.type.dtype is not None or u in containers for u in given.values()):
-            with contextlib.suppress(*FAILURES):
-                found = shape_inference.infer_node_outputs(
-                    schema,
-                    call.node.proto,
-                    {name: containers.get(u) or _type_proto(u) for name, u in given.items()},
-                    {name: numpy_helper.from_array(u.values) for name, u in given.items() if _is_small_constant(u)},
-                    opset_imports=list(self.model.opset_import),
-                    ir_version=self.model.ir_version,
-                )
-        sizes: dict[str, Dim] = {
+        if not all(u.type.dtype is not None or u in containers for u in given.values()):
+            return [Guess()] * len(call.node.output)
+        data = {name: numpy_helper.from_array(u.values) for name, u in given.items() if _is_small_constant(u)}
+        symbols: dict[str, Dim] = {
             size.key: size for u in given.values() for size in u.type.shape or () if isinstance(size, dim.Poly)
         }
-        return [declared(found[name], sizes) if name in found else Guess() for name in call.node.output]
+
+        def ask(stand_in: int | None) -> list[Guess]:
+            types = {name: containers.get(u) or _type_proto(u, stand_in) for name, u in given.items()}
+            found: dict[str, TypeProto] = {}
+            with contextlib.suppress(*FAILURES):
+                found = shape_inference.infer_node_outputs(
+                    schema, call.node.proto, types, data, None, list(self.model.opset_import), self.model.ir_version
+                )
+            return [declared(found[name], symbols) if name in found else Guess() for name in call.node.output]
+
+        guesses = ask(None)
+        numbers = {size for guess in guesses for size in guess.shape or () if isinstance(size, int)}
+        if symbols and numbers - {size for u in given.values() for size in u.type.shape or ()}:
+            return list(map(_without_refuted, guesses, ask(STAND_IN)))
+        return guesses
+
+
+def _without_refuted(guess: Guess, check: Guess) -> Guess:
+    if guess.shape is None:
+        return guess
+    others = check.shape if check.shape and len(check.shape) == len(guess.shape) else [None] * len(guess.shape)
+    refuted = [isinstance(a, int) and (a == 0 if b is None else a != b) for a, b in zip(guess.shape, others)]
+    return guess._replace(shape=tuple(None if is_refuted else size for size, is_refuted in zip(guess.shape, refuted)))
 
 
 def _is_small_constant(u: UOp) -> bool:
     return isinstance(u.arg, Tensor) and u.arg.nbytes <= SMALL_BYTES
 
 
-def _type_proto(u: UOp) -> TypeProto:
-    shape = None if u.type.shape is None else [size if isinstance(size, int) else size.key for size in u.shape]
+def _type_proto(u: UOp, stand_in: int | None) -> TypeProto:
+    shape = None if u.type.shape is None else [n if isinstance(n, int) else stand_in or n.key for n in u.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(u.dtype), shape)
