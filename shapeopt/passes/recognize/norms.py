@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Ints
+from shapeopt.ir.args import Ints, Move
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.match import either_order, inverse_of, is_close, operand_pairs, reduced, scaling, with_number
@@ -27,15 +27,33 @@ class Norm(NamedTuple):
     shift: UOp | None = None
 
 
+def _bare(u: UOp) -> UOp:
+    """Statistics are often worked on without their axes of length 1. `_aligned` checks where they end up."""
+    return u.src[0] if isinstance(u.arg, Move) and u.arg.view.is_reshape else u
+
+
+def _aligned(norm: Norm | None, statistic: UOp) -> Norm | None:
+    """`norm`, if `statistic` broadcasts along exactly its axes."""
+    if not norm:
+        return None
+    shape = tuple(1 if axis in norm.axes else size for axis, size in enumerate(norm.x.shape))
+    return norm if (1,) * (len(shape) - statistic.rank) + statistic.shape == shape else None
+
+
 def _squared(u: UOp) -> UOp | None:
     if (power := with_number(u, Op.POW)) and power[1] == 2:
         return power[0]
     return u.src[0] if u.op is Op.MUL and u.src[0] is u.src[1] else None
 
 
+def _under_root(u: UOp) -> UOp | None:
+    power = with_number(u := _bare(u), Op.POW)
+    return u.src[0] if u.op is Op.SQRT else power[0] if power and power[1] == 0.5 else None
+
+
 def _mean_square(u: UOp) -> tuple[UOp, Ints] | None:
-    scale, total = scaling(u) or (1, u)
-    if squares := reduced(total, "SumSquare"):
+    scale, total = scaling(u := _bare(u)) or (1, u)
+    if squares := reduced(_bare(total), "SumSquare"):
         length = dim.product(squares[0].shape[axis] for axis in squares[1])
         return squares if isinstance(length, int) and is_close(scale * length, 1, u) else None
     mean = reduced(u, "Mean")
@@ -49,34 +67,31 @@ def _centred(u: UOp) -> tuple[UOp, Ints] | None:
 
 def _spread(u: UOp) -> Norm | None:
     """`u` as a variance or a mean square, plus epsilon."""
-    spread, epsilon = with_number(u, Op.ADD) or (u, 0.0)
+    spread, epsilon = with_number(_bare(u), Op.ADD) or (u, 0.0)
     if square := _mean_square(spread):
-        is_centred = (centred := _centred(square[0])) is not None and centred[1] == square[1]
-        return Norm(centred[0] if centred and is_centred else square[0], square[1], epsilon, is_centred)
-    spread = spread.src[0] if spread.op is Op.RELU else spread  # E[x^2] - E[x]^2 can round to below 0
-    if spread.op is Op.SUB and (square := _mean_square(spread.src[0])) and (mean := _squared(spread.src[1])):
-        return Norm(*square, epsilon, centred=True) if reduced(mean, "Mean") == square else None
-    return None
+        centred = _centred(square[0])
+        return Norm(*centred, epsilon, True) if centred and centred[1] == square[1] else Norm(*square, epsilon, False)
+    if (spread := _bare(spread)).op is Op.RELU:  # E[x^2] - E[x]^2 can round to below 0
+        spread = _bare(spread.src[0])
+    if spread.op is not Op.SUB or spread.src[0].shape != spread.src[1].shape:
+        return None
+    square, mean = _mean_square(spread.src[0]), _squared(_bare(spread.src[1]))
+    return Norm(*square, epsilon, True) if square and mean and reduced(_bare(mean), "Mean") == square else None
 
 
 def _inverse_deviations(u: UOp) -> Iterator[Norm]:
     """`u` as `1 / sqrt(spread)`, times a scale or not."""
     for factor, scale in ((u, None), *either_order(u, Op.MUL)):
-        root, power = inverse_of(factor), with_number(factor, Op.POW)
-        inside = power[0] if power and power[1] == -0.5 else _under_root(root) if root else None
-        if inside and (norm := _spread(inside)):
+        root, power = inverse_of(_bare(factor)), with_number(_bare(factor), Op.POW)
+        inside = power[0] if power and power[1] == -0.5 else root and _under_root(root)
+        if inside and (norm := _aligned(_spread(inside), factor)):
             yield norm._replace(scale=scale)
-
-
-def _under_root(u: UOp) -> UOp | None:
-    power = with_number(u, Op.POW)
-    return u.src[0] if u.op is Op.SQRT else power[0] if power and power[1] == 0.5 else None
 
 
 def _quotient(u: UOp) -> Norm | None:
     """`u` as a value, centred or not, over its deviation."""
     candidates = [(top, norm) for top, factor in either_order(u, Op.MUL) for norm in _inverse_deviations(factor)]
-    if u.op is Op.DIV and (inside := _under_root(u.src[1])) and (norm := _spread(inside)):
+    if u.op is Op.DIV and (inside := _under_root(u.src[1])) and (norm := _aligned(_spread(inside), u.src[1])):
         candidates.append((u.src[0], norm))
     for top, norm in candidates:
         if (_centred(top) == (norm.x, norm.axes)) if norm.centred else (top is norm.x):
@@ -85,16 +100,25 @@ def _quotient(u: UOp) -> Norm | None:
 
 
 def _distributed(u: UOp) -> Norm | None:
-    """TensorFlow's `x * r + (shift - mean * r)`, or `x * r - mean * r`."""
-    forms: list[tuple[UOp, UOp, UOp | None]] = [(a, b, None) for a, b in operand_pairs(u, Op.SUB)]
-    forms += [(a, b.src[1], b.src[0]) for a, b in either_order(u, Op.ADD) if b.op is Op.SUB]
-    for product, taken_off, shift in forms:
+    """TensorFlow's and Keras's `x * r - mean * r + shift`, where the shift is added to the second product."""
+    for product, offset in operand_pairs(u, u.op) if u.op in (Op.ADD, Op.SUB) else ():
         for x, factor in either_order(product, Op.MUL):
-            means = [reduced(mean, "Mean") for mean, other in either_order(taken_off, Op.MUL) if other is factor]
-            for norm in _inverse_deviations(factor) if means else ():
-                if norm.centred and norm.x is x and (x, norm.axes) in means:
-                    return norm._replace(shift=shift)
+            for mean, other, shift in _subtracted(offset, is_negated=u.op is Op.SUB):
+                for norm in _inverse_deviations(factor) if other is factor else ():
+                    if norm.centred and norm.x is x and reduced(mean, "Mean") == (x, norm.axes):
+                        return norm._replace(shift=shift)
     return None
+
+
+def _subtracted(u: UOp, *, is_negated: bool) -> Iterator[tuple[UOp, UOp, UOp | None]]:
+    """Each `(a, b, shift)` where `shift - a * b` is `u`, or `-u`. There may be no shift."""
+    if is_negated:
+        yield from ((a, b, None) for a, b in either_order(u, Op.MUL))
+        return
+    for shift, product in operand_pairs(u, Op.SUB):
+        yield from ((a, b, shift) for a, b in either_order(product, Op.MUL))
+    for product, added in ((u, None), *either_order(u, Op.ADD)):
+        yield from ((a.src[0], b, added) for a, b in either_order(product, Op.MUL) if a.op is Op.NEG)
 
 
 def _layer_norm(norm: Norm) -> UOp | None:

@@ -71,8 +71,8 @@ def decide_where(u: UOp) -> UOp | None:
     condition, yes, no = u.src
     if u.is_constant or (yes is not no and condition.uniform is None):
         return None
-    taken = no if condition.uniform is False else yes
-    return taken.expand(u.shape)
+    taken = (no if condition.uniform is False else yes).expand(u.shape)
+    return taken if taken.op is not Op.EXPAND or taken in u.src else None  # working out its sizes would cost more
 
 
 @simplify.rule(Op.WHERE)

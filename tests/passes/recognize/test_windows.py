@@ -1,0 +1,84 @@
+from helpers import rand
+from passes.building import portable
+from passes.cases import fires, stays, table
+
+SHAPE = "[N, 2, 4, 4]"
+X = f"float{SHAPE} x"
+PAIRS = "a = Slice(x, $[0], $[4], $[3], $[2]); b = Slice(x, $[1], $[4], $[3], $[2]); "
+THREE = "a = Slice(x, $[0], $[-2], $[2]); b = Slice(x, $[1], $[-1], $[2]); c = Slice(x, $[2], $[END], $[2]); "
+PATCHES = "a = Reshape(x, $[0, 2, 2, 2, 2, 2]); b = Transpose<perm = {}>(a); c = Reshape(b, ${}); y = MatMul(c, w)"
+FILTERS = {"w": rand(3, 8, 2, 2)}
+HALVED = "a = Reshape(x, $[0, 2, 2, 2, 4]); b = ReduceMean<keepdims = 0>(a, $[3]); d = Reshape(b, $[0, 2, 2, 2, 2]); "
+
+
+def blocks(kind, source="x"):
+    return f"t = Reshape({source}, $[0, 2, 2, 2, 2, 2]); y = Reduce{kind}<keepdims = 0>(t, $[3, 5])"
+
+
+test_pools = table(
+    fires("recognize_max_pool", X, blocks("Max"), "MaxPool", tolerance=0),
+    fires("recognize_max_pool", X, blocks("Min"), "Neg MaxPool Neg", tolerance=0),
+    fires("recognize_max_pool", f"uint8{SHAPE} x", blocks("Max"), "MaxPool"),
+    fires("recognize_max_pool", f"double{SHAPE} x", blocks("Max"), "MaxPool", tolerance=0),
+    fires("recognize_max_pool", f"float16{SHAPE} x", blocks("Max"), "MaxPool", tolerance=0),
+    stays("recognize_max_pool", f"int32{SHAPE} x", blocks("Max"), "no kernel"),
+    stays("recognize_max_pool", X, "r = Relu(x); l = Log(r); " + blocks("Max", "l"), "-inf"),
+    stays("recognize_max_pool", X, "l = Add(x, $[0.0, 0.0, -inf, -inf]); " + blocks("Max", "l"), "-inf"),
+    stays("recognize_max_pool", "float[1, 2, N] x", THREE + "y = Max(a, b, c)", sizes=[{"N": n} for n in range(5)]),
+    fires("recognize_average_pool", X, blocks("Mean"), "AveragePool"),
+    fires("recognize_average_pool", X, PAIRS + "s = Add(a, b); y = Add(s, $1.0)", "AveragePool Mul Add"),
+    stays("recognize_average_pool", X, PAIRS + "c = Mul(b, $2.0); y = Add(a, c)"),
+    stays("recognize_average_pool", f"double{SHAPE} x", blocks("Mean"), "no kernel"),
+    stays("recognize_average_pool", f"float16{SHAPE} x", blocks("Sum"), "no kernel", tolerance=1e-3),
+    stays("recognize_average_pool", X, blocks("Mean"), exact=True),
+    stays(
+        "recognize_average_pool",
+        "bool[1, 2, 9] m",
+        "x = Cast<to = 1>(m); " + THREE + "s = Sum(a, b, c); y = Equal(s, $2.0)",
+        "whole sums",
+    ),
+    stays(
+        "recognize_average_pool",
+        "float[N, 2, 5] x",
+        "a = Slice(x, $[0], $[3], $[2]); b = Slice(x, $[2], $[5], $[2]); y = Add(a, b)",
+        "no dilated pool",
+    ),
+    fires(
+        "merge_pools",
+        X,
+        HALVED + "y = ReduceMean<keepdims = 0>(d, $[4])",
+        "AveragePool",
+        skip=["merge_totals"],
+    ),
+    stays("merge_pools", X, HALVED + "y = ReduceMax<keepdims = 0>(d, $[4])"),
+)
+
+test_convolutions = table(
+    fires(
+        "recognize_convolution",
+        X,
+        PATCHES.format([0, 2, 4, 1, 3, 5], [0, 4, 8]),
+        "Conv Reshape Transpose",
+        weights={"w": rand(8, 3)},
+    ),
+    stays("recognize_convolution", X, PATCHES.format([0, 1, 2, 4, 3, 5], [0, 8, 4]), weights={"w": rand(4, 3)}),
+    fires(
+        "absorb_view_into_filters",
+        X,
+        "a = SpaceToDepth<blocksize = 2>(x); y = Conv<pads = [1, 0, 0, 1]>(a, w)",
+        "Conv",
+        weights=FILTERS,
+    ),
+    stays(
+        "absorb_view_into_filters",
+        X,
+        "a = SpaceToDepth<blocksize = 2>(x); y = Conv<group = 2>(a, w)",
+        weights={"w": rand(2, 4, 1, 1)},
+    ),
+)
+
+
+def test_a_long_fold_is_one_pool():
+    lanes = "".join(f"s{n} = Slice(x, $[{n}], $[{n + 8}], $[2]); " for n in range(200))
+    steps = "".join(f"m{n} = Max(m{n - 1}, s{n}); " for n in range(1, 200))
+    assert portable("float[1, 2, 207] x", f"{lanes} m0 = Identity(s0); {steps} y = Abs(m199)").ops == ["MaxPool", "Abs"]
