@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from onnx import GraphProto, ModelProto, NodeProto, checker, helper, numpy_helper, version_converter
 
 from shapeopt.errors import BadInput
@@ -20,9 +22,8 @@ def convert_opset(model: Model, opset: int) -> Model:
         converted = version_converter.convert_version(model.proto, opset).graph
     except Exception as error:  # the converter's errors share no base class
         raise _refusal(opset, str(error).rpartition("failed: ")[2]) from None
-    for node in all_nodes(model.proto.graph):
-        if node.domain in DEFAULT_DOMAIN and (change := _change(node, imports[0].version, opset, converted)):
-            raise _refusal(opset, f"the {node.op_type} that makes {node.output[0]!r} {change}")
+    for node, change in _changes(model.proto.graph, converted, imports[0].version, opset):
+        raise _refusal(opset, f"the {node.op_type} that makes {node.output[0]!r} {change}")
     graph = result.proto.graph
     for name in ("node", "initializer"):  # the converter drops metadata and sparse tensors, so take only these
         graph.ClearField(name)
@@ -47,20 +48,23 @@ def _complaint(model: ModelProto) -> str:
     return ""
 
 
-def _change(node: NodeProto, old: int, new: int, converted: GraphProto) -> str:
-    """How the node's meaning would change, if the converter leaves it valid but different."""
-    if node.op_type in ("Softmax", "LogSoftmax", "Hardmax") and new < 13 <= old:
-        axis = next((a.i for a in node.attribute if a.name == "axis"), -1)
-        result = declarations(converted).get(node.output[0]) if axis != -1 else None
-        if axis != -1 and not (result and axis == len(result.type.tensor_type.shape.dim) - 1):
-            return "would cover all the axes after its own"
-    if node.op_type == "Resize" and old == 10 < new:
-        is_nearest = all(helper.get_attribute_value(a) == b"nearest" for a in node.attribute)
-        if is_nearest and not _only_enlarges(node.input[1], converted):
-            return "may shrink its input, and would then pick other elements"
-    if node.op_type == "GroupNormalization" and (old < 21) != (new < 21):
-        return "has parameters for each group before opset 21, and for each channel from there on"
-    return ""
+def _changes(graph: GraphProto, converted: GraphProto, old: int, new: int) -> Iterator[tuple[NodeProto, str]]:
+    """The nodes that the converter leaves valid but different, and how."""
+    ranks = {name: len(value.type.tensor_type.shape.dim) for name, value in declarations(converted).items()}
+    for node in all_nodes(graph):
+        match node.op_type if node.domain in DEFAULT_DOMAIN else "":
+            case "Softmax" | "LogSoftmax" | "Hardmax" if new < 13 <= old:
+                if _attribute(node, "axis", -1) not in (-1, ranks.get(node.output[0], 0) - 1):
+                    yield node, "would cover all the axes after its own"
+            case "Resize" if old == 10 < new and _attribute(node, "mode", b"nearest") == b"nearest":
+                if not _only_enlarges(node.input[1], graph):
+                    yield node, "may shrink its input, and would then pick other elements"
+            case "GroupNormalization" if (old < 21) != (new < 21):
+                yield node, "has parameters for each group before opset 21, and for each channel from there on"
+
+
+def _attribute(node: NodeProto, name: str, default: object) -> object:
+    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
 def _only_enlarges(scales: str, graph: GraphProto) -> bool:

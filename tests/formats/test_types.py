@@ -36,6 +36,11 @@ CASES = {
         "a = Shape(x)  b = Shape(v)  s = Concat<axis = 0>(b, a)  t = Concat<axis = 0>(x, v)  y, z = Split(t, s)",
     ),
     "top k": (X, "k = Shape<start = 1, end = 2>(x)  y, z = TopK<axis = 1>(x, k)"),
+    "least size": (
+        X,
+        "s = Shape<end = 2>(x)  n = ReduceMin<keepdims = 0>(s)  k = Reshape(n, one)  y, z = TopK<axis = 1>(x, k)",
+    ),
+    "crop": ("float[A] x, float[B] v", "n = Shape(v)  p = Concat<axis = 0>(minus, n)  y = Pad(x, p)"),
     "flip": (X, "y = Slice(x, minus, lowest, one, minus)"),
     "resize": (X, 'y = Resize<mode = "linear">(x, , scale2)'),
     "einsum": ("float[A, 1] x, float[B, 8] v", 'y = Einsum<equation = "ak,bk->abk">(x, v)'),

@@ -54,7 +54,8 @@ def test_an_optional_may_be_empty():
 
 def test_strings_come_through():
     text = """g (string[N] x) => (string[M] y) <string[2] more = {"é", ""}> {
-        last = Constant<value_strings = ["z"]>()  tail = Concat<axis = 0>(more, last)  y = Concat<axis = 0>(x, tail) }"""
+        last = Constant<value_strings = ["z"]>()
+        tail = Concat<axis = 0>(more, last)  y = Concat<axis = 0>(x, tail) }"""
     assert run(rewritten(parse(text)), {"x": np.array(["a"], object)})[0].tolist() == ["a", "é", "", "z"]
 
 

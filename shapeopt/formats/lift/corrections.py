@@ -114,6 +114,17 @@ def _split(call: Call, _: PartialShape | None) -> Shapes:
     return {index: _with(call.x.shape, axis, length) for index, length in enumerate(lengths)}
 
 
+def _pad(call: Call, _: PartialShape | None) -> Shapes:
+    """Pads that may be negative, or come from data."""
+    pads = call.attrs.get("pads") or _partly_known(known(call.input(1)))
+    axes = axes_of(call.ints(3) or range(call.x.rank), call.x.rank)
+    require(len(pads) == 2 * len(axes))
+    sizes: list[Dim | None] = list(call.x.shape)
+    for axis, before, after in zip(axes, pads, pads[len(axes) :]):
+        sizes[axis] = None if before is None or after is None else dim.maximum(call.x.shape[axis] + before + after, 0)
+    return {0: sizes}
+
+
 def _top_k(call: Call, _: PartialShape | None) -> Shapes:
     counts = known(known(call.input(1)).dims)
     require(len(counts) == 1)
@@ -166,6 +177,7 @@ CORRECTIONS: dict[str, Correction] = {
     "ConstantOfShape": lambda call, _: {0: _partly_known(call.x)},
     "Slice": _slice,
     "Split": _split,
+    "Pad": _pad,
     "TopK": _top_k,
     "Concat": _concat,
     "Resize": _resize,

@@ -21,6 +21,7 @@ from shapeopt.formats.lift.statements import Block, Reader
 from shapeopt.formats.model import Model
 from shapeopt.ir.facts import Facts
 from shapeopt.ir.graph import Graph
+from shapeopt.ir.ops import Op
 from shapeopt.ir.rewrite import Rewriter
 from shapeopt.ir.rules import Stage
 from shapeopt.ir.uop import UOp
@@ -114,7 +115,13 @@ class Lifter:
             return self._opaque(quantized.member(call, results[0]), scope, like=results)
         if call.node.op_type == "Identity":
             scope.note(results[0], Guess(container=scope.containers.get(call.x)))
-        return list(map(self.fold, results))
+        return [self._folded(result, call) for result in results]
+
+    def _folded(self, result: UOp, call: Call) -> UOp:
+        """A node may lift to two operators, as a reduction that drops its axes does."""
+        if result.op is Op.VIEW and result.src[0].op is Op.REDUCE and result.src[0] not in call.inputs:
+            result = result.with_sources((self.fold(result.src[0]),))
+        return self.fold(result)
 
     def _if(self, call: Call, scope: Scope) -> Sequence[UOp]:
         node, path = call.node, (*scope.path, *call.node.output)
