@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from onnx import FunctionProto, ModelProto, inliner
@@ -48,8 +49,7 @@ def _calls(function: FunctionProto) -> set[tuple[str, str]]:
 def _pass_defaults(model: ModelProto) -> None:
     """onnx's inliner leaves out the attributes that a call leaves to their defaults."""
     defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-    for graph in (model.graph, *model.functions):
-        for node in all_nodes(graph):
-            given = {attribute.name for attribute in node.attribute}
-            fallbacks = defaults.get((node.domain, node.op_type, node.overload), ())
-            node.attribute.extend(attribute for attribute in fallbacks if attribute.name not in given)
+    for node in itertools.chain(all_nodes(model.graph), *map(all_nodes, model.functions)):
+        given = {attribute.name for attribute in node.attribute}
+        fallbacks = defaults.get((node.domain, node.op_type, node.overload), ())
+        node.attribute.extend(attribute for attribute in fallbacks if attribute.name not in given)

@@ -109,6 +109,7 @@ def test_a_carried_value_may_grow():
         feeds=trips((1, 2)),
     )
     assert result.ops.count("Shape") == 1
+    assert [firing.rule for firing in result.result.trace.firings].count("read_sizes") == 2
 
 
 def test_a_change_of_shape_reaches_other_carried_values_in_later_iterations():

@@ -41,6 +41,7 @@ CASES = {
         "s = Shape<end = 2>(x)  n = ReduceMin<keepdims = 0>(s)  k = Reshape(n, one)  y, z = TopK<axis = 1>(x, k)",
     ),
     "crop": ("float[A] x, float[B] v", "n = Shape(v)  p = Concat<axis = 0>(minus, n)  y = Pad(x, p)"),
+    "integer conv": ("uint8[A, 1, B] x", "y = ConvInteger<strides = [3], pads = [8, 8]>(x, bytes)"),
     "flip": (X, "y = Slice(x, minus, lowest, one, minus)"),
     "resize": (X, 'y = Resize<mode = "linear">(x, , scale2)'),
     "einsum": ("float[A, 1] x, float[B, 8] v", 'y = Einsum<equation = "ak,bk->abk">(x, v)'),

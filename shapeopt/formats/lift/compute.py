@@ -111,6 +111,15 @@ def pool(call: Call) -> UOp:
     return call.arena.make(Op.POOL, (call.x,), Pool(kind, window, counts_pads))
 
 
+def convolved(call: Call, window: Window) -> dim.Shape:
+    """The spatial sizes of a convolution's result. It fails unless its window fits."""
+    sizes = window.positions(call.x.shape[2:])
+    for size in sizes:
+        require(dim.high(size) > 0)
+        call.facts.at_least(size, 1)
+    return sizes
+
+
 @lifts("Conv", "ConvTranspose")
 def conv(call: Call) -> UOp:
     x, weight, group = call.x, known(call.input(1)), call.attrs.get("group", 1)
@@ -119,9 +128,7 @@ def conv(call: Call) -> UOp:
     require(group > 0 and call.attrs.get("kernel_shape", window.kernel) == window.kernel)
     if call.node.op_type == "Conv":
         call.agree(x.shape[1], weight.shape[1] * group)
-        for size in window.positions(x.shape[2:]):
-            require(dim.high(size) > 0)
-            call.facts.at_least(size, 1)
+        convolved(call, window)
         return call.arena.make(Op.CONV, sources, Conv(window, group))
     padding = call.attrs.get("output_padding") or (0,) * len(window.kernel)
     require(not window.auto_pad and "output_shape" not in call.attrs and len(padding) == len(window.kernel))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shapeopt.formats.lift.call import Call, axes_of, known, require
+from shapeopt.formats.lift.compute import convolved, window_of
 from shapeopt.formats.lift.guess import PartialShape
 from shapeopt.formats.lift.movement import resize_scales
 from shapeopt.ir import dim
@@ -103,6 +104,13 @@ def _integer_matmul(call: Call, _: PartialShape | None) -> Shapes:
     return {0: result_shape(Op.MATMUL, (call.x.shape, b.shape), NO_ATTRS)}
 
 
+def _integer_conv(call: Call, _: PartialShape | None) -> Shapes:
+    weight = known(call.input(3 if call.node.op_type == "QLinearConv" else 1))
+    shape = known(dim.static(known(weight.type.shape)))
+    sizes = convolved(call, window_of(call, shape[2:]))
+    return {0: (call.x.shape[0], shape[0], *(dim.maximum(size, 0) for size in sizes))}
+
+
 def _split(call: Call, _: PartialShape | None) -> Shapes:
     axis, count = call.axis(0), len(call.node.output)
     size = call.x.shape[axis]
@@ -186,6 +194,7 @@ CORRECTIONS: dict[str, Correction] = {
     "Attention": _attention,
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),
     **dict.fromkeys(("Conv", "ConvTranspose", "MaxUnpool"), _spatial_unknown),
+    **dict.fromkeys(("ConvInteger", "QLinearConv"), _integer_conv),
     **dict.fromkeys(("MatMulInteger", "QLinearMatMul"), _integer_matmul),
     **dict.fromkeys(("GroupNormalization", "MeanVarianceNormalization"), _like_input),
 }

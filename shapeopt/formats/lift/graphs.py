@@ -8,7 +8,7 @@ from functools import partial
 from onnx import GraphProto
 
 from shapeopt.formats.lift import quantized, sequences
-from shapeopt.formats.lift.bodies import lift_bodies
+from shapeopt.formats.lift.bodies import Lifted, lift_bodies
 from shapeopt.formats.lift.branches import Branches, decide
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import Guess
@@ -139,16 +139,19 @@ class Lifter:
     def _opaque(self, call: Call, scope: Scope, like: Sequence[UOp] = ()) -> Sequence[UOp]:
         """`like` are values that have the types of its results."""
         if call.node.bodies:
-            results = lift_opaque(call, scope, self.fold, *lift_bodies(call, partial(self._body, call, scope)))
+            lift_body = partial(self._body, call, scope, len(self.rewriter.trace.firings))
+            results = lift_opaque(call, scope, self.fold, *lift_bodies(call, lift_body))
         else:
             guesses = [Guess(*u.type) for u in like] or self.inference.results(call, scope.containers)
             results = lift_opaque(call, scope, self.fold, guesses)
         sequences.follow(call, results, self.elements)
         return results
 
-    def _body(self, call: Call, scope: Scope, index: int, inputs: Sequence[Guess]) -> tuple[Graph, list[UOp]]:
+    def _body(self, call: Call, scope: Scope, fired: int, index: int, inputs: Sequence[Guess]) -> Lifted:
         """A body, and the values that it captures. It may never run, so nothing is learned from it."""
         node, facts = call.node, scope.facts
+        if index == 0:  # a loop's body may be lifted again, and then only that counts
+            del self.rewriter.trace.firings[fired:]
         path: Path = (*scope.path, *node.output, index)
         inner = scope.body(path, repeats=node.op_type != "If")
         listening, facts.listening = facts.listening, False
