@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move
 from shapeopt.ir.cost import nbytes
 from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
+from shapeopt.ir.steps import Slice
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
@@ -67,17 +70,16 @@ def merge_gathers(u: UOp) -> UOp | None:
 @simplify.rule(Op.VIEW, must_pay=True)
 def gather_only_what_is_read(u: UOp) -> UOp | None:
     """A slice of what a Gather picked by a constant list is a Gather by that slice of the list."""
-    picked, view = u.src[0], u.arg_as(Move).view
-    if picked.op is not Op.GATHER or (indices := picked.src[1]).op is not Op.CONST or indices.rank != 1:
+    if (picked := u.src[0]).op is not Op.GATHER or not (steps := u.arg_as(Move).steps):
         return None
-    axis, placed = picked.attrs["axis"], view.index_map(picked.shape)
-    if view.covers or not placed:
+    first, *rest = steps
+    if not isinstance(first, Slice) or first.source != picked.shape:
         return None
-    start, subs = placed.offsets[axis], tuple(placed.on(axis))
-    part = View.of_axes(indices.count, [subs], start)
-    if not part.is_static or View.windows(picked.shape, {axis: (start, (subs,))}).reshape(view.shape) != view:
+    (x, indices), (cut, *other_cuts) = picked.src, first.cuts
+    if indices.op is not Op.CONST or indices.rank != 1 or cut.axis != picked.attrs["axis"] or other_cuts:
         return None
-    return picked.redo(picked.src[0], indices.view(part)).reshape(u.shape)
+    part = Slice(indices.shape, (cut._replace(axis=0),)).view
+    return reduce(UOp.step, rest, picked.redo(x, indices.view(part))) if part.is_static else None
 
 
 @simplify.rule(Op.GATHER, must_pay=True)

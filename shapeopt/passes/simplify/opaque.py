@@ -23,8 +23,12 @@ def _standard_type(u: UOp) -> str | None:
 @simplify.rule(Op.NODE)
 def drop_opaque_identity(u: UOp) -> UOp | None:
     """Whatever the rank, x + 0, x * 1, a Cast to the same type, a double negation and a Concat of one do nothing."""
-    if not (op_type := _standard_type(u)) or not u.src:
-        return None
+    op_type = _standard_type(u)
+    x = _passed_through(u, op_type) if op_type and u.src else None
+    return x if x and (x.is_typed or not u.is_typed) else None  # what reads `u` may rely on its type
+
+
+def _passed_through(u: UOp, op_type: str) -> UOp | None:
     x = u.src[0]
     if op_type in ARITHMETIC:
         pairs = (u.src, u.src[::-1]) if op_type in COMMUTATIVE else (u.src,)
@@ -42,7 +46,7 @@ def drop_whole_scatter(u: UOp) -> UOp | None:
     if _standard_type(u) != "ScatterND" or u.arg_as(Node).encoded:
         return None
     data, indices, updates = u.src
-    if indices.op is not Op.CONST or not data.is_typed or updates.type != data.type:
+    if indices.op is not Op.CONST or not data.is_typed or not data.rank or updates.type != data.type:
         return None
-    is_whole = indices.shape == (*data.shape[:1], 1) and (indices.values[:, 0] == np.arange(len(indices.values))).all()
+    is_whole = indices.shape == (data.shape[0], 1) and (indices.values[:, 0] == np.arange(len(indices.values))).all()
     return updates if is_whole else None
