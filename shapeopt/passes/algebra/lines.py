@@ -104,6 +104,8 @@ def combine_small_operands(u: UOp) -> UOp | None:
     """Scales and shifts are combined before they meet a large value: (x * a) * b, or x + x * gate."""
     if outer := line_of(u, constant=False):
         inner = _longest_line(outer.x)
+        if inner and not (inner.shift or outer.scale) and (first := line_of(inner.x)):  # (x - mean) * scale + shift
+            inner = first.then(inner)
         # A shift that is computed may be a mean or a max, which must be taken off before any scaling.
         if inner and (not inner.shift or inner.shift.op is Op.CONST) and not is_counted(inner.x):
             return inner.then(outer).build()

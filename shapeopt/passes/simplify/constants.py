@@ -92,7 +92,7 @@ def computed(u: UOp) -> UOp | None:
 
 def _rounds_to_half(u: UOp) -> bool:
     """The CPU keeps float32 between float16 operators, so a run of them is evaluated in one piece."""
-    return u.type.dtype is not None and u.dtype == FLOAT16 and u.op not in (*LEAVES, *MOVES, Op.CAST)
+    return u.type.dtype is not None and u.dtype == FLOAT16 and u.op not in (*LEAVES, *MOVES)
 
 
 def constant_value(root: UOp) -> UOp | None:

@@ -24,6 +24,7 @@ SCORES = (
 MANY = [{"N": n} for n in range(1, 60)]
 
 test_lines = table(
+    fires("combine_small_operands", X, "a = Sub(x, v); b = Mul(a, p); y = Add(b, v)", "Mul Add", **W),
     fires("combine_small_operands", X, "a = Mul(x, v); b = Sub(a, $2.0); y = Div(b, p)", "Mul Add", **W),
     fires("combine_small_operands", X, "a = Mul(x, $41.0); b = Div(a, $41.0); y = Abs(b)", "Abs"),
     fires("combine_small_operands", "float[64, 4] x, float[4] g", "a = Mul(x, g); y = Add(x, a)", "Add Mul"),

@@ -46,3 +46,8 @@ def test_a_size_that_may_be_negative_is_divided_towards_zero():
 def test_sizes_that_wrap_around_are_left_to_the_runtime():
     body = SIZE + "a = Cast<to = 6>(n); b = Mul(a, big); c = Mul(b, big); y = Div(c, big)"
     assert portable(X, body, weights={"big": np.int32(1000003)}, sizes=EMPTY_TOO).ops[-1] == "Div"
+
+
+def test_a_run_of_float16_operators_folds_to_what_the_runtime_gives():
+    body = "s = Cast<to = 10>($0.3337); a = Mul(w, s); b = Mul(a, s); y = Max(x, b)"
+    assert portable("float16[64] x", body, weights={"w": rand(64).astype(np.float16)}, tolerance=0).ops == ["Max"]
