@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from shapeopt.errors import BadInput
 from shapeopt.formats.emit import standalone
 from shapeopt.formats.lift.graphs import lift
-from shapeopt.formats.lift.infer import opset_versions
+from shapeopt.formats.lift.statements import opset_versions
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.args import Node
@@ -38,7 +39,10 @@ THRESHOLDING = {
 
 def lift_model(model: Model, options: RewriteOptions, limit: int | None = None) -> tuple[Graph, Rewriter]:
     """The graph of `model`, and a rewriter that has folded its sizes and is ready for the rest."""
-    start = partial(_rewriter, model, options, limit, _arena(model, options))
+    weights = sum(tensor.nbytes for tensor in set(model.weights.values()))
+    growth = int(FOLD_SHARE * weights) if options.max_fold_size is None else options.max_fold_size
+    limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops))
+    start = partial(Rewriter, _arena(model, options), _chosen_rules(model, options), limits)
     return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names)
 
 
@@ -73,16 +77,10 @@ def _arena(model: Model, options: RewriteOptions) -> Arena:
     return arena
 
 
-def _rewriter(model: Model, options: RewriteOptions, limit: int | None, arena: Arena) -> Rewriter:
+def _chosen_rules(model: Model, options: RewriteOptions) -> Callable[[Rule[Any]], bool]:
     names = {*RULES, *(rule.stage for rule in RULES.values())}
     for name in set(options.skip) - names:
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
         raise BadInput(f"--skip: there is no rule {name!r}{hint}")
     exact = options.exact or not THRESHOLDING.isdisjoint(node.op_type for node in all_nodes(model.proto.graph))
-
-    def enabled(rule: Rule[Any]) -> bool:
-        return (rule.exact or not exact) and {rule.name, rule.stage}.isdisjoint(options.skip)
-
-    weights = sum(tensor.nbytes for tensor in set(model.weights.values()))
-    growth = int(FOLD_SHARE * weights) if options.max_fold_size is None else options.max_fold_size
-    return Rewriter(arena, enabled, Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops)))
+    return lambda rule: (rule.exact or not exact) and {rule.name, rule.stage}.isdisjoint(options.skip)

@@ -7,6 +7,7 @@ from onnx import ValueInfoProto
 from shapeopt.configure import lift_model
 from shapeopt.errors import BadInput
 from shapeopt.formats import prepare
+from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.names import SizeNames
 from shapeopt.options import RewriteOptions
@@ -39,7 +40,7 @@ def _cut(model: Model, options: RewriteOptions) -> None:
     prepare.require_tensors(graph, options.inputs, "--inputs")
     prepare.require_tensors(graph, options.outputs, "--outputs")
     names = list(dict.fromkeys((*options.inputs, *options.outputs)))
-    lifted, _ = lift_model(prepare.inline_functions(model), RewriteOptions(keep_tensors=names))
+    lifted, _ = lift_model(inline_functions(model), RewriteOptions(keep_tensors=names))
     sizes = SizeNames(graph, lifted)
     declared = {value.name: value for value in (*graph.value_info, *graph.output, *graph.input)}
     interface = {value.name for value in (*graph.input, *graph.output)}

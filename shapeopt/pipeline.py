@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from onnx import ModelProto
 
 from shapeopt.configure import lift_model
-from shapeopt.formats import prepare
 from shapeopt.formats.emit import emit
+from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
+from shapeopt.formats.opsets import convert_opset
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.trace import Trace
@@ -31,9 +32,9 @@ class Rewritten:
 
 def rewrite(model: Model, options: RewriteOptions, limit: int | None = None) -> Rewritten:
     """Optimize a prepared model. With a `limit`, only that many rewrites are made."""
-    model = prepare.inline_functions(model)
+    model = inline_functions(model)
     if options.opset is not None:
-        model = prepare.convert_opset(model, options.opset)
+        model = convert_opset(model, options.opset)
     lifted, rewriter = lift_model(model, options, limit)
     graph = rewriter.run(stages.share, lifted)
     for rounds in range(1, MOST_ROUNDS + 1):  # noqa: B007

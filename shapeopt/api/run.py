@@ -12,6 +12,7 @@ from shapeopt.api.options import Options, Progress
 from shapeopt.api.source import Source, read
 from shapeopt.errors import BadInput, CheckFailed, ShapeoptError
 from shapeopt.formats import prepare, save
+from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.wiring import same_wiring
 from shapeopt.interface import prepared
@@ -69,7 +70,7 @@ class Run:
 
     def _describe(self, rewritten: pipeline.Rewritten) -> None:
         report, graph = self._report, self._reference.proto.graph
-        report.before = measure.figures(prepare.inline_functions(self._reference), rewritten.before, self._file_bytes)
+        report.before = measure.figures(inline_functions(self._reference), rewritten.before, self._file_bytes)
         report.after = measure.figures(rewritten.model, rewritten.after, file_bytes=0)  # known once it is laid out
         same = report.before.operators == report.after.operators and same_wiring(graph, rewritten.model.proto.graph)
         report.status = "unchanged" if same else "optimized"

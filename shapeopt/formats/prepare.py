@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.functions import inline_functions as inline_functions
-from shapeopt.formats.opsets import convert_opset as convert_opset
 from shapeopt.formats.walk import all_graphs, captured_names, given_names, subgraphs
 
 

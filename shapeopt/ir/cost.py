@@ -44,6 +44,12 @@ def products(u: UOp) -> int:
 
 
 def cost(u: UOp) -> int:
+    if (key := ("cost", u)) not in u.arena.memo:
+        u.arena.memo[key] = _cost(u)
+    return int(u.arena.memo[key])
+
+
+def _cost(u: UOp) -> int:
     if u.is_constant:  # the runtime computes it once, as it loads the model
         return 0
     if isinstance(u.arg, Move):

@@ -12,7 +12,6 @@ from shapeopt.formats.lift.contrib import CONTRIB
 from shapeopt.formats.lift.corrections import CORRECTIONS
 from shapeopt.formats.lift.guess import Guess, declared
 from shapeopt.formats.lift.statements import domain_of
-from shapeopt.formats.lift.statements import opset_versions as opset_versions
 from shapeopt.formats.walk import declarations
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim

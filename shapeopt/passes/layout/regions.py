@@ -20,7 +20,7 @@ from shapeopt.passes.match import folded, through, without_leading_ones
 from shapeopt.passes.stages import layout
 
 Rebuild = Callable[..., UOp]  # from the data sources in the new layout
-LONGEST_WALK = 64
+SHORT_WALK, LONG_WALK = 8, 48  # in operators; a Reshape has less to gain than a Transpose
 PRODUCTS = (Op.MATMUL, Op.GEMM)
 ALONG_ONE_AXIS = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.CONCAT, Op.LAYER_NORM, Op.RMS_NORM)
 MOVABLE = (ELEMENTWISE - {Op.IDENTITY}) | {Op.REDUCE, Op.PAD, *ALONG_ONE_AXIS, *PRODUCTS}
@@ -125,10 +125,10 @@ def _proposals(
             region = _grow(seeds, around, lambda u: u.op not in excluded and bool(rebuild(u)), None)  # noqa: B023
             users.tried.update((u, relayout, excluded) for u in region)
             yield from _relaid(region, relayout, users, rebuild)
-    walk = _grow(seeds, onward, lambda u: bool(rebuild(u)), LONGEST_WALK)
-    # The best place to stop is after the walk's narrowest value.
-    narrowest = min(range(len(walk)), key=lambda i: _exposed(walk[: i + 1], users), default=0)
-    yield from _relaid(walk[: narrowest + 1], relayout, users, rebuild)
+    walk = _grow(seeds, onward, lambda u: bool(rebuild(u)), SHORT_WALK if relayout.view.is_reshape else LONG_WALK)
+    exposures = list(_exposures(walk, users))
+    if exposures and min(exposures) < 0:
+        yield from _relaid(walk[: exposures.index(min(exposures)) + 1], relayout, users, rebuild)
 
 
 def _grow(
@@ -145,16 +145,26 @@ def _grow(
     return region
 
 
-def _exposed(region: list[UOp], users: Users) -> int:
-    """The elements that would have to be rearranged at the region's edge, less those that views there move."""
-    inside, total = set(region), 0
-    for x in {x for u in region for x in _data(u) if not x.is_constant} - inside:
-        total += dim.typical(x.count) * (-1 if x.op is Op.VIEW else 1)
-    for u in region:
-        readers = [user for user in users[u] if user not in inside]
-        if readers or users.escapes(u):
-            total += dim.typical(u.count) * (-1 if readers and all(user.op is Op.VIEW for user in readers) else 1)
-    return total
+def _exposures(walk: list[UOp], users: Users) -> Iterator[int]:
+    """For each start of the walk, the elements to rearrange at its edge, less those that views there move now."""
+    inside: set[UOp] = set()
+    shares: dict[UOp, int] = {}
+
+    def share(u: UOp) -> int:
+        if u not in inside:
+            return 0 if u.is_constant else -1 if u.op is Op.VIEW else 1
+        if users.escapes(u):
+            return 1
+        outside = [user.op is Op.VIEW for user in users[u] if user not in inside]
+        return 0 if not outside else -1 if all(outside) else 1
+
+    total = 0
+    for u in walk:
+        inside.add(u)
+        for x in (u, *_data(u)):
+            before, shares[x] = shares.get(x, 0), share(x) * dim.typical(x.count)
+            total += shares[x] - before
+        yield total
 
 
 def _relaid(

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from shapeopt.ir import dim, generate, steps
 from shapeopt.ir.args import Attrs, Conv, Ints, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
+from shapeopt.ir.cost import nbytes
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph, Reading, Users, toposort, with_bodies
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import Spelling
-from shapeopt.ir.uop import Arena, UOp
+from shapeopt.ir.uop import SMALL_BYTES, Arena, UOp
 from shapeopt.passes.lower.movement import find_splits, write_split, write_step
 from shapeopt.passes.lower.sizes import SizeBuilder
 from shapeopt.passes.lower.spelled_out import spelled_out
@@ -143,7 +144,9 @@ class Speller:
             if isinstance(step, steps.Reshape) and not index:
                 self.sizes.offer(x)
             piece = self.splits.get((u.src[0], spelling[: index + 1])) if self.splits else None
-            if piece:
+            if x.op is Op.CONST and nbytes(x) <= SMALL_BYTES and step.view.is_static and not step.view.broadcasts:
+                x = x.view(step.view)
+            elif piece:
                 x = write_split(self.sizes, x, piece)
             else:
                 x = self._reshape(x, step) if isinstance(step, steps.Reshape) else write_step(self.sizes, x, step)

@@ -1,0 +1,104 @@
+"""Compare shapeopt with its peers on a folder of models: NAME.onnx, each with a feed NAME.0.npz.
+
+python benchmarks/models.py FOLDER --chart docs/latency.svg
+"""
+
+import argparse
+import html
+import statistics
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from latency import latencies, session
+from tools import PEERS, SHAPEOPT, measured
+
+from shapeopt.formats.walk import all_nodes
+
+
+def agrees(path: Path, feed: dict[str, np.ndarray], expected: list[np.ndarray]) -> bool:
+    try:
+        actual = session(path, 2).run(None, feed)
+    except Exception:  # a peer's model that does not load is no rival
+        return False
+    return all(a.shape == b.shape and np.allclose(a, b, 0, 0.02 * np.abs(b).max()) for a, b in zip(actual, expected))
+
+
+def nodes(path: Path) -> int:
+    return sum(node.op_type != "Constant" for node in all_nodes(onnx.load(path, load_external_data=False).graph))
+
+
+def compare(model: Path, folder: Path, args: argparse.Namespace) -> dict[str, float]:
+    """How many times better than the best rival shapeopt is. Doing nothing is a rival too."""
+    feed_path = model.with_suffix(".0.npz")
+    feed = dict(np.load(feed_path))
+    expected = session(model, 2).run(None, feed)
+    usages = {name: measured(*command, model, folder / f"{name}.onnx") for name, command in PEERS.items()}
+    peers = {name: usage for name, usage in usages.items() if usage and agrees(folder / f"{name}.onnx", feed, expected)}
+    rivals = {"original": model} | {name: folder / f"{name}.onnx" for name in peers}
+    variants = {
+        "Latency": [],
+        "`--contrib`": ["--contrib"],
+        "`--tune`": ["--tune", "--tune-seconds", args.tune_seconds, "--input-data", feed_path],
+        "portable": ["--target", "portable"],
+    }
+    ours = {name: folder / f"ours{index}.onnx" for index, name in enumerate(variants)}
+    used = {
+        n: measured(SHAPEOPT, "optimize", model, "-o", ours[n], "--no-verify", *flags) for n, flags in variants.items()
+    }
+    assert all(used.values()) and all(agrees(path, feed, expected) for path in ours.values()), model
+    portable = ours.pop("portable")
+    # The least of several noisy figures is too low, so the winner is timed afresh.
+    best = min((times := latencies(rivals, feed, args.seconds / 2)), key=times.__getitem__)
+    times = latencies({"rival": rivals[best], **ours}, feed, args.seconds)
+    return {name: times["rival"] / times[name] for name in ours} | {
+        "Nodes": min(map(nodes, rivals.values())) / nodes(portable),
+        "Tool time": min(usage.seconds for usage in peers.values()) / used["Latency"].seconds,
+        "Tool memory": min(usage.megabytes for usage in peers.values()) / used["Latency"].megabytes,
+    }
+
+
+def chart(speedups: dict[str, float]) -> str:
+    """A bar from 1.0 for each model, on a log scale."""
+    left, unit = 220, 380 / np.log(max(1.1, *speedups.values()))
+    parts = []
+    for row, (name, speedup) in enumerate(sorted(speedups.items(), key=lambda item: -item[1])):
+        y, length = 34 + 18 * row, unit * np.log(speedup)
+        parts.append(f'<text x="{left - 30}" y="{y + 11}" text-anchor="end">{html.escape(name)}</text>')
+        parts.append(
+            f'<rect x="{left + min(length, 0):.0f}" y="{y}" width="{abs(length):.0f}" height="14" fill="#2a6fb0"/>'
+        )
+        parts.append(f'<text x="{left + max(length, 0) + 6:.0f}" y="{y + 11}">{speedup:.2f}x</text>')
+    height = 44 + 18 * len(speedups)
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{height}" '
+        'font-family="sans-serif" font-size="12">'
+        '<rect width="100%" height="100%" fill="white"/>'
+        '<text x="330" y="18" text-anchor="middle" font-size="14">Speed of the written model over the best rival</text>'
+        f'<path d="M{left} 28V{height - 8}" stroke="#888"/>{"".join(parts)}</svg>\n'
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--seconds", type=float, default=4, help="time spent timing each model")
+    parser.add_argument("--tune-seconds", type=float, default=10)
+    parser.add_argument("--chart", type=Path)
+    args = parser.parse_args()
+    rows: dict[str, dict[str, float]] = {}
+    for model in sorted(args.folder.glob("*.onnx")):
+        with tempfile.TemporaryDirectory() as folder:
+            row = rows[model.stem] = compare(model, Path(folder), args)
+        if len(rows) == 1:
+            print(f"| Model | {' | '.join(row)} |\n|---|{'--:|' * len(row)}")
+        print(f"| {model.stem} | {' | '.join(f'{ratio:.2f}' for ratio in row.values())} |", flush=True)
+    means = (statistics.geometric_mean(column) for column in zip(*(row.values() for row in rows.values())))
+    print(f"| **Geomean** | {' | '.join(f'**{mean:.2f}**' for mean in means)} |")
+    if args.chart:
+        args.chart.write_text(chart({name: row["Latency"] for name, row in rows.items()}))
+
+
+if __name__ == "__main__":
+    main()
