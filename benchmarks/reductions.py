@@ -33,7 +33,7 @@ def ints(name: str, values: object) -> str:
 
 
 def random_shape(rng: random.Random, rank: int) -> list[int]:
-    """From 1k to 16M elements, evenly on a log scale, with round and odd lengths alike."""
+    """About 1k to 16M elements, evenly on a log scale, with round and odd lengths alike."""
     bits, weights = rng.uniform(10, 24), [rng.random() ** 2 for _ in range(rank)]
     lengths = [2 ** (bits * weight / sum(weights)) for weight in weights]
     return [2 ** round(math.log2(n)) if rng.random() < 0.5 else round(n) for n in lengths]
@@ -105,7 +105,8 @@ def main() -> None:
     rng = random.Random(args.seed)
     results: dict[str, list[float | None]] = defaultdict(list)
     for index in range(args.cases):
-        case = pool(rng) if index % 3 == 0 else reduction(rng)
+        draws = (pool(rng) if index % 3 == 0 else reduction(rng) for _ in itertools.count())
+        case = next(case for case in draws if 1000 <= math.prod(case.shape) <= 2**24)
         ratio = speedup(case, args.seconds)
         if ratio is not None and ratio < 1:  # the least of hundreds of short timings is too low: time it at length
             ratio = speedup(case, 10 * args.seconds)

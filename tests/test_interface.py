@@ -5,9 +5,8 @@ import shlex
 import numpy as np
 import onnx
 import pytest
+from helpers import assert_agree, parse, rand, run
 from shapeopt_cli.main import run as main
-
-from tests.helpers import assert_agree, parse, rand, run
 
 LAYERS = """g (float[batch, length, 32] x, float[batch, length, 32] mask) => (float[batch, length, 32] y) {
     h = MatMul(x, w)  shape = Shape(mask)  same = Reshape(h, shape)  r = Relu(same)  y = Mul(r, mask) }"""

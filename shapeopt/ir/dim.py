@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -307,6 +307,12 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return never_one[0]
     members = [d for d in members if not _is_clamped(d, members)]
     return members[0] if len(members) == 1 else _atom("broadcast", tuple(members))
+
+
+def broadcast_partner(size: Dim, own: Dim) -> Dim:
+    """The simplest size that `own` broadcasts with to what it gives with `size`."""
+    others = [member for member in _broadcast_members(size) if member not in _broadcast_members(own)]
+    return reduce(broadcast, [1, *others])
 
 
 def _is_clamped(d: Dim, sizes: list[Dim]) -> bool:

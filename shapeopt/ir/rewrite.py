@@ -112,8 +112,11 @@ class Rewriter:
                 ledger.settle(ledger.weigh({u: entered}))
                 u = entered
             while u.op in rules and u not in settled:
-                inner = any(rule.outermost for rule in rules[u.op]) and (user := users().only(old)) and user.op is u.op
-                if not (better := self._improve(u, rules[u.op], ledger, settled, bool(inner))):
+                usable = [rule for rule in rules[u.op] if _may_fire(rule, old, graph, users)]
+                better, matched = self._improve(u, usable, ledger)
+                if not better:
+                    if not matched and len(usable) == len(rules[u.op]):
+                        settled.add(u)
                     break
                 known = uses[better] > pending[old]
                 u = better
@@ -122,16 +125,15 @@ class Rewriter:
             new[old] = u
         return graph.mapped(new.__getitem__)
 
-    def _improve(self, u: UOp, rules: list[Rule[Local]], ledger: Ledger, settled: set[UOp], inner: bool) -> UOp | None:
-        matched = inner
+    def _improve(self, u: UOp, rules: list[Rule[Local]], ledger: Ledger) -> tuple[UOp | None, bool]:
+        """The first replacement that is accepted, and whether any was offered."""
+        matched = False
         for rule in rules:
-            if not (inner and rule.outermost) and (new := self._attempt(rule, u)):
+            if new := self._attempt(rule, u):
                 if self._accept(rule, u, ledger.weigh({u: new}), ledger):
-                    return new
+                    return new, True
                 matched = True
-        if not matched:
-            settled.add(u)
-        return None
+        return None, matched
 
     def _attempt(self, rule: Rule[Local], u: UOp) -> UOp | None:
         try:
@@ -156,7 +158,9 @@ class Rewriter:
         for u in roots:
             for rule in rules[u.op]:
                 try:
-                    for proposal in rule.apply(u, users) if u in ledger.uses else ():
+                    for proposal in (
+                        rule.apply(u, users) if u in ledger.uses and (rule.exact or u not in graph.brittle) else ()
+                    ):
                         proposal = {old: new for old, new in proposal.items() if old is not new}
                         if _is_current(proposal, ledger) and self._accept(rule, u, ledger.weigh(proposal), ledger):
                             ledger.forwards |= proposal
@@ -205,6 +209,12 @@ class Rewriter:
     def _refuse(self, rule: Rule[Any], root: UOp, reason: str) -> bool:
         self.trace.refusals[rule.name, root] = Refusal(rule.name, root.origins, reason)
         return False
+
+
+def _may_fire(rule: Rule[Any], u: UOp, graph: Graph, users: Callable[[], Users]) -> bool:
+    if rule.outermost and (user := users().only(u)) and {u.op, user.op} in ({u.op}, {Op.ADD, Op.SUM}):
+        return False
+    return rule.exact or u not in graph.brittle
 
 
 def _use_counts(graph: Graph) -> dict[UOp, int]:

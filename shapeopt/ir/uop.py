@@ -10,7 +10,7 @@ import numpy as np
 from shapeopt.ir import dim, generate, steps
 from shapeopt.ir.args import Attrs, Move, Node, Pad, Ramp, Reduce, Sizes, Type
 from shapeopt.ir.dim import Dim, Shape
-from shapeopt.ir.ops import BOOL, INT64, PREDICATES, RELATIONS, Op, Relation, result_shape
+from shapeopt.ir.ops import BOOL, INT64, PREDICATES, RELATIONS, Op, Relation, broadcast_shapes, result_shape
 from shapeopt.ir.steps import Dialect, Step
 from shapeopt.ir.target import Target
 from shapeopt.ir.tensor import Array, DType, Tensor
@@ -155,10 +155,11 @@ class UOp:
 
     def expand(self, shape: Shape) -> UOp:
         """Broadcast against `shape`, as ONNX's Expand does."""
-        result = result_shape(Op.EXPAND, (self.shape,), attrs := Attrs(shape=shape))
-        if all(old in (1, new) for old, new in zip(reversed(self.shape), reversed(result))):
+        result = broadcast_shapes(self.shape, shape)
+        pairs = list(zip((1,) * (len(result) - self.rank) + self.shape, result))
+        if all(old in (1, new) for old, new in pairs):
             return self.view(View.expand(self.shape, result))
-        return self.arena.make(Op.EXPAND, (self,), attrs)
+        return self.apply(Op.EXPAND, shape=tuple(dim.broadcast_partner(new, old) for old, new in pairs))
 
     def view(self, view: View, *, compose: bool = False) -> UOp:
         """Folds into a constant, and joins an earlier view if that adds no work or `compose` says so."""

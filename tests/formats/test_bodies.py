@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-
-from tests.helpers import Rewrite, parse, rand
+from helpers import Rewrite, parse, rand
 
 YES, NO = np.array(True), np.array(False)
 

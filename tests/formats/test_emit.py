@@ -1,9 +1,9 @@
 """Names, notes and declared types in the written model."""
 
 import onnx
+from helpers import Rewrite, parse, rand
 
 from shapeopt.formats.wiring import same_wiring
-from tests.helpers import Rewrite, parse, rand
 
 
 def shape_of(value):

@@ -1,8 +1,7 @@
 """Local functions."""
 
+from helpers import Rewrite, parse, rand
 from onnx import helper, numpy_helper
-
-from tests.helpers import Rewrite, parse, rand
 
 HEAD = '<domain: "local", opset_import: ["": 18, "local": 1]>'
 

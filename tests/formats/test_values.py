@@ -3,12 +3,12 @@
 import numpy as np
 import onnx
 import pytest
+from helpers import Rewrite, parse, rand, run
 from onnx import TensorProto, helper, numpy_helper
 
 from shapeopt import pipeline
 from shapeopt.formats.load import load
 from shapeopt.options import RewriteOptions
-from tests.helpers import Rewrite, parse, rand, run
 
 
 def rewritten(model):

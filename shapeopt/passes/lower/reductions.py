@@ -126,13 +126,17 @@ def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp |
     is_fast = len(runs) == 3 and _least(runs[1].length) > 1 and dim.typical(runs[2].length) >= VECTOR // 2
     if kind not in FAST or is_fast:
         return None
+    elements = dim.typical(x.count)
     # One run at a time, starting with the one that shrinks the data most, if its stage can be vectorized.
     while reduced := [index for index, run in enumerate(runs) if run.is_reduced]:
         index = max(reduced, key=lambda index: _worth(*_around(runs, index)[1:]))
         outer, length, inner = _around(runs, index)
-        if x.op is not Op.REDUCE and dim.typical(x.count) >= LEAST_ELEMENTS and not _worth(length, inner)[0]:
+        if kind in ("Sum", "Mean") and inner != 1 and dim.typical(outer) * LONG > elements:
+            return None  # each of its tiny matrices would be a product of its own
+        staged = _split(x, kind, outer, length, inner, settings)
+        if dim.typical(x.count) == elements and not (_worth(length, inner)[0] and (staged or outer != 1)):
             return None
-        x = _split(x, kind, outer, length, inner, settings) or _stage(x, kind, outer, length, inner)
+        x = staged or _stage(x, kind, outer, length, inner)
         runs = runs[:index] + runs[index + 1 :]
     return x
 

@@ -16,6 +16,7 @@ from shapeopt.ir.ops import FLOAT16, FLOAT32, FLOAT64, Op
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View, lattice
+from shapeopt.passes.lower.pool_speed import is_faster
 from shapeopt.passes.match import is_counted, scaled, traced
 from shapeopt.passes.recognize.infinities import may_be_infinite
 from shapeopt.passes.recognize.windows import Axis, Walk, Windows, regrouped, window_over
@@ -57,7 +58,7 @@ def _recognize(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
         return _from_lanes(kind, source.src, u.shape)
     x, view = traced(source)
     walk = None if x is source else Walk.of(view, u.arg.axes)
-    return walk and _pool(kind, x, walk.forwards(), u.shape, is_fold=False)
+    return walk and _pool(kind, x, walk.forwards(), u.shape, lanes=0)
 
 
 def _from_fold(u: UOp) -> UOp | None:
@@ -67,7 +68,7 @@ def _from_fold(u: UOp) -> UOp | None:
         node = left.pop()
         if FOLDS.get(node.op) == FOLDS[u.op] and len(lanes) + len(left) < MOST_LANES:
             left += node.src
-        elif node.op is Op.VIEW:
+        elif node.op is Op.VIEW and (not lanes or traced(node)[0] is traced(lanes[0])[0]):
             lanes.append(node)
         else:
             return None
@@ -88,26 +89,32 @@ def _from_lanes(kind: str, lanes: Sequence[UOp], shape: Shape) -> UOp | None:
         raise Declined("a lane is missing")
     first: View = views[0]
     kept = first.subs if first.axes is None else [sub for axis in first.axes for sub in axis]
-    return _pool(kind, sources[0], Walk(first.extent, offsets[0], kept, taps), shape, is_fold=True)
+    return _pool(kind, sources[0], Walk(first.extent, offsets[0], kept, taps), shape, len(lanes))
 
 
-def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, *, is_fold: bool) -> UOp | None:
+def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, lanes: int) -> UOp | None:
+    """`lanes` is 0 for a reduction."""
     found = map(walk.windows, walk.frames(x.shape))
-    windows = next((w for w in found if w and _is_pool(w, x, is_fold)), None)
+    windows = next((w for w in found if w and _is_pool(w, x, lanes > 0)), None)
     if windows is None:
         return None
     if x.arena.dialect.opset < KERNELS[kind].get(x.dtype, 99):
         raise Declined(f"there is no kernel for a {kind.lower()} pool of {x.dtype}")
     if kind == "Sum" and is_counted(x) and math.prod(axis.kernel for axis in windows.axes).bit_count() > 1:
         raise Declined("a mean times its length would not give whole sums exactly")
-    if not _is_same_unless_empty(x.shape, windows.axes):
-        x = x.reshape([axis.size for axis in windows.axes])
+    framed = x if _is_same_unless_empty(x.shape, windows.axes) else x.reshape([axis.size for axis in windows.axes])
     groups = _image_axes(windows.axes)
-    image, window = window_over(regrouped(x, groups), [_joined(windows.axes, group) for group in groups[2:]])
+    image, window = window_over(regrouped(framed, groups), [_joined(windows.axes, group) for group in groups[2:]])
     if set(window.dilations) != {1} and x.arena.dialect.opset < (10 if kind in ("Max", "Min") else 19):
         raise Declined("the model's opset has no dilated pool of this kind")
-    result = windows.transposed([axis for group in groups for axis in group]).result_view(shape)
-    return _apply(kind, image, window).view(result)
+    order = windows.transposed([axis for group in groups for axis in group]).result_view(shape)
+    result = _apply(kind, image, window).view(order)
+    copies = any(axis.positions * axis.kernel != axis.size for axis in windows.axes)
+    if x.arena.target.cpu and not is_faster(result, x, lanes, copies):
+        raise Declined("on the CPU a pool would be no faster")
+    if not (lanes or copies) and sum(axis.slides for axis in windows.axes) == 1 and kind in ("Sum", "Min"):
+        return None  # more operators than the Reshape and the reduction
+    return result
 
 
 def _is_pool(windows: Windows, x: UOp, is_fold: bool) -> bool:
@@ -135,7 +142,7 @@ def _image_axes(axes: Sequence[Axis]) -> list[list[int]]:
     first = touched[0]
     if first >= 2 and len(axes) <= 2 + MOST_SPATIAL and not any(axis.may_be_empty for axis in axes[1:]):
         return [[index] for index in range(len(axes))]
-    spatial = [[index] for index in range(first, len(axes))]
+    spatial = [[index] for index in range(first, len(axes)) if axes[index].size != 1]
     if len(spatial) > MOST_SPATIAL:  # untouched neighbours count as one
         runs = itertools.groupby(range(first, len(axes)), lambda index: index if index in touched else None)
         spatial = [list(run) for _, run in runs]

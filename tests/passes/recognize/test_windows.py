@@ -34,7 +34,7 @@ test_pools = table(
     stays(
         "recognize_average_pool",
         "bool[1, 2, 9] m",
-        "x = Cast<to = 1>(m); " + THREE + "s = Sum(a, b, c); y = Equal(s, $2.0)",
+        "x = Cast<to = 1>(m); " + THREE + "s = Sum(a, b, c); y = Neg(s)",
         "whole sums",
     ),
     stays(
