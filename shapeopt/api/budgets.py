@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from itertools import chain
 
 from shapeopt.api.options import Options
+from shapeopt.formats.domains import operator_name
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.report.data import Report
-from shapeopt.report.labels import operator_name
 
 
 def exceeded(options: Options, report: Report, result: Model) -> Iterator[str]:
@@ -43,4 +43,4 @@ def _ranks(model: Model) -> Iterator[tuple[int, str]]:
 def _operators(model: Model) -> set[str]:
     """Each with and without its domain."""
     nodes = chain(all_nodes(model.proto.graph), *map(all_nodes, model.proto.functions))
-    return {name for node in nodes for name in (node.op_type, operator_name(node.domain, node.op_type))}
+    return {name for node in nodes for name in (node.op_type, operator_name(node))}

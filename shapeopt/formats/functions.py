@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from onnx import FunctionProto, ModelProto, inliner
 
+from shapeopt.formats.domains import DEFAULT_DOMAIN
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 
-RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")  # where a kernel may take a function's place
+RUNTIME_DOMAINS = (*DEFAULT_DOMAIN, "ai.onnx.ml", "com.microsoft")  # where a kernel may take a function's place
 
 
 def inline_functions(model: Model) -> Model:

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from onnx import GraphProto, ModelProto, NodeProto, checker, helper, numpy_helper, version_converter
 
 from shapeopt.errors import BadInput
+from shapeopt.formats.domains import DEFAULT_DOMAIN
 from shapeopt.formats.model import Model, is_external
 from shapeopt.formats.walk import all_graphs, all_nodes, declarations
-
-DEFAULT_DOMAIN = ("", "ai.onnx")
 
 
 def convert_opset(model: Model, opset: int) -> Model:

@@ -14,6 +14,8 @@ from onnx import (
     ValueInfoProto,
 )
 
+from shapeopt.formats.domains import DEFAULT_DOMAIN
+
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     """The bodies of `node`, in the order of its attributes."""
@@ -92,7 +94,7 @@ def _graph_tensors(graph: GraphProto, weights: bool) -> Iterator[tuple[TensorPro
 def _node_tensors(nodes: Iterable[NodeProto], weights: bool) -> Iterator[tuple[TensorProto, bool]]:
     for node in nodes:
         if attributes := node.attribute:
-            constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx")
+            constant = node.op_type == "Constant" and node.domain in DEFAULT_DOMAIN
             yield from _attribute_tensors(attributes, constant, weights)
 
 

@@ -1,4 +1,4 @@
-"""What a report calls operators, nodes and types."""
+"""What a report calls nodes and types."""
 
 from collections.abc import Iterable
 
@@ -8,10 +8,6 @@ from shapeopt.ir.printing import format_type
 from shapeopt.ir.uop import Origin
 
 _LONGEST_SIZE = 20
-
-
-def operator_name(domain: str, op_type: str) -> str:
-    return f"{op_type}" if domain in ("", "ai.onnx") else f"{domain}.{op_type}"
 
 
 def node_names(origins: Iterable[Origin]) -> list[str]:

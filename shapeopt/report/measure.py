@@ -4,17 +4,17 @@ from collections import Counter
 from collections.abc import Iterable
 
 from shapeopt.formats import serialize, wire
+from shapeopt.formats.domains import operator_name
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.graph import Graph
 from shapeopt.report.data import Figures
-from shapeopt.report.labels import operator_name
 from shapeopt.schedule import summary
 
 
 def figures(model: Model, graph: Graph, file_bytes: int) -> Figures:
     """`graph` is the UOp form of `model`."""
-    operators = tally(operator_name(node.domain, node.op_type) for node in all_nodes(model.proto.graph))
+    operators = tally(operator_name(node) for node in all_nodes(model.proto.graph))
     operators.pop("Constant", None)  # a weight by another spelling
     return Figures(sum(operators.values()), operators, file_bytes, *summary.figures(graph))
 

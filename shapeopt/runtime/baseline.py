@@ -7,6 +7,7 @@ from functools import cached_property
 from onnx import NodeProto, ValueInfoProto
 
 from shapeopt.errors import CannotVerify
+from shapeopt.formats.domains import operator_name
 from shapeopt.formats.walk import all_nodes
 from shapeopt.runtime import cut, decisions, given, prepare, probes
 from shapeopt.runtime.inputs import inputs_of
@@ -67,7 +68,7 @@ def establish(original: Rig, engine: Engine, settings: VerifySettings) -> Baseli
     unknown: set[str] = set()
     free = False  # whether outputs of unknown shape are searched for, or taken to be like an operand
     while True:
-        foreign = [node for node in original.flow.graph.node if cut.operator_name(node) in unknown]
+        foreign = [node for node in original.flow.graph.node if operator_name(node) in unknown]
         stand_ins = cut.stand_ins(original, foreign, settings.test_shapes, free=free)
         rig = cut.cut(original, foreign, foreign, stand_ins)
         try:

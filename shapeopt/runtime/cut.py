@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
+from shapeopt.formats.domains import operator_name
 from shapeopt.runtime.dataflow import counterparts
 from shapeopt.runtime.rig import Rig
 from shapeopt.runtime.session import Refused
@@ -20,10 +21,6 @@ def unknown_operator(refusal: Refused) -> str | None:
     """The operator that onnxruntime says it does not have."""
     found = _UNKNOWN.search(str(refusal))
     return found and ".".join(filter(None, found.groups()))
-
-
-def operator_name(node: NodeProto) -> str:
-    return f"{node.domain}.{node.op_type}" if node.domain not in ("", "ai.onnx") else node.op_type
 
 
 def twins(nodes: Sequence[NodeProto], candidate: Rig) -> list[NodeProto]:

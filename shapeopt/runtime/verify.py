@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from shapeopt.errors import CannotVerify, ShapeoptError
+from shapeopt.formats.domains import operator_name
 from shapeopt.formats.model import Model
 from shapeopt.runtime import cut, given, prepare, providers
 from shapeopt.runtime.baseline import Baseline, establish
@@ -86,7 +87,7 @@ class Verifier:
 
     def _coverage(self, base: Baseline, judge: Judge) -> Coverage:
         nodes, skipped = len(self._original.flow.nodes), len(base.foreign) + sum(base.unreached.values())
-        return Coverage(nodes, nodes - skipped, sorted(set(map(cut.operator_name, base.foreign))), len(judge.inner))
+        return Coverage(nodes, nodes - skipped, sorted(set(map(operator_name, base.foreign))), len(judge.inner))
 
     def _caveats(self, base: Baseline) -> list[str]:
         notes = []
