@@ -17,6 +17,7 @@ from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.ir.uop import SMALL_BYTES, UOp
 from shapeopt.passes.stages import fold, share, simplify
 
+LARGEST_PEEK = 1 << 20
 LARGEST_SCRATCH = 1 << 26  # no step of a fold makes more bytes than this, unless it reads as many
 MOVES = (Op.VIEW, Op.CONCAT, Op.GATHER)
 COMPUTED = frozenset(Op) - LEAVES
@@ -169,7 +170,8 @@ def _before_broadcast(u: UOp) -> UOp:
 def share_equal_weights(u: UOp) -> UOp | None:
     """Equal weights are stored once."""
     tensor = u.arg_as(Tensor)
-    if tensor.nbytes <= SMALL_BYTES or tensor.dtype.hasobject:
+    # A large changed weight would have to be computed just to look, and equal recipes are one constant already.
+    if tensor.nbytes <= SMALL_BYTES or tensor.dtype.hasobject or (tensor.work > 1 and tensor.nbytes > LARGEST_PEEK):
         return None
     alike: list[UOp] = u.arena.memo.setdefault(("alike", u.type, tensor.head()), [])
     for other in alike:
