@@ -1,5 +1,6 @@
 """Time models side by side."""
 
+import bisect
 import json
 import math
 import statistics
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnxruntime as ort
 
@@ -72,6 +74,17 @@ def estimate(samples: Sequence[float]) -> Estimate:
     return Estimate(math.exp(middle), math.exp(middle - margin), math.exp(middle + margin))
 
 
+def operator_times(events: Sequence[dict[str, Any]]) -> dict[str, float]:
+    """Milliseconds by operator in a profile, the largest first: the median of the runs after the first."""
+    starts = sorted(event["ts"] for event in events if event["name"] == "model_run")[1:]
+    by_run: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(starts))
+    for event in events:
+        if event["name"].endswith("_kernel_time") and (run := bisect.bisect(starts, event["ts"])):
+            by_run[event["args"]["op_name"]][run - 1] += event["dur"] / 1000
+    medians = {operator: statistics.median(times) for operator, times in by_run.items() if operator not in _HAS_BODIES}
+    return dict(sorted(medians.items(), key=lambda item: (-item[1], item[0])))
+
+
 def _feed(rig: Rig, engine: Engine, settings: VerifySettings) -> Values:
     feeds = given.read_feeds(settings, inputs_of(rig.model.proto))
     with rig.session(engine, settings) as session:
@@ -119,13 +132,7 @@ class _Bench:
             for _ in range(1 + _PROFILED_RUNS):
                 session.time(self.feed)
             events = json.loads(session.end_profiling().read_text(encoding="utf-8"))
-        warm = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
-        totals: dict[str, float] = defaultdict(float)
-        for event in events:
-            if event["name"].endswith("_kernel_time") and event["ts"] >= warm:
-                totals[event["args"]["op_name"]] += event["dur"] / 1000 / _PROFILED_RUNS
-        ranked = sorted(totals.keys() - _HAS_BODIES, key=lambda operator: (-totals[operator], operator))
-        return {operator: totals[operator] for operator in ranked}, placement
+        return operator_times(events), placement
 
     def _session(self, path: Path, profile: Path | None = None) -> closing[Session]:
         options = ort.SessionOptions()

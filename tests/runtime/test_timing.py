@@ -3,7 +3,7 @@ from runtime.checking import model
 
 from shapeopt.errors import BadInput, CannotVerify
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.timing import benchmark, estimate
+from shapeopt.runtime.timing import benchmark, estimate, operator_times
 
 FIRST = "g (float[B, T, 8] x) => (float[B, T, 8] y) { t = Exp(x)  y = Softmax(t) }"
 
@@ -31,6 +31,16 @@ def test_one_model_has_no_speedup():
 def test_the_interval_is_students_on_logarithms():
     found = estimate([1, 2, 4, 8, 16])
     assert (found.low, found.value, found.high) == pytest.approx((1.026, 4, 15.59), rel=1e-3)
+
+
+def test_neither_the_first_run_nor_one_stall_changes_the_time_of_an_operator():
+    events = []
+    for run, exp in enumerate([9000, 500, 8000, 500]):
+        start = run * 100_000
+        events.append({"name": "model_run", "ts": start, "dur": 50_000})
+        for operator, took in [("Exp", exp), ("Add", 1000), ("Add", 1000), ("Loop", 7000)]:
+            events.append({"name": "node_kernel_time", "ts": start, "dur": took, "args": {"op_name": operator}})
+    assert list(operator_times(events).items()) == [("Add", 2.0), ("Exp", 0.5)]
 
 
 def test_models_that_cannot_be_timed_say_why():
