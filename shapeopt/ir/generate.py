@@ -84,7 +84,7 @@ def shuffles(view: View, source: Shape) -> Iterator[Spelling]:
 def _selections(view: View, frame: Shape) -> Iterator[tuple[Spelling, View]]:
     """Steps that copy exactly what the view reads, and the view of that copy which is left."""
     placed = view.index_map(frame)
-    if placed is None or (rest := _after_selection(view, placed, frame)) is None:
+    if placed is None or (rest := _after_selection(view, placed)) is None:
         return
     runs = [merged(by_stride(placed.on(axis))) for axis in range(len(frame))]
     partial = [axis for axis, size in enumerate(frame) if placed.offsets[axis] != 0 or tiling(runs[axis], size) is None]
@@ -101,7 +101,7 @@ def _selections(view: View, frame: Shape) -> Iterator[tuple[Spelling, View]]:
             yield tuple(selection), rest
 
 
-def _after_selection(view: View, placed: IndexMap, frame: Shape) -> View | None:
+def _after_selection(view: View, placed: IndexMap) -> View | None:
     """The selected elements lie in the order of their axes and strides."""
     ranges = [r for group in placed.ranges for r in group]
     moving = [index for index, r in enumerate(ranges) if r.axis is not None]
