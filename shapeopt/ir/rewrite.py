@@ -157,10 +157,10 @@ class Rewriter:
         users, ledger = Users(graph), Ledger(_use_counts(graph))
         for u in roots:
             for rule in rules[u.op]:
+                if u not in ledger.uses or (not rule.exact and u in graph.brittle):
+                    continue
                 try:
-                    for proposal in (
-                        rule.apply(u, users) if u in ledger.uses and (rule.exact or u not in graph.brittle) else ()
-                    ):
+                    for proposal in rule.apply(u, users):
                         proposal = {old: new for old, new in proposal.items() if old is not new}
                         if _is_current(proposal, ledger) and self._accept(rule, u, ledger.weigh(proposal), ledger):
                             ledger.forwards |= proposal

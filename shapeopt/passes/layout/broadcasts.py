@@ -8,12 +8,24 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Move
 from shapeopt.ir.dim import Dim, Shape, product
 from shapeopt.ir.generate import PORTABLE_RANK
-from shapeopt.ir.ops import ELEMENTWISE, Op
-from shapeopt.ir.steps import Resize
+from shapeopt.ir.ops import ELEMENTWISE, FLOAT16, FLOAT32, Op
+from shapeopt.ir.steps import DepthToSpace, Resize, SpaceToDepth, Spelling
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Axes, Range, Sub, View, strides_of
 from shapeopt.passes.match import traced
 from shapeopt.passes.stages import layout, simplify
+
+
+def is_strict(u: UOp) -> bool:
+    """Whether `u` may need an operand in its full shape: PRelu does, and so do Max, Min, Sum and Mean in opset 7."""
+    return u.attrs.get("op_type") == "PRelu" or u.arena.dialect.opset < 8
+
+
+def _can_repeat(u: UOp, spelling: Spelling = ()) -> bool:
+    """Whether onnxruntime can repeat the element type of `u`, which may differ from its source's, by these steps."""
+    if any(isinstance(step, Resize | DepthToSpace | SpaceToDepth) for step in spelling):
+        return u.dtype in (u.src[0].dtype, FLOAT16, FLOAT32)
+    return u.dtype.kind in "biuf"  # not bfloat16
 
 
 def _narrowed(u: UOp, kept: int = 0) -> UOp:
@@ -39,8 +51,7 @@ def _renames_expansion(u: UOp) -> bool:
 @simplify.rule(*ELEMENTWISE - {Op.IDENTITY}, Op.MATMUL, must_pay=True)
 def leave_broadcast_implicit(u: UOp) -> UOp | None:
     """An operator that broadcasts by itself needs no Expand before it, and works on less."""
-    is_strict = u.attrs.get("op_type") == "PRelu" or u.arena.dialect.opset < 8
-    if is_strict or u.is_constant or (u.op is Op.MATMUL and min(x.rank for x in u.src) < 2):
+    if is_strict(u) or u.is_constant or not _can_repeat(u) or (u.op is Op.MATMUL and min(x.rank for x in u.src) < 2):
         return None
     for index, x in enumerate(u.src if u.op is not Op.MATMUL else ()):
         if _renames_expansion(x) and x.shape == u.shape:
@@ -58,7 +69,9 @@ def compute_before_repeating(u: UOp) -> UOp | None:
         return None
     if not isinstance(u.arg, Conv):
         is_alike = x.shape == u.shape and all(other.count == 1 and other.rank <= x.src[0].rank for other in u.src[1:])
-        return x.redo(u.redo(x.src[0], *u.src[1:]).from_nodes_of(u)) if is_alike else None
+        if not is_alike or not _can_repeat(u, x.arg.steps):
+            return None
+        return x.redo(u.redo(x.src[0], *u.src[1:]).from_nodes_of(u))
     factors = upsampling_factors(x)
     if not factors or u.arg.window != u.arg.window.plain((1,) * len(factors[2:])):
         return None

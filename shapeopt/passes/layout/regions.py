@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -15,11 +15,13 @@ from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import unit_axes
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
+from shapeopt.passes.layout.broadcasts import is_strict
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import folded, through, without_leading_ones
 from shapeopt.passes.stages import layout
 
 Rebuild = Callable[..., UOp]  # from the data sources in the new layout
+Neighbours = Callable[[UOp], Sequence[UOp]]
 SHORT_WALK, LONG_WALK = 8, 48  # in operators; a Reshape has less to gain than a Transpose
 PRODUCTS = (Op.MATMUL, Op.GEMM)
 ALONG_ONE_AXIS = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.CONCAT, Op.LAYER_NORM, Op.RMS_NORM)
@@ -106,9 +108,7 @@ def move_views(u: UOp, users: Users) -> Iterator[Proposal]:
         yield from _proposals([source], relayout, users, _data)
 
 
-def _proposals(
-    seeds: list[UOp], relayout: Relayout, users: Users, onward: Callable[[UOp], list[UOp] | tuple[UOp, ...]]
-) -> Iterator[Proposal]:
+def _proposals(seeds: list[UOp], relayout: Relayout, users: Users, onward: Neighbours) -> Iterator[Proposal]:
     """Regions from the largest to the smallest: all that is connected, then what lies one way from the view."""
     if relayout.view.is_reshape and unit_axes(relayout.view.shape, relayout.source):
         return  # runtimes fuse less around tensors of unusual rank
@@ -120,7 +120,7 @@ def _proposals(
 
     # A MatMul becomes a Conv only on a walk, which ends where that stops paying.
     keeps_last = relayout.new_axis(len(relayout.source) - 1, len(relayout.source)) == len(relayout.view.shape) - 1
-    for excluded in ((), PRODUCTS)[not keeps_last :]:
+    for excluded in ((), PRODUCTS) if keeps_last else (PRODUCTS,):
         if any((seed, relayout, excluded) not in users.tried for seed in seeds):
             region = _grow(seeds, around, lambda u: u.op not in excluded and bool(rebuild(u)), None)  # noqa: B023
             users.tried.update((u, relayout, excluded) for u in region)
@@ -131,9 +131,7 @@ def _proposals(
         yield from _relaid(walk[: exposures.index(min(exposures)) + 1], relayout, users, rebuild)
 
 
-def _grow(
-    seeds: list[UOp], near: Callable[[UOp], list[UOp] | tuple[UOp, ...]], joins: Callable[[UOp], bool], most: int | None
-) -> list[UOp]:
+def _grow(seeds: list[UOp], near: Neighbours, joins: Callable[[UOp], bool], most: int | None) -> list[UOp]:
     region = list(filter(joins, seeds))
     seen = set(seeds)
     for u in region:
@@ -184,6 +182,8 @@ def _relaid(
         view = relayout.rebase(x.shape)
         assert view
         if x.op is Op.CONST and user.op in ELEMENTWISE:
+            if is_strict(user) and x.shape == user.shape:
+                return folded(x.view(view))
             return through(x, relayout.view, relayout.source) or folded(x.view(view))
         moved = x.view(view, compose=all(reader in inside for reader in users[x]) and not users.escapes(x))
         return without_leading_ones(moved) if user.op in ELEMENTWISE and x.rank < user.rank else moved

@@ -37,7 +37,8 @@ def find_splits(spellings: Iterable[Place]) -> dict[Place, Piece]:
         for index, step in enumerate(spelling):
             if isinstance(step, Slice) and len(step.cuts) == 1 and step.cuts[0].step == 1:
                 axis = step.cuts[0].axis
-                if span := dim.static(step.cuts[0].resolve(step.source[axis]) or ()):
+                span = dim.static(step.cuts[0].resolve(step.source[axis]) or ())
+                if span and span[1]:  # an empty one would follow itself in the chain below
                     siblings[(source, spelling[:index]), axis][step] = span
     pieces: dict[Place, Piece] = {}
     for ((source, before), axis), spans in siblings.items():
@@ -56,9 +57,8 @@ def write_split(sizes: SizeBuilder, x: UOp, piece: Piece) -> UOp:
     slices, index = piece
     axis = slices[0].cuts[0].axis
     lengths = tuple(dim.typical(step.shape[axis]) for step in slices)
-    return sizes.writer.with_list("Split", x, "split", lengths, [Type(x.dtype, s.shape) for s in slices], axis=axis)[
-        index
-    ]
+    types = [Type(x.dtype, step.shape) for step in slices]
+    return sizes.writer.with_list("Split", x, "split", lengths, types, axis=axis)[index]
 
 
 def write_step(sizes: SizeBuilder, x: UOp, step: Step) -> UOp:

@@ -69,8 +69,8 @@ def split_reduction(u: UOp) -> UOp | None:
     lengths = dim.static(run.length for run in runs if run.is_reduced)
     if not target.splitting or reduction.pooled or not lengths or dim.typical(x.count) < LEAST_ELEMENTS:
         return None
-    is_choice = kind in ("Max", "Min") and (u.dtype == FLOAT16 or u.dtype in (INT32, INT64))
-    if not (is_wide_float(u) or is_choice or (kind == "Sum" and u.dtype in (INT32, INT64))):
+    is_choice = kind in ("Max", "Min") and u.dtype in (FLOAT16, INT32, INT64)
+    if not (is_wide_float(u) or is_choice):  # onnxruntime sums integers as doubles, and clamps each result
         raise Declined(f"partial results in {u.dtype} could overflow or round")
     if not target.cpu:
         return _classic(u, runs, target.splitting)
@@ -79,9 +79,8 @@ def split_reduction(u: UOp) -> UOp | None:
     is_strided = not runs[-1].is_reduced and max(lengths) >= LONG and dim.typical(x.count) >= LEAST_FOR_COPY
     if kind in ("L1", "L2", "SumSquare") and is_strided:
         terms = x.apply(Op.ABS) if kind == "L1" else x.apply(Op.MUL, x)
-        total = (_in_stages(terms, "Sum", runs, target.splitting) or terms.reduce("Sum", reduction.axes)).reshape(
-            u.shape
-        )
+        summed = _in_stages(terms, "Sum", runs, target.splitting) or terms.reduce("Sum", reduction.axes)
+        total = summed.reshape(u.shape)
         return total.apply(Op.SQRT) if kind == "L2" else total
     result = _in_stages(x, kind, runs, target.splitting)
     return result and result.reshape(u.shape)
@@ -152,6 +151,10 @@ def _divisor(length: int, settings: Splitting, others: Dim) -> int:
     return next((n for n in range(most, least - 1, -1) if length % n == 0), 1)
 
 
+def _lanes(length: int) -> int:
+    return next((n for n in range(2 * VECTOR, 3, -1) if length % n == 0 and length >= n * LEAST_PIECE), 1)
+
+
 def _split(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Splitting) -> UOp | None:
     """Pieces lengthen the outer axis, and lanes the inner one."""
     if length < settings.ratio or dim.typical(x.count) < LEAST_ELEMENTS:
@@ -166,11 +169,7 @@ def _split(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Spl
     few = replace(settings, divisors=(settings.divisors[0], min(settings.divisors[1], max(length // 32, 8))))
     pieces = _divisor(length, few, outer * inner) if needs_rows else 1
     rest = length // pieces
-    lanes = (
-        next((n for n in range(2 * VECTOR, 3, -1) if rest % n == 0 and rest >= n * LEAST_PIECE), 1)
-        if needs_lanes
-        else 1
-    )
+    lanes = _lanes(rest) if needs_lanes else 1
     if pieces == lanes == 1:
         return _body_and_tail(x, kind, outer, length, inner, settings) if needs_rows else None
     first, second = STAGES.get(kind, (kind, kind))

@@ -61,13 +61,11 @@ def _faster(step: Step, dialect: Dialect) -> Spelling:
 @lower.rule(Op.VIEW)
 def split_slow_transpose(u: UOp) -> UOp | None:
     """On the CPU, a Transpose that would go element by element, or by tiny matrices, becomes two fast ones."""
-    spelling = u.arg_as(Move).steps
-    faster = (
-        tuple(part for step in spelling for part in _faster(step, u.arena.dialect)) if u.arena.target.cpu else spelling
-    )
-    if faster == spelling or u.dtype.itemsize != 4:
+    if not u.arena.target.cpu or u.dtype.itemsize != 4:
         return None
-    return reduce(UOp.step, steps.without_detours(faster), u.src[0])
+    spelling = u.arg_as(Move).steps
+    faster = tuple(part for step in spelling for part in _faster(step, u.arena.dialect))
+    return reduce(UOp.step, steps.without_detours(faster), u.src[0]) if faster != spelling else None
 
 
 @lower.rule(Op.MATMUL)

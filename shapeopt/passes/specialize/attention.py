@@ -40,6 +40,8 @@ def fuse_attention(u: UOp) -> UOp | None:
     is_plain = chain[-1].op is Op.SOFTMAX and scale > 0 and isinstance(heads, int) and isinstance(width, int)
     if not is_plain or keys.shape[:2] != (batch, heads) or values.shape[:3] != (batch, heads, keys.shape[3]):
         return None
+    if not all(dim.at_most(1, size) for size in (heads, width, u.shape[3])):
+        return None  # the kernel divides by them
     if not dim.at_most(1, keys.shape[3]) and keys.shape[3] != rows:
         return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
@@ -61,12 +62,12 @@ def average_by_convolving(u: UOp) -> UOp | None:
     return u.arena.make(Op.CONV, (u.src[0], filters, u.arena.absent), Conv(pool.window, channels), u.type)
 
 
-def _padded(constant: UOp, axis: int, extra: int) -> UOp:
+def _padded(constant: UOp, axis: int, extra: int, mode: Literal["constant", "edge"]) -> UOp:
     def compute(values: Array) -> Array:
-        return np.pad(values, [(0, extra * (index == axis)) for index in range(values.ndim)])
+        return np.pad(values, [(0, extra * (index == axis)) for index in range(values.ndim)], mode)
 
     shape = tuple(size + extra * (index == axis) for index, size in enumerate(constant.shape))
-    return constant.arena.derive(compute, (constant,), shape, ("padded", axis, extra))
+    return constant.arena.derive(compute, (constant,), shape, ("padded", axis, extra, mode))
 
 
 def _dense(u: UOp | None) -> Linear | None:
@@ -75,27 +76,29 @@ def _dense(u: UOp | None) -> Linear | None:
 
 @specialize.regional_rule(Op.CONV, must_pay=False)
 def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
-    """A depthwise Conv between dense ones gets channels of zeros, up to a count that the blocked layout takes."""
+    """A depthwise Conv between dense ones gets idle channels, up to a count that the blocked layout takes."""
     conv, depthwise = u.arg_as(Conv), Linear.of(u)
     is_depthwise = conv.group > 1 and u.src[1].shape[:2] == (conv.group, 1) and u.rank == 4 and u.dtype == FLOAT32
-    if not (u.arena.target.cpu and depthwise and is_depthwise and conv.group % UNBLOCKED_UNLESS_MULTIPLE_OF):
+    is_unblocked = conv.group > BLOCK and conv.group % UNBLOCKED_UNLESS_MULTIPLE_OF
+    if not (u.arena.target.cpu and depthwise and is_depthwise and is_unblocked):
         return
     entering, after = u.src[0], users.only(u)
     leaving = after if after and after.op in ACTIVATIONS else u
     before = entering.src[0] if entering.op in ACTIVATIONS else entering
     first, last = _dense(before), _dense(users.only(leaving))
-    if not (
-        first and last and last.x is leaving and users.only(entering) and users.only(before) and conv.group > BLOCK
-    ):
+    if not (first and last and last.x is leaving and users.only(entering) and users.only(before)):
         return
     extra = -conv.group % BLOCK
 
     def widened(linear: Linear) -> tuple[UOp, UOp]:
-        return _padded(linear.weight, 0, extra), _padded(linear.bias, 0, extra) if linear.bias else u.arena.absent
+        # Copies of a real channel: zeros would make NaN of an infinity that a Clip is there to tame.
+        bias = _padded(linear.bias, 0, extra, "edge") if linear.bias else u.arena.absent
+        return _padded(linear.weight, 0, extra, "edge"), bias
 
     def activated(x: UOp, like: UOp) -> UOp:
         return like.redo(x, *like.src[1:]).from_nodes_of(like) if like.op in ACTIVATIONS else x
 
     x = activated(before.redo(first.x, *widened(first)).from_nodes_of(before), entering)
     x = u.arena.make(Op.CONV, (x, *widened(depthwise)), replace(conv, group=conv.group + extra)).from_nodes_of(u)
-    yield {last.result: replace(last, x=activated(x, leaving), weight=_padded(last.weight, 1, extra)).build()}
+    ignoring = _padded(last.weight, 1, extra, "constant")
+    yield {last.result: replace(last, x=activated(x, leaving), weight=ignoring).build()}

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from helpers import Rewrite, parse, rand
 
 REPEATED_KEYS = """g (float[B, 6, T, 8] q, float[B, 2, L, 8] k) => (float[B, 6, T, L] y)
@@ -65,3 +66,16 @@ def test_pointwise_work_is_done_before_upsampling():
 def test_a_wider_or_padded_conv_stays_after_upsampling():
     for attributes, weight in (("<pads = [1, 1, 1, 1]>", rand(4, 4, 1, 1)), ("", np.ones((4, 4, 2, 2), np.float32))):
         assert Rewrite(parse(UPSAMPLED.format(f"Conv{attributes}(up, w)"), w=weight)).ops == ["Resize", "Conv"]
+
+
+@pytest.mark.parametrize(("dtype", "work"), [("bool", "IsNaN"), ("int64", "Cast<to = 7>"), ("double", "Cast<to = 11>")])
+def test_a_type_that_resize_lacks_is_made_after_upsampling(dtype, work):
+    text = UPSAMPLED.format(f"{work}(up)").replace("=> (float", f"=> ({dtype}")
+    assert Rewrite(text).ops[0] == "Resize"
+
+
+@pytest.mark.parametrize(("repeat", "operand"), [("Expand", [8, 64]), ("Tile", [8, 2])])
+def test_bfloat16_is_not_repeated(repeat, operand):
+    text = f"""g (float[1, 64] x, int64[2] i) => (float[2, ?] y) {{
+        e = {repeat}(x, s)  c = Cast<to = 16>(e)  g = Gather(c, i)  y = Cast<to = 1>(g) }}"""
+    assert Rewrite(parse(text, s=np.array(operand))).ops[0] == repeat

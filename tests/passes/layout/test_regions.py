@@ -81,3 +81,10 @@ def test_reshapes_around_a_gemm_go():
     text = """g (float[B, T, 16] x) => (float[B, T, 16] y) <int64[2] rows = {-1, 16}> {
         f = Reshape(x, rows)  m = Gemm<transB = 1>(f, w, b)  shape = Shape(x)  y = Reshape(m, shape) }"""
     assert portable(parse(text, w=rand(16, 16), b=rand(16))).ops == ["MatMul", "Add"]
+
+
+@pytest.mark.parametrize(("work", "opset"), [("Max(t, c)", 7), ("Mean(t, c)", 7), ("PRelu(c, t)", 18)])
+def test_a_constant_keeps_its_rank_where_it_is_not_broadcast(work, opset):
+    text = f"""g (float[1, 3, 4] x) => (float[1, 3, 4] y) {{
+        t = Transpose<perm = [0, 2, 1]>(x)  m = {work}  y = Transpose<perm = [0, 2, 1]>(m) }}"""
+    assert "Transpose" not in Rewrite(parse(text, opset, c=rand(1, 4, 3))).ops

@@ -85,3 +85,9 @@ def test_the_mean_of_a_convolved_image_is_a_global_pool():
     text = "g (float[N, 4, 6, 6] x) => (float[N, 4, 1, 1] y) <int64[2] a = {{2, 3}}> {{ c = {}  y = ReduceMean(c, a) }}"
     assert Rewrite(parse(text.format("Conv(x, w)"), w=rand(4, 4, 1, 1))).ops == ["Conv", "GlobalAveragePool"]
     assert Rewrite(text.format("Tanh(x)")).ops == ["Tanh", "ReduceMean"]
+
+
+def test_an_integer_sum_is_exact_although_its_parts_would_overflow():
+    x = np.repeat(np.array([[7, 7], [1 << 29, 1], [-(1 << 29), 1], [0, 0]], np.int32), [1, 16383, 16383, 1], axis=0)
+    model = parse("g (int32[32768, 2] x) => (int32[1, 2] y) { y = ReduceSum(x, axes) }", axes=np.array([0]))
+    assert Rewrite(model, feeds=[{"x": x}]).ops == ["ReduceSum"]

@@ -66,3 +66,18 @@ def test_contrib_leaves_attention_whose_batches_may_broadcast():
 def test_contrib_is_not_portable():
     with pytest.raises(BadInput, match="only onnxruntime"):
         Rewrite(ATTENTION.format("Mul(s, scale)"), contrib=True, target="portable")
+
+
+def test_contrib_leaves_attention_whose_values_may_have_no_width():
+    text = """g (float[2, 2, 3, 4] q, float[2, 2, 4, 5] k, float[2, 2, 5, W] v) => (float[2, 2, 3, W] y) {
+        s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }"""
+    assert "fuse_attention" not in Rewrite(text, sizes=[{"W": 0}], contrib=True).fired
+
+
+def test_padded_channels_make_no_nan_of_a_clipped_infinity():
+    text = """g (float[1, 8, 5, 5] x) => (float[1, 8, 5, 5] y) <float low = {0}, float high = {6}> {
+        a = Conv(x, w1)  r = Clip(a, low, high)  d = Conv<group = 18, pads = [1, 1, 1, 1]>(r, w2)  y = Conv(d, w3) }"""
+    model = parse(text, w1=rand(18, 8, 1, 1), w2=rand(18, 1, 3, 3), w3=rand(8, 18, 1, 1))
+    x = rand(1, 8, 5, 5)
+    x[0, 0, 2, 2] = float("inf")
+    assert groups(Rewrite(model, feeds=[{"x": x}], max_fold_size=4096)) == [1, 32, 1]
