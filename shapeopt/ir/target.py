@@ -25,7 +25,7 @@ class Target:
 
 
 TARGETS = {
-    "cpu": Target("cpu", onnxruntime=True, splitting=Splitting(ratio=16, divisors=(4, 32))),
+    "cpu": Target("cpu", onnxruntime=True, splitting=Splitting(ratio=32, divisors=(4, 32))),
     "gpu": Target("gpu", onnxruntime=True, splitting=Splitting()),
     "portable": Target("portable", onnxruntime=False, splitting=None),
 }

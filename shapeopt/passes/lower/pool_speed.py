@@ -60,7 +60,7 @@ def is_faster(result: UOp, source: UOp, lanes: int, copies: bool) -> bool:
     if lanes:
         before = (2 * lanes - 1) * NODE + taps * (0.7 if is_last and window.strides[-1] > 1 else 0.14)
     else:
-        before = (2 + copies) * NODE + taps * (0.13 + copies * (1 if is_last else 0.1)) + 0.4 * _count(pool)
+        before = (2 + copies) * NODE + taps * (0.13 + copies * (1 if is_last else 0.03)) + 0.4 * _count(pool)
     # The margin is for the work on the data: the number of nodes is known.
     launches = sum(NODE * len(operators(u)) for u in made)
     return launches + MARGIN * (sum(map(_time, made)) - launches) <= before

@@ -27,6 +27,7 @@ STAGES = {"L1": ("L1", "Sum"), "SumSquare": ("SumSquare", "Sum"), "LogSum": ("Su
 JOINS = {"Sum": Op.ADD, "Mean": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
 
 LEAST_ELEMENTS = 1 << 15
+MOST_CACHED = 1 << 22  # past this, a further pass goes to memory
 LEAST_FOR_THREADS = 1 << 21
 LEAST_FOR_COPY = 1 << 18  # for a rewrite that needs a pass of its own over the input
 ENOUGH_ROWS = 4
@@ -76,8 +77,8 @@ def split_reduction(u: UOp) -> UOp | None:
         return _classic(u, runs, target.splitting)
     if len(runs) == 1:
         return _whole(u, lengths[0], target.splitting)
-    is_strided = not runs[-1].is_reduced and max(lengths) >= LONG and dim.typical(x.count) >= LEAST_FOR_COPY
-    if kind in ("L1", "L2", "SumSquare") and is_strided:
+    is_strided = not runs[-1].is_reduced and max(lengths) >= LONG
+    if kind in ("L1", "L2", "SumSquare") and is_strided and LEAST_FOR_COPY <= dim.typical(x.count) <= MOST_CACHED:
         terms = x.apply(Op.ABS) if kind == "L1" else x.apply(Op.MUL, x)
         summed = _in_stages(terms, "Sum", runs, target.splitting) or terms.reduce("Sum", reduction.axes)
         total = summed.reshape(u.shape)
@@ -161,12 +162,15 @@ def _split(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Spl
         return None
     rows = _least(outer if kind in FAST else outer * inner)
     needs_rows = rows == 1 or (rows < ENOUGH_ROWS and inner != 1 and length >= 16 * LONG)
-    if kind in ("Sum", "Mean") and outer == 1 and 2 * VECTOR < length < 2 * LONG and dim.typical(inner) >= 2 * LONG:
+    is_leading = outer == 1 and x.shape[0] != 1  # a kept axis of length 1 in front counts for the runtime
+    if kind in ("Sum", "Mean") and is_leading and 2 * VECTOR < length < 2 * LONG and dim.typical(inner) >= 2 * LONG:
         needs_rows = False  # the kernel for a leading axis takes these well
+    if length < 4 * VECTOR and dim.typical(x.count) > MOST_CACHED:
+        needs_rows = False  # so would the partial results
     is_narrow = isinstance(inner, int) and 1 < inner < VECTOR and (kind in ("Sum", "Mean") or inner % 4 != 0)
     needs_lanes = kind in FAST and is_narrow and length >= LONG
     # Few pieces of a short axis, or the second stage would be most of the work again.
-    few = replace(settings, divisors=(settings.divisors[0], min(settings.divisors[1], max(length // 32, 8))))
+    few = replace(settings, divisors=(settings.divisors[0], min(settings.divisors[1], max(length // 32, 6))))
     pieces = _divisor(length, few, outer * inner) if needs_rows else 1
     rest = length // pieces
     lanes = _lanes(rest) if needs_lanes else 1
