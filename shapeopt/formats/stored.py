@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from shapeopt.errors import BadInput
 from shapeopt.ir.tensor import Array, DType, Tensor
 
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 18  # small enough to stay in the cache between the read and the write
 
 # numpy gives each element of these types a byte; ONNX packs them.
 _PACKED_BITS: dict[DType, int] = {
