@@ -125,3 +125,9 @@ def test_an_old_pad_may_add_nan():
     model = parse(text, opset=10)
     model.graph.node[0].attribute[1].f = np.nan
     assert Rewrite(model).ops == ["Pad"]
+
+
+def test_an_expand_to_a_computed_zero_stays_empty():
+    text = """g (float[N, 1] x, float[0] e) => (float[N, 0] y) <int64[1] one = {1}> {
+        t = Tanh(x)  n = Shape(e)  s = Concat<axis = 0>(one, n)  w = Expand(t, s)  y = Neg(w) }"""
+    assert "Expand" not in Rewrite(text).ops

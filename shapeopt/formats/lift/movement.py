@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from shapeopt.formats.lift.call import Call, axes_of, known, lifts, require, require_broadcastable
 from shapeopt.ir import dim, steps
-from shapeopt.ir.args import Attrs, Pad, Ramp
+from shapeopt.ir.args import Attrs, Node, Pad, Ramp, Type
 from shapeopt.ir.dim import Dim, Shape, at_most, product
 from shapeopt.ir.ops import Op, broadcast_shapes
 from shapeopt.ir.uop import UOp
@@ -130,6 +130,10 @@ def expand(call: Call) -> UOp:
     x, target = call.x, sizes_operand(call, 1)
     require_broadcastable(x.shape, target)
     shape = broadcast_shapes(x.shape, target)
+    if 0 in shape and call.opset >= 9 and x.dtype.kind in "biuf":
+        # onnxruntime's optimizer drops an Expand from 1 to a constant 0, which this one may now have become.
+        empty = Node("ConstantOfShape", (Type(x.dtype, shape),), (("value", x.constant([0])),))
+        return call.arena.node(empty, (call.arena.sizes(shape),))[0]
     if all(old in (1, new) for old, new in zip(reversed(x.shape), reversed(shape))):
         return take(x, steps.Expand(x.shape, shape))
     return x.apply(Op.EXPAND, shape=target)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 
@@ -62,21 +61,25 @@ def average_by_convolving(u: UOp) -> UOp | None:
     return u.arena.make(Op.CONV, (u.src[0], filters, u.arena.absent), Conv(pool.window, channels), u.type)
 
 
-def _padded(constant: UOp, axis: int, extra: int, mode: Literal["constant", "edge"]) -> UOp:
+def _padded(constant: UOp, axis: int, extra: int, *, shared: bool = False) -> UOp:
+    """With `extra` copies of the last channel. If `shared`, they and that channel together weigh what it did."""
+
     def compute(values: Array) -> Array:
-        return np.pad(values, [(0, extra * (index == axis)) for index in range(values.ndim)], mode)
+        padded = np.pad(values, [(0, extra * (index == axis)) for index in range(values.ndim)], "edge")
+        np.moveaxis(padded, axis, 0)[-extra - 1 :] /= extra + 1 if shared else 1
+        return padded
 
     shape = tuple(size + extra * (index == axis) for index, size in enumerate(constant.shape))
-    return constant.arena.derive(compute, (constant,), shape, ("padded", axis, extra, mode))
+    return constant.arena.derive(compute, (constant,), shape, ("padded", axis, extra, shared))
 
 
 def _dense(u: UOp | None) -> Linear | None:
     return Linear.of(u) if u and u.op is Op.CONV and u.arg_as(Conv).group == 1 else None
 
 
-@specialize.regional_rule(Op.CONV, must_pay=False)
+@specialize.regional_rule(Op.CONV, exact=False, must_pay=False)
 def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
-    """A depthwise Conv between dense ones gets idle channels, up to a count that the blocked layout takes."""
+    """A depthwise Conv between dense ones gets copies of a channel, up to a count that the blocked layout takes."""
     conv, depthwise = u.arg_as(Conv), Linear.of(u)
     is_depthwise = conv.group > 1 and u.src[1].shape[:2] == (conv.group, 1) and u.rank == 4 and u.dtype == FLOAT32
     is_unblocked = conv.group > BLOCK and conv.group % UNBLOCKED_UNLESS_MULTIPLE_OF
@@ -91,14 +94,14 @@ def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     extra = -conv.group % BLOCK
 
     def widened(linear: Linear) -> tuple[UOp, UOp]:
-        # Copies of a real channel: zeros would make NaN of an infinity that a Clip is there to tame.
-        bias = _padded(linear.bias, 0, extra, "edge") if linear.bias else u.arena.absent
-        return _padded(linear.weight, 0, extra, "edge"), bias
+        # Copies of a real channel: a weight of zero would make NaN of an infinity.
+        bias = _padded(linear.bias, 0, extra) if linear.bias else u.arena.absent
+        return _padded(linear.weight, 0, extra), bias
 
     def activated(x: UOp, like: UOp) -> UOp:
         return like.redo(x, *like.src[1:]).from_nodes_of(like) if like.op in ACTIVATIONS else x
 
     x = activated(before.redo(first.x, *widened(first)).from_nodes_of(before), entering)
     x = u.arena.make(Op.CONV, (x, *widened(depthwise)), replace(conv, group=conv.group + extra)).from_nodes_of(u)
-    ignoring = _padded(last.weight, 1, extra, "constant")
-    yield {last.result: replace(last, x=activated(x, leaving), weight=ignoring).build()}
+    sharing = _padded(last.weight, 1, extra, shared=True)
+    yield {last.result: replace(last, x=activated(x, leaving), weight=sharing).build()}

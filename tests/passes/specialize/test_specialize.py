@@ -81,3 +81,12 @@ def test_padded_channels_make_no_nan_of_a_clipped_infinity():
     x = rand(1, 8, 5, 5)
     x[0, 0, 2, 2] = float("inf")
     assert groups(Rewrite(model, feeds=[{"x": x}], max_fold_size=4096)) == [1, 32, 1]
+
+
+def test_padded_channels_pass_an_infinity_on():
+    text = """g (float[1, 8, 5, 5] x) => (float[1, 8, 5, 5] y) {
+        a = Conv(x, w1)  d = Conv<group = 18, pads = [1, 1, 1, 1]>(a, w2)  y = Conv(d, w3) }"""
+    model = parse(text, w1=abs(rand(18, 8, 1, 1)), w2=abs(rand(18, 1, 3, 3)), w3=abs(rand(8, 18, 1, 1)))
+    x = rand(1, 8, 5, 5)
+    x[0, 0, 2, 2] = float("inf")
+    assert groups(Rewrite(model, feeds=[{"x": x}], max_fold_size=4096)) == [1, 32, 1]
