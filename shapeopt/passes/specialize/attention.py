@@ -20,9 +20,9 @@ def scores_chain(u: UOp) -> list[UOp] | None:
     """From the product of queries and keys to the weights of `u`, if it is attention over [batch, heads, ...]."""
     chain = [u.src[0]]
     while (top := chain[0]).op is not Op.MATMUL:
-        full = [x for x in top.src if x.shape == top.shape]
         is_softmax = top.op is Op.SOFTMAX and top.attrs["axis"] == 3
-        if not (is_softmax or top.op in ELEMENTWISE) or not full or len(chain) > 6:
+        full = [x for x in top.src if x.shape == top.shape] if is_softmax or top.op in ELEMENTWISE else []
+        if not full or len(chain) > 6:
             return None
         chain.insert(0, full[0])
     is_attention = sum(x.op is Op.SOFTMAX for x in chain) == 1 and all(x.rank == 4 for x in (*u.src, *chain[0].src))

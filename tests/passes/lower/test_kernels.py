@@ -69,3 +69,9 @@ def test_rows_that_are_all_masked_get_zeros_in_one_pass():
 def test_a_scale_and_shift_of_channels_is_a_batch_norm(shape, ops):
     text = "g (float[N, 4, 6, 6] x) => (float[N, 4, 6, 6] y) { m = Mul(x, a)  y = Add(m, b) }"
     assert Rewrite(parse(text, a=rand(*shape), b=rand(*shape, seed=1))).ops == ops
+
+
+def test_an_old_pad_keeps_a_value_of_nan():
+    model = parse("g (float[3] x) => (float[5] y) { y = Pad<pads = [1, 1], value = 1.0>(x) }", opset=10)
+    model.graph.node[0].attribute[1].f = np.nan
+    assert Rewrite(model).ops == ["Pad"]

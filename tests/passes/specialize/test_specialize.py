@@ -90,3 +90,9 @@ def test_padded_channels_pass_an_infinity_on():
     x = rand(1, 8, 5, 5)
     x[0, 0, 2, 2] = float("inf")
     assert groups(Rewrite(model, feeds=[{"x": x}], max_fold_size=4096)) == [1, 32, 1]
+
+
+def test_contrib_leaves_a_product_of_one_of_several_results():
+    text = """g (float[1, 2, 4, 8] x, float[1, 2, 3, 5] v) => (float[1, 2, 4, 5] y) <int64[1] k = {3}> {
+        top, at = TopK(x, k)  y = MatMul(top, v) }"""
+    assert Rewrite(text, contrib=True).ops == ["TopK", "MatMul"]
