@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -59,8 +58,7 @@ class Emitter:
         self.annotated = {t.name: t for each in graphs for t in each.initializer if t.doc_string or t.metadata_props}
         self.sizes = SizeNames(original.proto.graph, graph)
         self.descriptions = Descriptions(original, self.sizes)
-        readers = Counter(u for each in graph.nested() for u in each.order if u.op is Op.CONST)
-        self.shared = {u for u, count in readers.items() if count > 1 and u.arg_as(Tensor).nbytes > COPIED_BYTES}
+        self.shared = {u for u in graph.shared_constants if u.arg_as(Tensor).nbytes > COPIED_BYTES}
         self.main = self._open(model.proto.graph, graph)
 
     def main_graph(self, keep: Sequence[str]) -> None:

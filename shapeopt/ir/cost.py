@@ -9,9 +9,13 @@ LAUNCH = 4096  # starting a kernel takes about as long as moving this much
 PRODUCTS_PER_BYTE = 8
 
 
+def elements(u: UOp) -> int:
+    return dim.typical(u.count)
+
+
 def nbytes(u: UOp) -> int:
     """The size of a value; 0 where it is not known."""
-    return max(dim.typical(u.count), 0) * u.dtype.itemsize if u.is_typed else 0
+    return max(elements(u), 0) * u.dtype.itemsize if u.is_typed else 0
 
 
 def step_traffic(u: UOp, step: steps.Step) -> int:

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 Kind = Literal["symbol", "floordiv", "min", "broadcast"]
 
 LARGEST = 2**62
+LONGEST_KEY = 400
 PROOF_DEPTH = 4
 PROOF_TERMS = 12  # the search grows as a power of this
 _memo = lru_cache(maxsize=1 << 16)
@@ -165,6 +166,11 @@ def typical(d: Dim) -> int:
 
 def _key(d: Dim) -> str:
     return str(d) if isinstance(d, int) else d.key
+
+
+def is_tangled(d: Dim) -> bool:
+    """Whether `d` is better read from its tensor than followed any further."""
+    return isinstance(d, Poly) and len(d.key) > LONGEST_KEY
 
 
 def product(dims: Iterable[Dim]) -> Dim:

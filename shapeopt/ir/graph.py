@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -55,6 +56,12 @@ class Graph:
             return self
         unknowns = {size: Reading(new(value), axis) for size, (value, axis) in self.unknowns.items()}
         return replace(self, outputs=(*map(new, self.outputs),), effects=(*map(new, self.effects),), unknowns=unknowns)
+
+    @cached_property
+    def shared_constants(self) -> set[UOp]:
+        """The constants that several of this graph and its bodies read."""
+        readers = Counter(u for graph in self.nested() for u in graph.order if u.op is Op.CONST)
+        return {u for u, count in readers.items() if count > 1}
 
     def nested(self) -> Iterator[Graph]:
         """This graph and all the bodies in it."""

@@ -36,7 +36,7 @@ class Rewriter:
         self._indexed = cache(self._index)
         self._settled: dict[Stage, set[UOp]] = defaultdict(set)  # rules are pure: what did not match never will
         self._finished: dict[Stage, Graph] = {}
-        self._shared: set[UOp] = set()  # constants that several graphs read
+        self._shared: set[UOp] = set()
 
     def _index(self, stage: Stage) -> tuple[dict[Op, list[Rule[Any]]], dict[Op, list[Rule[Any]]]]:
         def by_root(rules: list[Rule[Apply]]) -> dict[Op, list[Rule[Apply]]]:
@@ -53,9 +53,7 @@ class Rewriter:
         """One sweep of `stage` over `graph` and its bodies. The same object comes back if nothing changed."""
         if self._finished.get(stage) is graph:
             return graph
-        if len(graphs := list(graph.nested())) > 1:
-            readers = Counter(u for each in graphs for u in each.order if u.op is Op.CONST)
-            self._shared = {u for u, count in readers.items() if count > 1}
+        self._shared = graph.shared_constants
         result = self._run(stage, graph, {})
         if result is graph:
             self._finished[stage] = graph

@@ -6,8 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shapeopt.ir import dim
-from shapeopt.ir.cost import nbytes
+from shapeopt.ir.cost import elements, nbytes
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
@@ -56,7 +55,7 @@ class Fused:
         if inlined.accumulates:
             expands = self.level >= 2 and nbytes(u) >= self.ratio * sum(map(nbytes, inlined.feeds))
             return (readers > 1 or u in demand.revisited) and not expands
-        read = sum(min(nbytes(feed), _count(u) * feed.dtype.itemsize) for feed in inlined.feeds)
+        read = sum(min(nbytes(feed), elements(u) * feed.dtype.itemsize) for feed in inlined.feeds)
         return readers * read > read + (1 + readers) * nbytes(u)
 
 
@@ -100,10 +99,6 @@ class Demand:
     def _read_by(self, u: UOp, passed_on: bool) -> None:
         for source in set(u.src):
             self.readers[source] += self.readers[u] if passed_on else 1
-            spreads = u.op not in (Op.CONCAT, Op.PAD) and _count(u) > _count(source)
+            spreads = u.op not in (Op.CONCAT, Op.PAD) and elements(u) > elements(source)
             if spreads or u.op in ACCUMULATING or (passed_on and u in self.revisited):
                 self.revisited.add(source)
-
-
-def _count(u: UOp) -> int:
-    return dim.typical(u.count)

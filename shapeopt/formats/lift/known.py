@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from shapeopt.formats.lift import compute, sequences  # noqa: F401 (compute registers its lifters)
 from shapeopt.formats.lift.call import LIFTERS, Call, is_ordinary, known, require
+from shapeopt.ir.dim import is_tangled
 from shapeopt.ir.ops import Op
 from shapeopt.ir.rewrite import Rewriter
 from shapeopt.ir.rules import Stage
@@ -16,7 +17,6 @@ READ_SIZES = LIFT.declare("read_sizes", "Shape and Size are the sizes that a ten
 UNPACK = LIFT.declare("unpack_sequence", "Reading a sequence whose elements are known needs no sequence.")
 
 OLDEST_OPSET = 7
-LONGEST_SIZE = 400  # characters of a size's key; a more tangled size is read from its tensor instead
 
 
 def lift_known(call: Call, rewriter: Rewriter, elements: sequences.Elements) -> Sequence[UOp]:
@@ -65,6 +65,6 @@ def _ordinary(call: Call) -> Sequence[UOp]:
     lifted = lifter(call)
     results = [lifted] if isinstance(lifted, UOp) else lifted
     for u in results:
-        if not is_ordinary(u) or any(not isinstance(n, int) and len(n.key) > LONGEST_SIZE for n in u.shape):
+        if not is_ordinary(u) or any(map(is_tangled, u.shape)):
             raise Declined
     return results

@@ -14,6 +14,8 @@ from shapeopt.passes.algebra.lines import line_of
 from shapeopt.passes.match import along
 from shapeopt.passes.stages import lower
 
+BLOCK = 16  # channels in one block of the CPU's layout for convolutions
+
 
 @lower.rule(Op.LAYER_NORM)
 def keep_add_out_of_norm(u: UOp) -> UOp | None:

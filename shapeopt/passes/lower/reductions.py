@@ -166,7 +166,7 @@ def _split(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Spl
     if kind in ("Sum", "Mean") and is_leading and 2 * VECTOR < length < 2 * LONG and dim.typical(inner) >= 2 * LONG:
         needs_rows = False  # the kernel for a leading axis takes these well
     if length < 4 * VECTOR and dim.typical(x.count) > MOST_CACHED:
-        needs_rows = False  # so would the partial results
+        needs_rows = False  # the partial results would go to memory too
     is_narrow = isinstance(inner, int) and 1 < inner < VECTOR and (kind in ("Sum", "Mean") or inner % 4 != 0)
     needs_lanes = kind in FAST and is_narrow and length >= LONG
     # Few pieces of a short axis, or the second stage would be most of the work again.

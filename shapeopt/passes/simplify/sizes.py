@@ -17,7 +17,6 @@ from shapeopt.passes.simplify.constants import numpy_form
 from shapeopt.passes.stages import fold
 
 MOST_SIZES = 64
-LONGEST_KEY = 400
 
 
 def _require(proven: bool, what: str) -> None:
@@ -93,7 +92,7 @@ def fold_sizes(u: UOp) -> UOp | None:
 
 def _is_tame(size: Dim, dtype: DType) -> bool:
     """Dims do not wrap around as integers do, and a long one costs more to rebuild than to leave."""
-    return abs(dim.typical(size)) <= np.iinfo(dtype).max and (isinstance(size, int) or len(size.key) <= LONGEST_KEY)
+    return abs(dim.typical(size)) <= np.iinfo(dtype).max and not dim.is_tangled(size)
 
 
 def compare(op: Op, a: Dim, b: Dim) -> bool:

@@ -18,11 +18,11 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.layout.broadcasts import upsampling_factors
 from shapeopt.passes.linear import Linear
+from shapeopt.passes.lower.kernels import BLOCK
 from shapeopt.passes.stages import specialize
 
 SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 LEAST_CHANNELS = 48  # with fewer, the extra copies cost what the smaller windows save
-BLOCK = 16
 UNBLOCKED_UNLESS_MULTIPLE_OF = 4
 ACTIVATIONS = (Op.RELU, Op.LEAKY_RELU, Op.HARD_SWISH, Op.CLIP, Op.GELU)
 
