@@ -10,6 +10,7 @@ from shapeopt.ir.tensor import Array
 from shapeopt.runtime.inputs import type_name
 from shapeopt.runtime.tolerance import Tolerance
 
+MOST_NOISE = 0.1  # of a tensor's largest value: if noise could excuse more, any result might pass
 _NOISE_MARGIN = 8
 _NEGLIGIBLE = 1e-4  # noise up to this always counts: a result may be nothing but what is left of numbers that cancel
 

@@ -42,6 +42,10 @@ class Dataflow:
             return self.model.tensor(value)
         return Tensor.of(np.array(value))
 
+    def is_quantized_weight(self, name: str) -> bool:
+        node = self.maker.get(name)
+        return node is not None and node.op_type == "DequantizeLinear" and name not in self.varying
+
     def uses(self, name: str, passes: Callable[[NodeProto, int], bool]) -> Iterator[tuple[NodeProto, int]]:
         """The readers of `name` with its position in each, and those beyond each reader that `passes`."""
         queue, seen = [name], {name, ""}

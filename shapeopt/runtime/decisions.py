@@ -34,7 +34,7 @@ def pinned_reference(free: Reference, names: Sequence[str]) -> Reference:
         if isinstance(record, Refused):
             raise CannotVerify(f"the original does not run with its inner tensors watched: {record}")
         arrays = (name for name in names if isinstance(record.get(name), np.ndarray))
-        feeds.append(feed | {_pin(name): record[name] for name in arrays if record[name].dtype.kind == "f"})
+        feeds.append(with_pins(feed, {name: record[name] for name in arrays if record[name].dtype.kind == "f"}))
     return Reference(pinned(free.rig, names, feeds[0]), feeds, free.settings, free.home, set(map(_pin, names)))
 
 
@@ -46,6 +46,10 @@ def pinned(rig: Rig, names: Sequence[str], feed: Values) -> Rig:
         rig.model.proto.graph.input.append(helper.make_tensor_value_info(_pin(name), kind, None))
         rig.flow.redirect(name, _pin(name))
     return rig.probing(held)
+
+
+def with_pins(feed: Values, tensors: Values) -> Values:
+    return feed | {_pin(name): value for name, value in tensors.items()}
 
 
 def _decides(node: NodeProto) -> bool:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 
@@ -77,6 +78,10 @@ class IsolatedSession:
             self._open()
         outputs: Values = self._worker.call("run", feed)
         return outputs
+
+    def digests(self, feed: Values) -> dict[str, Digest]:
+        """Of each float output. They are made in the child, which spares sending the tensors."""
+        return dict(self._worker.call("digests", feed))
 
     def close(self) -> None:
         if self._worker.alive:

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 from shapeopt.errors import CannotVerify
-from shapeopt.runtime import decisions, empties, probes, providers
+from shapeopt.runtime import damped, decisions, empties, probes, providers
 from shapeopt.runtime.baseline import Baseline
-from shapeopt.runtime.compare import Difference
+from shapeopt.runtime.compare import MOST_NOISE, Difference
 from shapeopt.runtime.inputs import shapes_of
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 
-_MOST_NOISE = 0.1  # of an output's largest value: if noise could excuse more, any result might pass
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
 
 
@@ -22,6 +21,7 @@ class Judge:
         self.inner = probes.inner_tensors(base.rig.flow, candidate.flow, base.blind)
         self.placement: dict[str, dict[str, int]] = {}
         self.notes: list[str] = []
+        self._inexact = False  # whether there is any error to explain
 
     def difference(self, engine: Engine) -> Difference:
         inner = [] if engine.optimized else self.inner  # watching a tensor would stop onnxruntime from fusing it
@@ -35,17 +35,43 @@ class Judge:
                 raise CannotVerify(f"the original does not run ({engine}): {reference.results(engine)[0]}")
             self.notes.append(f"neither model runs ({engine}): {reference.results(engine)[0]}")
             return Difference()
-        difference = self._first_fault(reference, runs.results, engine, _SOME_NOISE if self._grounds else _MOST_NOISE)
+        difference = self._first_fault(reference, runs.results, engine, _SOME_NOISE if self._grounds else MOST_NOISE)
         if difference.fault and self._grounds:
-            return self._with_decisions_pinned(inner, runs.results, engine)
+            difference = self._with_decisions_pinned(inner, runs.results, engine)
+        self._inexact |= not engine.optimized and difference.error > 0
         return difference
 
-    def _with_decisions_pinned(self, inner: Sequence[str], free: Sequence[Result], engine: Engine) -> Difference:
+    def damped_fault(self) -> str:
+        """Look inside models whose results are within the tolerance."""
+        reference, rig, settings = self._base.reference([]), self._candidate, self._base.settings
+        if settings.rtol is not None or settings.atol is not None:
+            return ""
+        names = damped.changed_weights(reference.rig.flow, rig.flow)
+        if self._inexact:
+            names += [name for name in damped.places(reference.rig.flow, rig.flow) if name not in self._grounds]
+        try:
+            names = damped.suspects(reference, rig, names)
+            if names and self._grounds:
+                reference, rig = self._pinned([])
+                names = damped.suspects(reference, rig, names)
+        except Refused as refusal:
+            self.notes.append(f"faults that the outputs damp were not sought: {refusal}")
+            return ""
+        fault = damped.fault(reference, rig, names)
+        return fault and self._located(fault, reference.home, 0)
+
+    def _pinned(self, inner: Sequence[str]) -> tuple[Reference, Rig]:
         reference = self._base.pinned_reference(inner, self._grounds)
-        rig = decisions.pinned(self._candidate.probing(inner), self._grounds, reference.feeds[0])
+        return reference, decisions.pinned(self._candidate.probing(inner), self._grounds, reference.feeds[0])
+
+    def _located(self, fault: str, engine: Engine, index: int) -> str:
+        return f"{fault} ({engine}; {_summary(self._base.trials[index].feed)})"
+
+    def _with_decisions_pinned(self, inner: Sequence[str], free: Sequence[Result], engine: Engine) -> Difference:
+        reference, rig = self._pinned(inner)
         pinned = rig.run(engine, reference.settings, reference.feeds).results
         results = [whole if isinstance(whole, Refused) else part for whole, part in zip(free, pinned, strict=True)]
-        difference = self._first_fault(reference, results, engine, _MOST_NOISE)
+        difference = self._first_fault(reference, results, engine, MOST_NOISE)
         if not difference.fault:
             self.notes.append(
                 "a rounding flipped a discrete result, so both models decided from the original's numbers"
@@ -58,7 +84,7 @@ class Judge:
         for index, result in enumerate(results):
             difference = reference.difference(index, result, engine, noise)
             # An extreme feed can make a model chaotic, but the first one must always tell something.
-            may_be_chaotic = index > 0 and noise == _MOST_NOISE and not isinstance(result, Refused)
+            may_be_chaotic = index > 0 and noise == MOST_NOISE and not isinstance(result, Refused)
             if not difference.fault:
                 largest = max(largest, difference.error)
                 if reference.strays(index, engine):
@@ -68,7 +94,7 @@ class Judge:
             elif may_be_chaotic and reference.is_chaotic(index):
                 self.notes.append(f"feed {index + 1} tells nothing: a rounding of it changes the original's own result")
             else:
-                return Difference(f"{difference.fault} ({engine}; {_summary(self._base.trials[index].feed)})", largest)
+                return Difference(self._located(difference.fault, engine, index), largest)
         return Difference(error=largest)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from shapeopt.runtime.compare import Difference, compare
+from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
@@ -29,12 +30,19 @@ class Reference:
     pins: Collection[str] = ()
     """Inputs that hold decisions still, and so are never nudged."""
     known: dict[Engine, list[Result]] = field(default_factory=dict)
+    _digests: dict[str, Digest] = field(default_factory=dict)
     _turns: dict[int, list[Result]] = field(default_factory=dict)
 
     def results(self, engine: Engine) -> list[Result]:
         if engine not in self.known:
             self.known[engine] = self.rig.run(engine, self.settings, self.feeds).results
         return self.known[engine]
+
+    def digests(self, names: Sequence[str]) -> dict[str, Digest]:
+        """Of these tensors, on the first feed. Raises Refused."""
+        if not self._digests.keys() >= set(names):
+            self._digests |= self.rig.digests(self.home, self.settings, self.feeds[0], names)
+        return self._digests
 
     def difference(self, index: int, actual: Result, engine: Engine, most_noise: float = 0.0) -> Difference:
         """How the candidate's result for one feed differs. The original is run again only to excuse a fault."""
@@ -70,7 +78,7 @@ class Reference:
             return Difference(f"the model fails where the original runs: {actual}")
         largest = 0.0
         for label in reversed(expected):  # outputs first
-            tolerance = self._tolerances.of(self.rig.watched[label], most_noise)
+            tolerance = self.tolerances.of(self.rig.watched[label], most_noise)
             difference = compare(expected[label], actual.get(label), tolerance, [other[label] for other in noisy])
             if difference.fault:
                 return Difference(f"{label} {difference.fault}")
@@ -86,7 +94,7 @@ class Reference:
                     yield result
 
     @cached_property
-    def _tolerances(self) -> Tolerances:
+    def tolerances(self) -> Tolerances:
         return Tolerances(self.rig.flow, self.settings)
 
     def _nudged(self, turn: int) -> list[Result]:

@@ -13,11 +13,16 @@ from pathlib import Path
 from shapeopt.formats import save
 from shapeopt.formats.model import Model
 from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.isolation import IsolatedSession
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 
 Result = Values | Refused  # of one feed
+
+
+def probe_label(name: str) -> str:
+    return f"tensor '{name}'"
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Rig:
         return replace(rig, watched={**tensors, **self.watched}) if tensors else self
 
     def probing(self, names: Sequence[str]) -> Rig:
-        return self.watching({f"tensor '{name}'": name for name in names})
+        return self.watching({probe_label(name): name for name in names})
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
@@ -75,6 +80,12 @@ class Rig:
                 return Runs([self._result(session, feed) for feed in feeds], session.placement)
         except Refused as refusal:
             return Runs([refusal] * len(feeds), {})
+
+    def digests(
+        self, engine: Engine, settings: VerifySettings, feed: Values, names: Sequence[str]
+    ) -> dict[str, Digest]:
+        with self.probing(names).session(engine, settings) as session:
+            return session.digests(feed)
 
     def _result(self, session: IsolatedSession, feed: Values) -> Result:
         try:

@@ -14,7 +14,7 @@ from shapeopt.runtime.inputs import Shape, inputs_of
 from shapeopt.runtime.session import Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.sizes import Guess, Tying
-from shapeopt.runtime.values import INTEGER_RANGES, STYLES, Draw
+from shapeopt.runtime.values import INTEGER_RANGES, STYLES, TINY, Draw
 
 _PATIENCE = 30  # seconds without an accepted feed
 _REPAIRS = 24  # runs spent on one guess
@@ -75,7 +75,8 @@ class Search:
         self._set_each_extent(small, 1)
         if len(self._trials) == 1 and self._inputs:  # one feed cannot tell whether an output is constant
             self._accepts(first, 1)
-        cheap = first.elements + sum(weight.nbytes for weight in self._flow.model.weights.values()) < _CHEAP
+        weight_bytes = sum(weight.nbytes for weight in self._flow.model.weights.values())
+        cheap = first.elements + weight_bytes < _CHEAP
         for style in range(1 if self._switches or not cheap else 3, max(STYLES, self._switches)):
             reached = self._branches(conditions)
             wanted = bool(self._switches or (cheap and self._inputs))
@@ -84,6 +85,8 @@ class Search:
             accepted = any(self._accepts(guess, style) for guess in (larger if cheap else small, first))
             if accepted and not wanted and self._branches(conditions) == reached:
                 self._trials.pop()
+        if not cheap and weight_bytes < _CHEAP:
+            self._accepts(small, TINY)
         if self._defaults:
             self._accepts(small, 0, self._other_defaults())
         self._set_each_extent(small, 0)  # last, since kernels mistreat empty tensors most

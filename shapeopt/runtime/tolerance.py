@@ -8,6 +8,7 @@ from shapeopt.runtime.dataflow import MOVES, Dataflow, operands
 from shapeopt.runtime.settings import VerifySettings
 
 FLOAT32 = 1e-4
+_WEIGHT = 2e-7  # a dequantized constant is one product
 _NARROW: dict[int, float] = {TensorProto.FLOAT16: 2e-2, TensorProto.BFLOAT16: 1e-1}
 _SQUASHING = {"Sigmoid", "HardSigmoid"}  # computed as 0.5 + x, so a result near 0 has the absolute error of a half
 _SQUASHING_ERROR = 5e-7
@@ -38,7 +39,7 @@ class Tolerances:
         return any(self._rtol.get(value.name) for value in self._flow.graph.output)
 
     def of(self, name: str, most_noise: float) -> Tolerance:
-        rtol = self._rtol.get(name) or FLOAT32
+        rtol = self._rtol.get(name) or (_WEIGHT if self._flow.is_quantized_weight(name) else FLOAT32)
         while (node := self._flow.maker.get(name)) and node.op_type in MOVES:
             name = node.input[0]
         atol = _SQUASHING_ERROR if node and node.op_type in _SQUASHING else 0.0

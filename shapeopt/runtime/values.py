@@ -21,6 +21,7 @@ _FLOATS = (
     lambda normal: normal / 1000,
 )
 STYLES = len(_FLOATS)
+TINY = STYLES - 1  # the only style in which an epsilon counts
 INTEGER_RANGES = ((0, 255), (0, 9), (0, 1), (1, 1))  # for integers with no hint: the widest that the model accepts
 _ANY_WORDS = ("one", "Two", "three", "the", "é", "")
 

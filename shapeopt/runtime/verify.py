@@ -60,7 +60,7 @@ class Verifier:
             if difference.fault:
                 break
         return Verification(
-            mismatch=difference.fault,
+            mismatch=difference.fault or judge.damped_fault(),
             feeds=[shapes_of(trial.feed) for trial in base.trials],
             largest_error=largest,
             providers=judge.placement,

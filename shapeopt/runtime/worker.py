@@ -5,9 +5,11 @@ import pickle
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnxruntime as ort
 
 from shapeopt.errors import CannotVerify
+from shapeopt.runtime.digest import Digest, digest
 from shapeopt.runtime.providers import CPU
 from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_options
 from shapeopt.runtime.settings import VerifySettings
@@ -24,6 +26,10 @@ class Host:
 
     def run(self, feed: Values) -> Values:
         return self._session.run(feed)
+
+    def digests(self, feed: Values) -> dict[str, Digest]:
+        arrays = ((name, value) for name, value in self.run(feed).items() if isinstance(value, np.ndarray))
+        return {name: digest(array) for name, array in arrays if array.dtype.kind == "f"}
 
     def close(self) -> None:
         self._session.close()

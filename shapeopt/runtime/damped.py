@@ -1,0 +1,124 @@
+"""Find a fault that is large inside a model, but too small at its outputs to be told from rounding by its size.
+
+An inner tensor that differs proves nothing: a tool may keep a name on another value and make up for it later, or the
+rest of the model may cancel the change. It is a fault only if it explains the error that the outputs do have.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from onnx import NodeProto
+
+from shapeopt.ir.tensor import Array
+from shapeopt.runtime import decisions
+from shapeopt.runtime.compare import MOST_NOISE, compare
+from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.probes import is_shared
+from shapeopt.runtime.reference import Reference
+from shapeopt.runtime.rig import Rig, probe_label
+from shapeopt.runtime.session import Refused, Values
+
+_SUMS = {"Add", "Sum"}
+_LEVELLERS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "Softmax"}
+_FAR = 10  # times a tensor's tolerance
+_GAINS = (2.5, 2.25, 2, 1.75, 1.5, 1.25)  # each rounds anew, so a few outputs do not match them all by chance
+
+
+def places(original: Dataflow, candidate: Dataflow) -> list[str]:
+    """Tensors of both models whose errors the next node may damp: branches that join, and what is normalized."""
+
+    def damped(node: NodeProto) -> Sequence[str]:
+        if node.op_type in _SUMS and original.varying.issuperset(node.input):
+            return node.input
+        return node.input[:1] if node.op_type in _LEVELLERS else ()
+
+    names = dict.fromkeys(name for node in original.graph.node for name in damped(node))
+    return [name for name in names if is_shared(original, candidate, name)]
+
+
+def changed_weights(original: Dataflow, candidate: Dataflow) -> list[str]:
+    """Dequantized constants that are stored otherwise. One unit of a bias is far below any tolerance of its sum."""
+
+    def stored(flow: Dataflow) -> dict[str, NodeProto]:
+        return {node.output[0]: node for node in flow.graph.node if flow.is_quantized_weight(node.output[0])}
+
+    def same(old: str, new: str) -> bool:
+        a, b = original.constant(old), candidate.constant(new)
+        return a is b or (a is not None and b is not None and np.array_equal(a.array(), b.array()))
+
+    before, after = stored(original), stored(candidate)
+    return [name for name in before if name in after and not all(map(same, before[name].input, after[name].input))]
+
+
+def suspects(reference: Reference, candidate: Rig, names: Sequence[str]) -> list[str]:
+    """Those of `names` that are far from the original's on the first feed. Raises Refused."""
+    if not names:
+        return []
+    want, got = (
+        reference.digests(names),
+        candidate.digests(reference.home, reference.settings, reference.feeds[0], names),
+    )
+
+    def is_far(name: str) -> bool:
+        if name not in want or name not in got or want[name].shape != got[name].shape:
+            return False
+        tolerance = reference.tolerances.of(name, 0.0)
+        return bool(compare(want[name].sums, got[name].sums, replace(tolerance, rtol=_FAR * tolerance.rtol)).fault)
+
+    return list(filter(is_far, names))
+
+
+def fault(reference: Reference, candidate: Rig, names: Sequence[str]) -> str:
+    """How one of `names` differs, if together they explain the candidate's error on the first feed."""
+    if not names:
+        return ""
+    probed = Reference(
+        reference.rig.probing(names), reference.feeds[:1], reference.settings, reference.home, reference.pins
+    )
+    (want,), (got,) = (
+        probed.results(probed.home),
+        candidate.probing(names).run(probed.home, probed.settings, probed.feeds).results,
+    )
+    if isinstance(want, Refused) or isinstance(got, Refused):
+        return ""
+    with suppress(Refused), np.errstate(all="ignore"):
+        if label := _explained(reference, names, want, got):
+            found = probed.difference(0, got, probed.home, MOST_NOISE).fault
+            return found and f"{found}, which shows faintly in {label}"
+    return ""
+
+
+def _explained(reference: Reference, names: Sequence[str], want: Values, got: Values) -> str:
+    """A result whose error is mostly what the original makes of the candidate's values of `names`."""
+    errors = {
+        label: _change(want[label], got.get(label)) for label in reversed(list(reference.rig.watched)) if label in want
+    }
+    errors = {label: error for label, error in errors.items() if error.any()}
+    own = {name: want[probe_label(name)] for name in names}
+    changes = {name: _change(own[name], got[probe_label(name)]) for name in names}
+
+    def pushed(gain: float) -> Values:
+        moved = {name: np.asarray(own[name] + gain * changes[name], own[name].dtype) for name in names}
+        return decisions.with_pins(reference.feeds[0], moved)
+
+    rig = decisions.pinned(reference.rig, names, pushed(0))
+    with rig.session(reference.home, reference.settings) as session:
+        for gain in _GAINS:  # pushed both ways, the original's rounding is none of that in either model's result
+            down, up = (rig.labelled(session.run(pushed(sign * gain))) for sign in (-1, 1))
+            errors = {
+                label: error
+                for label, error in errors.items()
+                if np.linalg.norm(error - _change(down[label], up[label]) / (2 * gain)) < np.linalg.norm(error) / 2
+            }
+            if not errors:
+                break
+    return next(iter(errors), "")
+
+
+def _change(old: object, new: object) -> Array:
+    """`new - old` where these are finite floats of one shape, and else 0."""
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and old.dtype.kind == "f" and old.shape == new.shape:
+        return np.nan_to_num(new.astype(np.float64) - old, posinf=0, neginf=0)
+    return np.zeros(())

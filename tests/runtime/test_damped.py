@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+from helpers import parse, rand
+from runtime.checking import mismatch, verify
+
+from shapeopt.runtime.digest import digest
+
+BLOCK = """g (float[N, 256] x) => (float[N, 256] y) <float k = {3}, float scale = {1e-5}, float bias = {0.5}> {
+    t = Mul(x, k)  u = Add(t, bias)  branch = Mul(u, scale)  y = Add(x, branch) }"""
+
+
+def test_a_fault_in_a_faint_branch_is_found():
+    found = mismatch(BLOCK, "{3}", "{3.3}")
+    assert found.startswith("tensor 'branch' differs in ")
+    assert "which shows faintly in output 'y' (cpu" in found
+
+
+def test_a_chosen_tolerance_is_the_only_test():
+    assert mismatch(BLOCK, "{3}", "{3.3}", rtol=1e-4) == ""
+
+
+@pytest.mark.parametrize("width", [1, 3, 256])
+@pytest.mark.parametrize("scale", ["1", "1e-5", "1e-7"])
+def test_a_bias_that_moved_past_the_join_is_no_fault(scale, width):
+    text = BLOCK.replace("1e-5", scale).replace("256", str(width))
+    tail = "branch = Mul(t, scale)  s = Add(x, branch)  b = Mul(bias, scale)  y = Add(s, b)"
+    for seed in range(4):
+        assert mismatch(text, "u = Add(t, bias)  branch = Mul(u, scale)  y = Add(x, branch)", tail, seed=seed) == ""
+
+
+@pytest.mark.parametrize("reader", ["Softmax(t)", "LayerNormalization(t, w)"])
+@pytest.mark.parametrize("width", [3, 256])
+def test_a_bias_that_cancels_may_be_dropped(reader, width):
+    text = f"g (float[N, {width}] x) => (float[N, {width}] y) <float b = {{0.7}}> {{ t = Add(x, b)  y = {reader} }}"
+    models = [parse(each, w=rand(width)) for each in (text, text.replace("Add(x, b)", "Identity(x)"))]
+    for seed in range(4):
+        assert verify(*models, seed=seed).mismatch == ""
+
+
+def test_a_branch_that_is_only_rounding_is_no_fault():
+    text = """g (float[4, 999] x) => (float[4, 999] y) <float k = {3}> {
+        t = Mul(x, k)  u = Div(t, k)  rest = Sub(u, x)  y = Add(x, rest) }"""
+    assert mismatch(text, "Sub(u, x)", "Sub(x, x)") == ""
+
+
+QUANTIZED = """g (float[N, 64] x) => (float[N, 4] y)
+    <float step = {0.1}, float unit = {2e-5}, int32[4] stored = {15000, -9000, 400, 20000}> {
+    q = QuantizeLinear(x, step)  d = DequantizeLinear(q, step)  bias = DequantizeLinear(stored, unit)
+    sum = Gemm(d, w, bias)  r = QuantizeLinear(sum, step)  y = DequantizeLinear(r, step) }"""
+
+
+def quantized(text):
+    return parse(text, w=rand(64, 4) / 8)
+
+
+def test_one_unit_of_a_quantized_bias_is_found():
+    found = verify(quantized(QUANTIZED), quantized(QUANTIZED.replace("15000", "15001"))).mismatch
+    assert found.startswith("tensor 'bias' differs in 1 of 4 values")
+
+
+def test_a_quantized_constant_may_be_stored_otherwise():
+    halved = QUANTIZED.replace("2e-5", "4e-5").replace("15000, -9000, 400, 20000", "7500, -4500, 200, 10000")
+    made_up = QUANTIZED.replace("2e-5", "4e-5").replace("Gemm(", "Gemm<beta = 0.5>(")
+    assert verify(quantized(QUANTIZED), quantized(halved)).mismatch == ""
+    assert verify(quantized(QUANTIZED), quantized(made_up)).mismatch == ""
+
+
+def test_a_wrong_epsilon_is_found_on_a_large_input():
+    text = """g (float[600, 512] x) => (float[600, 512] y) <int64[1] last = {1}, float eps = {1e-6}> {
+        n = ReduceL2(x, last)  v = Mul(n, n)  s = Add(v, eps)  y = Div(x, s) }"""
+    assert mismatch(text, "1e-6", "2e-6").startswith("output 'y' differs")
+
+
+@pytest.mark.parametrize("index", [0, 20_000, 49_999])
+def test_a_digest_shows_any_one_value(index):
+    values = np.zeros((500, 100), np.float16)
+    values.flat[index] = 3
+    found = digest(values)
+    assert (found.shape, found.sums.sum()) == ((500, 100), 3)
+    assert found.sums.size < 20_000
