@@ -6,21 +6,29 @@
 Verification gets no flags. Whether a fault changes the function is judged apart from it: the mutant and the
 original run without optimizations on the feeds MODEL.*.npz, or else on feeds of another seed, and any
 difference of a single bit counts. Its effect is the largest error as a share of that output's largest value.
+A second figure leaves out the mutants that only round otherwise: in float64, in onnx's reference evaluator, their
+difference is gone.
 """
 
 import argparse
 import copy
+import itertools
 import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 from shapeopt.formats.load import load
 from shapeopt.formats.model import Model
+from shapeopt.formats.walk import all_nodes, all_tensors
 from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.runtime.baseline import establish
 from shapeopt.runtime.dataflow import Dataflow
@@ -30,6 +38,7 @@ from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.verify import Verifier
 
 ROUNDING = 1e-5  # correct optimizers move float32 outputs by up to this much
+ROUNDING_64 = 1e-12  # and float64 outputs by up to this much
 
 
 @dataclass
@@ -128,6 +137,7 @@ class Outcome:
     effect: float
     """Infinite if the mutant does not run, or gives another shape or another discrete value."""
     caught: bool
+    same_function: bool
 
 
 def mutants(model: Model, sizes: Values, each: int, rng: random.Random) -> Iterator[tuple[str, NodeProto, Model]]:
@@ -157,6 +167,88 @@ def _distance(want: Array, got: Array) -> float:
         return float(np.nan_to_num(np.abs(got - want).max() / np.abs(want).max(), nan=math.inf, posinf=math.inf))
 
 
+def windows(x: Array, kernel: list[int], fill: float, **given: Any) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """Each place in the kernel, with the values that it meets."""
+    if given.get("ceil_mode") or given["auto_pad"] != "NOTSET":
+        raise NotImplementedError("ceil_mode or auto_pad")
+    rank = len(kernel)
+    pads, strides, gaps = (
+        given["pads"] or [0] * 2 * rank,
+        given["strides"] or [1] * rank,
+        given["dilations"] or [1] * rank,
+    )
+    x = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:])], constant_values=fill)
+    for place in itertools.product(*map(range, kernel)):
+        axes = zip(place, kernel, gaps, strides, x.shape[2:])
+        yield place, x[:, :, *(slice(i * gap, n - (k - 1 - i) * gap, stride) for i, k, gap, stride, n in axes)]
+
+
+# The evaluator's own versions of these loop over pixels in Python, or round to float32.
+class Conv(OpRun):
+    def _run(self, x: Array, w: Array, bias: Array | None = None, *, group: int, **given: Any) -> tuple[Array]:
+        y = 0 if bias is None else bias.reshape(group, -1, 1)
+        for place, seen in windows(x, list(w.shape[2:]), 0, **given):
+            y = y + w[:, :, *place].reshape(group, -1, w.shape[1]) @ seen.reshape(len(x), group, w.shape[1], -1)
+        return (np.reshape(y, (len(x), len(w), *seen.shape[2:])),)
+
+
+class MaxPool(OpRun):
+    def _run(self, x: Array, **given: Any) -> tuple[Array]:
+        return (np.max([seen for _, seen in windows(x, given["kernel_shape"], -np.inf, **given)], axis=0),)
+
+
+class AveragePool(OpRun):
+    def _run(self, x: Array, **given: Any) -> tuple[Array]:
+        def total(values: Array, fill: int) -> Any:
+            return sum(seen for _, seen in windows(values, given["kernel_shape"], fill, **given))
+
+        return (total(x, 0) / total(np.ones_like(x), given["count_include_pad"]),)
+
+
+class Erf(OpRun):
+    def _run(self, x: Array) -> tuple[Array]:
+        return (np.vectorize(math.erf, [x.dtype])(x),)
+
+
+class DynamicQuantizeLinear(OpRun):
+    def _run(self, x: Array) -> tuple[Array, ...]:
+        scale = np.array((x.max(initial=0) - x.min(initial=0)) / 255 or 1.0)
+        zero = np.array(np.rint(-x.min(initial=0) / scale), np.uint8)
+        return np.clip(np.rint(x / scale) + zero, 0, 255).astype(np.uint8), scale, zero
+
+
+class DequantizeLinear(OpRun):
+    def _run(self, x: Array, scale: Array, zero: Array | int = 0, *, axis: int, **_: Any) -> tuple[Array]:
+        along = (-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if scale.size > 1 else ()
+        return ((x.astype(np.float64) - np.reshape(zero, along)) * scale.reshape(along),)
+
+
+def in_float64(model: Model, feeds: list[Values]) -> list[Values]:
+    proto = model.to_proto()
+    for tensor, _ in all_tensors(proto):
+        if tensor.data_type == TensorProto.FLOAT:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float64), tensor.name))
+    for attribute in (attribute for node in all_nodes(proto.graph) for attribute in node.attribute):
+        if (attribute.name, attribute.i) == ("to", TensorProto.FLOAT):
+            attribute.i = TensorProto.DOUBLE
+    evaluator = ReferenceEvaluator(
+        proto, new_ops=[Conv, MaxPool, AveragePool, Erf, DynamicQuantizeLinear, DequantizeLinear]
+    )
+    wide = ({name: x.astype(np.float64) if x.dtype == np.float32 else x for name, x in feed.items()} for feed in feeds)
+    with np.errstate(all="ignore"):
+        return [dict(zip(evaluator.output_names, evaluator.run(None, feed))) for feed in wide]
+
+
+def same_function(original: Callable[[], list[Values]], mutant: Model, feeds: list[Values]) -> bool:
+    try:
+        pairs = list(zip(original(), in_float64(mutant, feeds)))
+    except Exception as error:  # the evaluator's errors have no base class
+        print(f"no float64 result, so the next mutant counts: {error!r:.100}")
+        return False
+    narrow = any(x.dtype in (np.float16, np.float32) for want, _ in pairs for x in map(np.asarray, want.values()))
+    return not narrow and max(effect(*pair) for pair in pairs) < ROUNDING_64
+
+
 def outcomes(path: Path, each: int, seed: int) -> Iterator[Outcome]:
     model, settings = load(path), VerifySettings()
     original, verifier = Rig.of(model, path), Verifier(model, settings, path)
@@ -166,14 +258,18 @@ def outcomes(path: Path, each: int, seed: int) -> Iterator[Outcome]:
     shapes = {node.output[0]: node.output[0] for node in model.proto.graph.node if node.op_type == "Shape"}
     (sizes,) = original.watching(shapes).run(Engine(), settings, feeds[:1]).results
     assert not isinstance(sizes, Refused)
+    exact = cache(partial(in_float64, model, feeds))
     for mutation, node, mutant in mutants(model, sizes, each, random.Random(f"{seed}{path.stem}")):
         with Rig.of(mutant, None).on_disk() as file:
             actual = Rig.of(mutant, file).run(Engine(), settings, feeds).results
             if size := max(map(effect, expected, actual)):
                 caught = bool(verifier.check(mutant, file).mismatch)
-                if not caught:
-                    print(f"{path.stem}: missed {mutation} in {node.op_type} '{node.name}', effect {size:.1e}")
-                yield Outcome(mutation, size, caught)
+                # The oracle is slow. Asking it about caught mutants too shows whether any is a false alarm.
+                same = (not caught or size < ROUNDING) and same_function(exact, mutant, feeds)
+                if same or not caught:
+                    verdict = "FALSE ALARM on" if caught else "rightly passed" if same else "missed"
+                    print(f"{path.stem}: {verdict} {mutation} in {node.op_type} '{node.name}', effect {size:.1e}")
+                yield Outcome(mutation, size, caught, same)
 
 
 def rate(found: list[Outcome]) -> str:
@@ -188,6 +284,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     found = [outcome for path in args.models for outcome in outcomes(path, args.each, args.seed)]
+    print(f"all that change any bit: {rate(found)}")
+    found = [outcome for outcome in found if not outcome.same_function]
     for mutation in MUTATIONS:
         print(f"{mutation.__name__}: {rate([o for o in found if o.mutation == mutation.__name__])}")
     print(f"all that change the function: {rate(found)}")
