@@ -97,6 +97,7 @@ RUNNING = _topic(
     ("--provider-option provider_options", "For all providers, or one as PROVIDER:KEY=VALUE.", _many(values.SETTING)),
     ("--custom-ops", "A shared library of custom operators.", _many(click.Path(readable=False), "LIB")),
     ("--max-memory", "The GiB that a run may allocate besides the weights: 4.", _one(float, "GIB")),
+    ("--max-run-seconds", "The time after which one run is stopped: 300.", _one(float, "SECONDS")),
 )
 TOLERANCE = _topic(
     "Running the models",

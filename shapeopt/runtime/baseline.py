@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from onnx import NodeProto, ValueInfoProto
+from onnx import GraphProto, ValueInfoProto
 
 from shapeopt.errors import CannotVerify
-from shapeopt.formats.domains import operator_name
-from shapeopt.formats.walk import all_nodes
-from shapeopt.runtime import cut, decisions, given, prepare, probes
+from shapeopt.runtime import branches, cut, decisions, given, prepare, probes
+from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Rig
@@ -20,11 +19,13 @@ from shapeopt.runtime.settings import VerifySettings
 
 @dataclass(frozen=True)
 class Baseline:
+    whole: Dataflow
+    """The original before anything was cut."""
     rig: Rig
     engine: Engine
     settings: VerifySettings
     trials: list[Trial]
-    foreign: Sequence[NodeProto]
+    foreign: Sequence[cut.Foreign]
     """The nodes that were cut out."""
     stand_ins: dict[str, ValueInfoProto]
     _references: dict[tuple[tuple[str, ...], ...], Reference] = field(default_factory=dict)
@@ -52,14 +53,8 @@ class Baseline:
         return [name for name in varying if probes.is_blind([trial.outputs[name] for trial in self.trials])]
 
     @cached_property
-    def unreached(self) -> dict[str, int]:
-        """The branches of the main graph that no feed took, and how many nodes each has."""
-        return {
-            f"{branch.name} of {cut.describe(node)}": len(list(all_nodes(branch.g)))
-            for node in _branchings(self.rig)
-            for branch in node.attribute
-            if all(trial.outputs[node.input[0]].all() != (branch.name == "then_branch") for trial in self.trials)
-        }
+    def unreached(self) -> list[tuple[str, GraphProto]]:
+        return branches.unreached(self.whole, [trial.outputs for trial in self.trials])
 
 
 def establish(original: Rig, engine: Engine, settings: VerifySettings) -> Baseline:
@@ -68,16 +63,22 @@ def establish(original: Rig, engine: Engine, settings: VerifySettings) -> Baseli
     unknown: set[str] = set()
     free = False  # whether outputs of unknown shape are searched for, or taken to be like an operand
     while True:
-        foreign = [node for node in original.flow.graph.node if operator_name(node) in unknown]
+        original = cut.opened(original, unknown)
+        foreign = cut.foreign(original, unknown)
         stand_ins = cut.stand_ins(original, foreign, settings.test_shapes, free=free)
-        rig = cut.cut(original, foreign, foreign, stand_ins)
+        rig = cut.cut(original, foreign, stand_ins)
         try:
-            return Baseline(rig, engine, settings, _trials(rig, feeds, engine, settings), foreign, stand_ins)
+            trials = _trials(rig, feeds, engine, settings)
+            return Baseline(original.flow, rig, engine, settings, trials, foreign, stand_ins)
         except Refused as refusal:
-            if (operator := cut.unknown_operator(refusal)) and operator not in unknown:
+            operator = cut.unknown_operator(refusal) or cut.unknown_in_functions(rig, engine, settings)
+            if operator and operator not in unknown:
                 unknown.add(operator)
             elif foreign and not operator and not free:
                 free = True
+            elif foreign and not operator:
+                model = f"the original, with stand-ins for {', '.join(sorted(unknown))} (see --custom-ops),"
+                raise cannot_run(refusal, settings, model) from None
             else:
                 raise cannot_run(refusal, settings) from None
 
@@ -87,14 +88,10 @@ def cannot_run(refusal: Refused, settings: VerifySettings, model: str = "the ori
 
 
 def _trials(rig: Rig, feeds: Sequence[Values], engine: Engine, settings: VerifySettings) -> list[Trial]:
-    conditions = list(dict.fromkeys(node.input[0] for node in _branchings(rig)))
-    with rig.probing(conditions).session(engine, settings) as session:
+    watching, conditions = branches.watched(rig)
+    with watching.session(engine, settings) as session:
         search = Search(rig.flow, settings, session.run)
         return [search.complete(feed) for feed in feeds] or search.generate(conditions)
-
-
-def _branchings(rig: Rig) -> list[NodeProto]:
-    return [node for node in rig.flow.graph.node if node.op_type == "If"]
 
 
 def _advice(refusal: Refused, settings: VerifySettings) -> str:

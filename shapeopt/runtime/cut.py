@@ -1,14 +1,19 @@
 """Cut out nodes that onnxruntime cannot load: what they read is compared, and what they wrote is fed to both."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from shapeopt.formats.domains import operator_name
+from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.walk import all_graphs, all_nodes
+from shapeopt.runtime import bodies
 from shapeopt.runtime.dataflow import counterparts
 from shapeopt.runtime.rig import Rig
-from shapeopt.runtime.session import Refused
+from shapeopt.runtime.session import Engine, Refused
+from shapeopt.runtime.settings import VerifySettings
 
 _UNKNOWN = re.compile(r"([\w.]*):(\S+)\(-?\d+\) is not a registered function/op|No Op registered for (\S+) with")
 
@@ -23,16 +28,55 @@ def unknown_operator(refusal: Refused) -> str | None:
     return found and ".".join(filter(None, found.groups()))
 
 
-def twins(nodes: Sequence[NodeProto], candidate: Rig) -> list[NodeProto]:
-    """The candidate's own copy of each of `nodes`."""
-    kinds = set(map(operator_name, nodes))
-    found = counterparts(list(nodes), [node for node in candidate.flow.graph.node if operator_name(node) in kinds])
-    for node, twin in zip(nodes, found):
-        if twin is None or not _same_operation(node, twin):
-            raise Changed(
-                f"{describe(node)} cannot be run, so it must be kept, but it {'changed' if twin else 'is gone'}"
-            )
-    return list(filter(None, found))
+@dataclass(frozen=True)
+class Foreign:
+    """A node of the original that is cut out."""
+
+    node: NodeProto
+    index: int
+    """In the original's `Dataflow.nodes`."""
+    nest: bodies.Nest
+
+    def stand_in(self, output: str) -> str:
+        """The input that takes the place of `output`. Two bodies may use one name."""
+        return f"{output}#{self.index}" if self.nest else output
+
+
+def foreign(rig: Rig, operators: Collection[str]) -> list[Foreign]:
+    found = (Foreign(rig.flow.nodes[index], index, nest) for index, nest in bodies.nests(rig.flow).items())
+    return [each for each in found if operator_name(each.node) in operators]
+
+
+def opened(rig: Rig, operators: Collection[str]) -> Rig:
+    """`rig` with its functions inlined, if they hold one of `operators`."""
+    inside = {operator_name(node) for function in rig.model.proto.functions for node in all_nodes(function)}
+    return rig if inside.isdisjoint(operators) else _inlined(rig)
+
+
+def unknown_in_functions(rig: Rig, engine: Engine, settings: VerifySettings) -> str | None:
+    """onnxruntime only says that it cannot type such a function. Once that is inlined, it names the operator."""
+    try:
+        if rig.model.proto.functions:
+            with _inlined(rig).session(engine, settings):
+                pass
+    except Refused as refusal:
+        return unknown_operator(refusal)
+    return None
+
+
+def _inlined(rig: Rig) -> Rig:
+    return Rig(inline_functions(rig.model), None, rig.watched)
+
+
+def _twins(originals: Sequence[Foreign], rig: Rig) -> list[Foreign | None]:
+    """The rig's own copy of each of `originals`. One in a body may be gone, if no feed shows that the body runs."""
+    own = {id(each.node): each for each in foreign(rig, {operator_name(each.node) for each in originals})}
+    found = counterparts([each.node for each in originals], [each.node for each in own.values()])
+    for original, twin in zip(originals, found):
+        if not (_same_operation(original.node, twin) if twin else original.nest):
+            fate = "changed" if twin else "is gone"
+            raise Changed(f"{describe(original.node)} cannot be run, so it must be kept, but it {fate}")
+    return [own.get(id(twin)) for twin in found]
 
 
 def _same_operation(a: NodeProto, b: NodeProto) -> bool:
@@ -48,40 +92,75 @@ def describe(node: NodeProto) -> str:
 
 
 def stand_ins(
-    rig: Rig, nodes: Sequence[NodeProto], shapes: Mapping[str, Sequence[int]], *, free: bool
+    rig: Rig, originals: Sequence[Foreign], shapes: Mapping[str, Sequence[int]], *, free: bool
 ) -> dict[str, ValueInfoProto]:
-    """The outputs of `nodes` to be generated: those of known shape, or with `free` all that are read."""
-    graph = rig.flow.graph
-    known = {value.name: value for value in (*graph.value_info, *graph.output) if value.type.tensor_type.elem_type}
+    """The outputs of `originals` to be generated: those of known shape, or with `free` all that are read."""
     found = {}
-    for name in (name for node in nodes for name in node.output if name):
-        value = known.get(name) or helper.make_tensor_value_info(name, TensorProto.FLOAT, None)
-        if value.type.tensor_type.HasField("shape") or name in shapes or (free and rig.flow.readers[name]):
-            found[name] = value
+    for each in originals:
+        graph = _home(rig, each)
+        known = {
+            value.name: value.type for value in (*graph.value_info, *graph.output) if value.type.tensor_type.elem_type
+        }
+        for output in filter(None, each.node.output):
+            name, kind = (
+                each.stand_in(output),
+                known.get(output) or helper.make_tensor_type_proto(TensorProto.FLOAT, None),
+            )
+            if kind.tensor_type.HasField("shape") or name in shapes or (free and rig.flow.readers[output]):
+                found[name] = helper.make_value_info(name, kind)
     return found
 
 
-def cut(rig: Rig, nodes: Sequence[NodeProto], originals: Sequence[NodeProto], fed: Mapping[str, ValueInfoProto]) -> Rig:
-    """Remove `nodes`, which answer to `originals`. An output that is not `fed` repeats the node's first operand."""
-    if not nodes:
+def cut(rig: Rig, originals: Sequence[Foreign], fed: Mapping[str, ValueInfoProto]) -> Rig:
+    """Remove the nodes that answer to `originals`. Raises Changed."""
+    if not originals:
         return rig
-    result = rig.copy()
-    graph = result.model.proto.graph
-    del graph.value_info[:], graph.node[:]
-    graph.input.extend(fed.values())
-    types = {value.name: value.type.tensor_type.elem_type for value in graph.output}
-    removed = {tuple(node.output): original for node, original in zip(nodes, originals)}
-    watched: dict[str, str] = {}
-    for node in rig.flow.graph.node:
-        if (original := removed.get(tuple(node.output))) is None:
-            graph.node.append(node)
+    rig = opened(rig, {operator_name(each.node) for each in originals}).copy()
+    main, watched = rig.flow.graph, dict[str, str]()
+    for graph in all_graphs(main):
+        del graph.value_info[:]
+    main.input.extend(fed.values())
+    for original, twin in zip(originals, _twins(originals, rig)):
+        watched |= _watch_operands(rig, original, twin)
+        if twin:
+            _replace(_home(rig, twin), twin.node, original, fed)
+    return Rig(rig.model, None, rig.watched).watching(watched)
+
+
+def _home(rig: Rig, each: Foreign) -> GraphProto:
+    return each.nest[-1][1] if each.nest else rig.flow.graph
+
+
+def _watch_operands(rig: Rig, original: Foreign, twin: Foreign | None) -> dict[str, str]:
+    watched = {}
+    for position in (position for position, name in enumerate(original.node.input) if name):
+        label = f"operand {position} of {original.node.op_type} '{original.stand_in(original.node.output[0])}'"
+        if twin and not original.nest and not twin.nest:
+            watched[label] = twin.node.input[position]
             continue
-        watched |= {f"operand {i} of {node.op_type} '{original.output[0]}'": x for i, x in enumerate(node.input) if x}
-        for name, source in zip(node.output, original.output):
-            if source in fed:
-                graph.node.extend([helper.make_node("Identity", [source], [name])] * (name != source))
-            elif types.get(name):
-                graph.node.append(helper.make_node("Cast", node.input[:1], [name], to=types[name]))
-            elif name:
-                graph.node.append(helper.make_node("Identity", node.input[:1], [name]))
-    return result.watching(watched)
+        values, sizes = f"operand#{original.index}#{position}", f"sizes#{original.index}#{position}"
+        watched |= {f"the shape of {label}": sizes, label: values}
+        if twin is None:
+            rig.flow.graph.node.extend(map(bodies.nothing, (values, sizes)))
+            continue
+        _home(rig, twin).node.append(helper.make_node("Shape", [twin.node.input[position]], [f"{sizes}#own"]))
+        bodies.bring_out(rig.flow.graph, twin.nest, twin.node.input[position], values)
+        bodies.bring_out(rig.flow.graph, twin.nest, f"{sizes}#own", sizes)
+    return watched
+
+
+def _replace(graph: GraphProto, node: NodeProto, original: Foreign, fed: Collection[str]) -> None:
+    """An output that is not `fed` repeats the node's first operand."""
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.output}
+    others = []
+    for name, source in zip(node.output, map(original.stand_in, original.node.output)):
+        if source in fed:
+            others += [helper.make_node("Identity", [source], [name])] * (name != source)
+        elif types.get(name):
+            others.append(helper.make_node("Cast", node.input[:1], [name], to=types[name]))
+        elif name:
+            others.append(helper.make_node("Identity", node.input[:1], [name]))
+    place = next(place for place, each in enumerate(graph.node) if each is node)
+    del graph.node[place]
+    for other in others:
+        graph.node.insert(place, other)

@@ -22,6 +22,8 @@ def check_options(settings: VerifySettings) -> None:
     for flag, number in numbers.items():
         if number is not None and not 0 <= number < math.inf:
             raise BadInput(f"--{flag}: {number} is not a number of zero or more")
+    if not 0 < settings.max_run_seconds < math.inf:
+        raise BadInput(f"--max-run-seconds: {settings.max_run_seconds} is not a positive number")
     for library in map(Path, settings.custom_ops):
         if not library.is_file():
             raise BadInput(f"--custom-ops: {library}: no such file")

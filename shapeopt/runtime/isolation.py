@@ -5,12 +5,14 @@ import os
 import pickle
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shapeopt.errors import CannotVerify
 from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
@@ -71,22 +73,34 @@ class IsolatedSession:
     def __init__(self, path: Path, engine: Engine, settings: VerifySettings, weight_bytes: int) -> None:
         libraries = [Path(library).absolute() for library in settings.custom_ops]
         self._arguments = path.absolute(), engine, replace(settings, input_data=(), custom_ops=libraries), weight_bytes
+        self._seconds = settings.max_run_seconds
         self.placement = self._open()
 
     def run(self, feed: Values) -> Values:
-        if not self._worker.alive:
-            self._open()
-        outputs: Values = self._worker.call("run", feed)
-        return outputs
+        return dict(self._timed("run", feed))
 
     def digests(self, feed: Values) -> dict[str, Digest]:
         """Of each float output. They are made in the child, which spares sending the tensors."""
-        return dict(self._worker.call("digests", feed))
+        return dict(self._timed("digests", feed))
 
     def close(self) -> None:
         if self._worker.alive:
             self._worker.call("close")
             _idle[os.getpid()].append(self._worker)
+
+    def _timed(self, method: str, feed: Values) -> Any:
+        if not self._worker.alive:
+            self._open()
+        start = time.monotonic()
+        try:
+            return self._worker.call(method, feed)
+        except Refused:
+            if self._worker.alive or time.monotonic() - start < self._seconds:
+                raise
+        raise CannotVerify(
+            f"a run was stopped after {self._seconds:g} seconds: allow more with --max-run-seconds, "
+            "or if a Loop does not end on these inputs, give --input-range or --input-data"
+        )
 
     def _open(self) -> dict[str, int]:
         self._worker = _take()

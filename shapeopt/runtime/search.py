@@ -1,5 +1,6 @@
 """Find feeds that a model accepts, by running it."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shapeopt.runtime import given, repair, sizes
+from shapeopt.runtime import branches, given, repair, sizes
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.hints import Hint, hint, with_channels
 from shapeopt.runtime.inputs import Shape, inputs_of
@@ -21,6 +22,7 @@ _REPAIRS = 24  # runs spent on one guess
 _MOST_GUESSED = 1 << 22  # elements in a feed whose sizes are ours to choose
 _MOST_REPAIRED = 1 << 20
 _CHEAP = 1 << 18  # a model with fewer weight bytes and input elements is run in every style
+_MOST_COMBINED = 32  # settings of the switches
 _MOST_EDGES = 4  # sizes that are each set to 1 and to 0
 
 
@@ -85,6 +87,7 @@ class Search:
             accepted = any(self._accepts(guess, style) for guess in (larger if cheap else small, first))
             if accepted and not wanted and self._branches(conditions) == reached:
                 self._trials.pop()
+        self._combine_switches(small, conditions)
         if not cheap and weight_bytes < _CHEAP:
             self._accepts(small, TINY)
         if self._defaults:
@@ -98,7 +101,18 @@ class Search:
         return sizes.tyings(self._inputs, {**self._fixed, **shapes})
 
     def _branches(self, conditions: Iterable[str]) -> set[tuple[str, bool]]:
-        return {(name, bool(trial.outputs[name].all())) for name in conditions for trial in self._trials}
+        return branches.taken(conditions, [trial.outputs for trial in self._trials])
+
+    def _combine_switches(self, guess: Guess, conditions: Sequence[str]) -> None:
+        """Styles turn all switches together, but a nested branch may need one on and another off."""
+        specs = [spec for spec in self._inputs if self._hints[spec.name].switches]
+        settings = itertools.product(*(self._hints[spec.name].switches for spec in specs))
+        for values in itertools.islice(settings, _MOST_COMBINED if len(specs) > 1 else 0):
+            if len(reached := self._branches(conditions)) == 2 * len(conditions):
+                return
+            fixed = {s.name: np.full(guess.shapes[s.name], value, s.dtype) for s, value in zip(specs, values)}
+            if self._accepts(guess, 0, fixed) and self._branches(conditions) == reached:
+                self._trials.pop()
 
     def _first(self, tyings: Sequence[Tying], fixed: Values) -> Guess:
         """All plain guesses come before any repair, which may settle for sizes so small that they test little."""

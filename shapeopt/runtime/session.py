@@ -47,8 +47,8 @@ class Session:
         if not engine.optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         with _refusals():
-            for library in settings.custom_ops:
-                options.register_custom_ops_library(str(Path(library).resolve()))
+            for library in dict.fromkeys(Path(library).resolve() for library in settings.custom_ops):
+                options.register_custom_ops_library(str(library))
             chosen = providers.attach(engine.provider, options, settings.provider_options)
             self._ort = ort.InferenceSession(model, options, chosen, enable_fallback=False)
         if engine.provider not in self._ort.get_providers():

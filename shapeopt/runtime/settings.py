@@ -26,3 +26,5 @@ class VerifySettings:
     """Shared libraries of custom operators."""
     max_memory: float = 4.0
     """The GiB that one run may allocate on the CPU, besides twice the model's weights."""
+    max_run_seconds: float = 300.0
+    """A run that takes longer is stopped, and the model cannot be verified."""

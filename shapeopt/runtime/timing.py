@@ -54,6 +54,8 @@ def benchmark(
     rigs = [prepare.runnable(Rig.of(model, path)) for model, path in models]
     try:
         feed = _feed(rigs[0], Engine(chosen[0]), settings)
+        for rig in rigs[1:]:  # timed runs are in this process, where nothing could stop an endless one
+            rig.run(Engine(chosen[0]), settings, [feed])
         with ExitStack() as stack:
             paths = [stack.enter_context(rig.on_disk()) for rig in rigs]
             results = []

@@ -8,6 +8,7 @@ from pathlib import Path
 from shapeopt.errors import CannotVerify, ShapeoptError
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.model import Model
+from shapeopt.formats.walk import all_nodes
 from shapeopt.runtime import cut, given, prepare, providers
 from shapeopt.runtime.baseline import Baseline, establish
 from shapeopt.runtime.inputs import shapes_of
@@ -49,7 +50,7 @@ class Verifier:
             raise base
         rig = prepare.like(Rig.of(candidate, path), self._original)
         try:
-            judge = Judge(base, cut.cut(rig, cut.twins(base.foreign, rig), base.foreign, base.stand_ins))
+            judge = Judge(base, cut.cut(rig, base.foreign, base.stand_ins))
         except cut.Changed as changed:
             return Verification(mismatch=str(changed))
         largest = 0.0
@@ -86,13 +87,16 @@ class Verifier:
         return establish(rig, Engine(self._providers[0]), self._settings)
 
     def _coverage(self, base: Baseline, judge: Judge) -> Coverage:
-        nodes, skipped = len(self._original.flow.nodes), len(base.foreign) + sum(base.unreached.values())
-        return Coverage(nodes, nodes - skipped, sorted(set(map(operator_name, base.foreign))), len(judge.inner))
+        skipped = [node for _, branch in base.unreached for node in all_nodes(branch)]
+        nodes = len(base.whole.nodes)
+        run = nodes - len({id(node) for node in (*skipped, *(each.node for each in base.foreign))})
+        operators = sorted({operator_name(each.node) for each in base.foreign})
+        return Coverage(nodes, run, operators, len(judge.inner))
 
     def _caveats(self, base: Baseline) -> list[str]:
         notes = []
         if base.unreached:
-            first, *others = base.unreached
+            (first, _), *others = base.unreached
             notes.append(f"no feed reached the {first}" + (f", or {len(others)} other branches" if others else ""))
         if self._providers == [providers.CPU] and Tolerances(self._original.flow, self._settings).narrow:
             notes.append("float16 was checked on the CPU only, which often computes it wider and so hides an overflow")

@@ -1,5 +1,6 @@
 """The child process of `isolation`: it holds one session, and answers one pickled call at a time."""
 
+import faulthandler
 import os
 import pickle
 import sys
@@ -14,6 +15,8 @@ from shapeopt.runtime.providers import CPU
 from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_options
 from shapeopt.runtime.settings import VerifySettings
 
+_LONGEST_WAIT = 1e6  # seconds: a longer one overflows some clocks
+
 
 class Host:
     def open(self, path: Path, engine: Engine, settings: VerifySettings, weight_bytes: int) -> dict[str, int]:
@@ -21,11 +24,16 @@ class Host:
         options = bounded_options(settings, weight_bytes) if engine.provider == CPU else ort.SessionOptions()
         if not engine.optimized:  # packing copies every weight, and pays only over many runs
             options.add_session_config_entry("session.disable_prepacking", "1")
-        self._session = Session(path, engine, settings, options)
+        self._session, self._seconds = Session(path, engine, settings, options), settings.max_run_seconds
         return self._session.placement()
 
     def run(self, feed: Values) -> Values:
-        return self._session.run(feed)
+        # This watchdog ends the process even if a kernel never returns, or the parent is gone.
+        faulthandler.dump_traceback_later(min(self._seconds, _LONGEST_WAIT), exit=True)
+        try:
+            return self._session.run(feed)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
 
     def digests(self, feed: Values) -> dict[str, Digest]:
         arrays = ((name, value) for name, value in self.run(feed).items() if isinstance(value, np.ndarray))

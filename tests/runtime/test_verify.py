@@ -7,7 +7,6 @@ import pytest
 from helpers import parse, rand
 from runtime.checking import mismatch, model, verify
 
-from shapeopt.errors import CannotVerify
 from shapeopt.runtime import isolation
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.verify import Verifier
@@ -178,14 +177,6 @@ def test_an_unknown_operator_may_change_the_shape():
     assert verify(original).feeds[0]["p"][1] == 77
     assert "operand 0 of Plugin 'p'" in verify(original, parse(text.replace("Neg", "Abs"), w=rand(77, 2))).mismatch
     assert verify(original, input_data=[{"x": np.ones((3, 4), np.float32)}]).mismatch == ""
-
-
-def test_an_unknown_operator_in_a_body_cannot_be_verified():
-    text = """g (float[4] x, bool c) => (float[4] y) { y = If(c) <
-        then_branch = a () => (float[4] r) { r = trt.Plugin(x) },
-        else_branch = b () => (float[4] r) { r = Abs(x) }> }"""
-    with pytest.raises(CannotVerify, match="--custom-ops"):
-        verify(text)
 
 
 def test_a_feed_on_which_the_original_is_chaotic_tells_nothing():

@@ -1,0 +1,48 @@
+"""See which branches of its If nodes a model takes."""
+
+from collections.abc import Iterable, Sequence
+
+from onnx import GraphProto
+
+from shapeopt.runtime import bodies, cut
+from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.session import Values
+
+
+def watched(rig: Rig) -> tuple[Rig, list[str]]:
+    """`rig` with an output for the condition of each If, and their names."""
+    if not (conditions := _conditions(rig.flow)):
+        return rig, []
+    rig = rig.copy()
+    nests = bodies.nests(rig.flow)
+    for index, name in conditions.items():
+        if nests[index]:
+            bodies.bring_out(rig.flow.graph, nests[index], rig.flow.nodes[index].input[0], name)
+    names = list(dict.fromkeys(conditions.values()))
+    return rig.probing(names), names
+
+
+def taken(conditions: Iterable[str], runs: Sequence[Values]) -> set[tuple[str, bool]]:
+    return {(name, bool(value)) for name in conditions for outputs in runs for value in set(outputs[name].flat)}
+
+
+def unreached(flow: Dataflow, runs: Sequence[Values]) -> list[tuple[str, GraphProto]]:
+    """The branches that no run took, each with its description. Those nested in them are not listed again."""
+    conditions = _conditions(flow)
+    seen = taken(conditions.values(), runs)
+    found = []
+    for index, name in conditions.items():
+        for branch in (node := flow.nodes[index]).attribute:
+            then = branch.name == "then_branch"
+            if (name, then) not in seen and (name, not then) in seen:
+                found.append((f"{branch.name} of {cut.describe(node)}", branch.g))
+    return found
+
+
+def _conditions(flow: Dataflow) -> dict[int, str]:
+    """By index in `flow.nodes`. The names count Ifs only, so a cut leaves them as they are."""
+    ifs = ((index, nest) for index, nest in bodies.nests(flow).items() if flow.nodes[index].op_type == "If")
+    return {
+        index: f"condition#{turn}" if nest else flow.nodes[index].input[0] for turn, (index, nest) in enumerate(ifs)
+    }
