@@ -169,8 +169,6 @@ def _distance(want: Array, got: Array) -> float:
 
 def windows(x: Array, kernel: list[int], fill: float, **given: Any) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each place in the kernel, with the values that it meets."""
-    if given.get("ceil_mode") or given["auto_pad"] != "NOTSET":
-        raise NotImplementedError("ceil_mode or auto_pad")
     rank = len(kernel)
     pads, strides, gaps = (
         given["pads"] or [0] * 2 * rank,
@@ -178,6 +176,9 @@ def windows(x: Array, kernel: list[int], fill: float, **given: Any) -> Iterator[
         given["dilations"] or [1] * rank,
     )
     x = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:])], constant_values=fill)
+    spare = ((n - (k - 1) * gap - 1) % stride for n, k, gap, stride in zip(x.shape[2:], kernel, gaps, strides))
+    if given["auto_pad"] != "NOTSET" or (given.get("ceil_mode") and any(spare)):
+        raise NotImplementedError("auto_pad, or a window past the edge")
     for place in itertools.product(*map(range, kernel)):
         axes = zip(place, kernel, gaps, strides, x.shape[2:])
         yield place, x[:, :, *(slice(i * gap, n - (k - 1 - i) * gap, stride) for i, k, gap, stride, n in axes)]

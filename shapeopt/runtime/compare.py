@@ -64,20 +64,26 @@ def _compare_arrays(expected: Array, actual: Array, tolerance: Tolerance, noisy:
             return _first_of(wrong, expected, actual)
         want, got = np.where(finite, want, 0), np.where(finite, got, 0)
     with np.errstate(all="ignore"):
-        error, magnitude = np.abs(got - want) - tolerance.atol, np.abs(want)
-        magnitude += _typical(magnitude)
+        error, magnitude = np.abs(got - want) - tolerance.atol, magnitudes(want)
         excess = error - tolerance.rtol * magnitude
         if excess.max() > (slack := _noise(expected, noisy, tolerance.most_noise)):
             return _first_of(excess > slack, expected, actual, int(excess.argmax()))
         return Difference(error=float(np.divide(error, magnitude, out=error, where=magnitude > 0).max(initial=0)))
 
 
-def _typical(magnitudes: Array) -> float:
+def magnitudes(values: Array) -> Array:
+    """What `rtol` applies to, for each of these finite values."""
+    sizes: Array = np.abs(values)
+    sizes += _typical(sizes)
+    return sizes
+
+
+def _typical(sizes: Array) -> float:
     """The mean of the values that are not zero, leaving out the huge ones that masks are made of."""
-    sample = magnitudes.reshape(-1)[:: magnitudes.size // 16381 | 1]
+    sample = sizes.reshape(-1)[:: sizes.size // 16381 | 1]
     sample = sample[sample > 0]
     if not sample.size:
-        return float(magnitudes.max())
+        return float(sizes.max())
     ordinary = sample[sample < 1e3]
     return float((ordinary if 20 * ordinary.size > sample.size else sample).mean(dtype=np.float64))
 

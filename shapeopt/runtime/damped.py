@@ -13,12 +13,13 @@ from onnx import NodeProto
 
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime import decisions
-from shapeopt.runtime.compare import MOST_NOISE, compare
+from shapeopt.runtime.compare import MOST_NOISE, compare, magnitudes
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.probes import is_shared
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Rig, probe_label
 from shapeopt.runtime.session import Refused, Values
+from shapeopt.runtime.tolerance import Tolerance
 
 _SUMS = {"Add", "Sum"}
 _LEVELLERS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "Softmax"}
@@ -53,51 +54,50 @@ def changed_weights(original: Dataflow, candidate: Dataflow) -> list[str]:
 
 
 def suspects(reference: Reference, candidate: Rig, names: Sequence[str]) -> list[str]:
-    """Those of `names` that are far from the original's on the first feed. Raises Refused."""
+    """Those of `names` that are far from the original's, on the reference's one feed. Raises Refused."""
     if not names:
         return []
-    want, got = (
-        reference.digests(names),
-        candidate.digests(reference.home, reference.settings, reference.feeds[0], names),
-    )
+    want = reference.digests(names)
+    got = candidate.digests(reference.home, reference.settings, reference.feeds[0], names)
 
     def is_far(name: str) -> bool:
         if name not in want or name not in got or want[name].shape != got[name].shape:
             return False
-        tolerance = reference.tolerances.of(name, 0.0)
-        return bool(compare(want[name].sums, got[name].sums, replace(tolerance, rtol=_FAR * tolerance.rtol)).fault)
+        return bool(compare(want[name].sums, got[name].sums, _far(reference, name)).fault)
 
     return list(filter(is_far, names))
 
 
 def fault(reference: Reference, candidate: Rig, names: Sequence[str]) -> str:
-    """How one of `names` differs, if together they explain the candidate's error on the first feed."""
+    """How one of `names` differs, if they explain the candidate's error on the reference's one feed."""
     if not names:
         return ""
-    probed = Reference(
-        reference.rig.probing(names), reference.feeds[:1], reference.settings, reference.home, reference.pins
-    )
-    (want,), (got,) = (
-        probed.results(probed.home),
-        candidate.probing(names).run(probed.home, probed.settings, probed.feeds).results,
-    )
+    home, settings, feeds = reference.home, reference.settings, reference.feeds
+    (want,) = reference.rig.probing(names).run(home, settings, feeds).results
+    (got,) = candidate.probing(names).run(home, settings, feeds).results
     if isinstance(want, Refused) or isinstance(got, Refused):
         return ""
     with suppress(Refused), np.errstate(all="ignore"):
-        if label := _explained(reference, names, want, got):
-            found = probed.difference(0, got, probed.home, MOST_NOISE).fault
-            return found and f"{found}, which shows faintly in {label}"
+        # The later ones may only echo the first, too faintly to be measured well.
+        for causes in dict.fromkeys([tuple(names[:1]), tuple(names)]):
+            if label := _explained(reference, causes, want, got):
+                own = Reference(reference.rig.probing(causes), feeds, settings, home, reference.pins)
+                found = own.difference(0, got, home, MOST_NOISE).fault
+                return found and f"{found}, which shows faintly in {label}"
     return ""
+
+
+def _far(reference: Reference, name: str) -> Tolerance:
+    tolerance = reference.tolerances.of(name, 0.0)
+    return replace(tolerance, rtol=_FAR * tolerance.rtol)
 
 
 def _explained(reference: Reference, names: Sequence[str], want: Values, got: Values) -> str:
     """A result whose error is mostly what the original makes of the candidate's values of `names`."""
-    errors = {
-        label: _change(want[label], got.get(label)) for label in reversed(list(reference.rig.watched)) if label in want
-    }
-    errors = {label: error for label, error in errors.items() if error.any()}
+    labels = (label for label in reversed(list(reference.rig.watched)) if label in want)
+    errors = {label: error for label in labels if (error := _change(want[label], got.get(label))).any()}
     own = {name: want[probe_label(name)] for name in names}
-    changes = {name: _change(own[name], got[probe_label(name)]) for name in names}
+    changes = {name: _coarse_change(own[name], got[probe_label(name)], _far(reference, name)) for name in names}
 
     def pushed(gain: float) -> Values:
         moved = {name: np.asarray(own[name] + gain * changes[name], own[name].dtype) for name in names}
@@ -115,6 +115,12 @@ def _explained(reference: Reference, names: Sequence[str], want: Values, got: Va
             if not errors:
                 break
     return next(iter(errors), "")
+
+
+def _coarse_change(old: Array, new: Array, far: Tolerance) -> Array:
+    """In steps above any rounding. Else the rounding on top of a harmless change would explain the error."""
+    step = far.rtol / 2 * magnitudes(np.nan_to_num(old.astype(np.float64), posinf=0, neginf=0))
+    return np.nan_to_num(np.round(_change(old, new) / step) * step, posinf=0, neginf=0)
 
 
 def _change(old: object, new: object) -> Array:

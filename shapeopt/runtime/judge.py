@@ -1,5 +1,6 @@
 """Hold one candidate against the original, engine by engine."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from shapeopt.errors import CannotVerify
@@ -11,6 +12,7 @@ from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 
+_STANDS_OUT = 4
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
 
 
@@ -21,7 +23,7 @@ class Judge:
         self.inner = probes.inner_tensors(base.rig.flow, candidate.flow, base.blind)
         self.placement: dict[str, dict[str, int]] = {}
         self.notes: list[str] = []
-        self._inexact = False  # whether there is any error to explain
+        self._errors: dict[int, float] = defaultdict(float)  # the largest on each feed, with optimizations off
 
     def difference(self, engine: Engine) -> Difference:
         inner = [] if engine.optimized else self.inner  # watching a tensor would stop onnxruntime from fusing it
@@ -37,28 +39,29 @@ class Judge:
             return Difference()
         difference = self._first_fault(reference, runs.results, engine, _SOME_NOISE if self._grounds else MOST_NOISE)
         if difference.fault and self._grounds:
-            difference = self._with_decisions_pinned(inner, runs.results, engine)
-        self._inexact |= not engine.optimized and difference.error > 0
+            return self._with_decisions_pinned(inner, runs.results, engine)
         return difference
 
     def damped_fault(self) -> str:
         """Look inside models whose results are within the tolerance."""
-        reference, rig, settings = self._base.reference([]), self._candidate, self._base.settings
+        index = int(self._errors[1] > _STANDS_OUT * self._errors[0])  # the second feed is larger, so it costs more
+        reference, rig, settings = self._base.reference([]).alone(index), self._candidate, self._base.settings
         if settings.rtol is not None or settings.atol is not None:
             return ""
         names = damped.changed_weights(reference.rig.flow, rig.flow)
-        if self._inexact:
+        if self._errors[index]:
             names += [name for name in damped.places(reference.rig.flow, rig.flow) if name not in self._grounds]
         try:
             names = damped.suspects(reference, rig, names)
             if names and self._grounds:
-                reference, rig = self._pinned([])
+                held, rig = self._pinned([])
+                reference = held.alone(index)
                 names = damped.suspects(reference, rig, names)
         except Refused as refusal:
             self.notes.append(f"faults that the outputs damp were not sought: {refusal}")
             return ""
         fault = damped.fault(reference, rig, names)
-        return fault and self._located(fault, reference.home, 0)
+        return fault and self._located(fault, reference.home, index)
 
     def _pinned(self, inner: Sequence[str]) -> tuple[Reference, Rig]:
         reference = self._base.pinned_reference(inner, self._grounds)
@@ -87,6 +90,8 @@ class Judge:
             may_be_chaotic = index > 0 and noise == MOST_NOISE and not isinstance(result, Refused)
             if not difference.fault:
                 largest = max(largest, difference.error)
+                if not engine.optimized:
+                    self._errors[index] = max(self._errors[index], difference.error)
                 if reference.strays(index, engine):
                     self.notes.append(f"the original's own result changes ({engine}), and the model's changes with it")
             elif empties.exempt(self._base.reference([]), self._candidate.flow, index):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shapeopt.ir.tensor import Array
 from shapeopt.runtime.compare import Difference, compare
 from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.rig import Result, Rig
@@ -18,6 +19,7 @@ from shapeopt.runtime.tolerance import Tolerance, Tolerances
 _FAR = Tolerance(rtol=0.1, atol=1e-4)
 _NUDGES = 3  # of each feed: where one value holds most of the noise, a single sample is often far too small
 _NUDGE = {"float16": 1e-3, "float32": 4e-6, "float64": 4e-6}  # about what regrouping a long sum does to each term
+_ROUNDINGS = 32  # in a nudge
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Reference:
     pins: Collection[str] = ()
     """Inputs that hold decisions still, and so are never nudged."""
     known: dict[Engine, list[Result]] = field(default_factory=dict)
+    _alone: dict[int, "Reference"] = field(default_factory=dict)
     _digests: dict[str, Digest] = field(default_factory=dict)
     _turns: dict[int, list[Result]] = field(default_factory=dict)
 
@@ -37,6 +40,12 @@ class Reference:
         if engine not in self.known:
             self.known[engine] = self.rig.run(engine, self.settings, self.feeds).results
         return self.known[engine]
+
+    def alone(self, index: int) -> "Reference":
+        """For one of the feeds."""
+        if index not in self._alone:
+            self._alone[index] = Reference(self.rig, [self.feeds[index]], self.settings, self.home, self.pins)
+        return self._alone[index]
 
     def digests(self, names: Sequence[str]) -> dict[str, Digest]:
         """Of these tensors, on the first feed. Raises Refused."""
@@ -104,13 +113,20 @@ class Reference:
         def nudge(name: str, value: Any) -> Any:
             if name in self.pins or not isinstance(value, np.ndarray) or value.dtype.name not in _NUDGE:
                 return value
-            moved = value * (1 + _NUDGE[value.dtype.name] * rng.standard_normal(value.shape))
+            # Tiny values are added to ordinary ones, such as a bias, and then round as those do.
+            smallness = _mean_size(self.feeds[0].get(name, value)) / (_mean_size(value) or 1)
+            share = _NUDGE[value.dtype.name] * min(max(1, smallness / _ROUNDINGS), _ROUNDINGS)
+            moved = value * (1 + share * rng.standard_normal(value.shape))
             return np.where(value == np.round(value), value, moved).astype(value.dtype)  # masks and counts are exact
 
         if turn not in self._turns:
             feeds = [{name: nudge(name, value) for name, value in feed.items()} for feed in self.feeds]
             self._turns[turn] = self.rig.run(self.home, self.settings, feeds).results
         return self._turns[turn]
+
+
+def _mean_size(values: Array) -> float:
+    return float(np.abs(values).sum(where=np.isfinite(values), dtype=np.float64) / (values.size or 1))
 
 
 def _are_far(a: Result, b: Result) -> bool:

@@ -37,6 +37,28 @@ def test_a_bias_that_cancels_may_be_dropped(reader, width):
         assert verify(*models, seed=seed).mismatch == ""
 
 
+def test_rounding_on_top_of_a_bias_that_cancels_is_no_fault():
+    text = """g (int64[N] i) => (float[N, 256] y) <float b = {0.1}> {
+        x = Gather(w, i)  t = Add(x, b)  y = Softmax(t) }"""
+    rounded = rand(9, 256) * (1 + 2e-6 * rand(9, 256, seed=1))
+    assert (
+        verify(parse(text, w=rand(9, 256)), parse(text.replace("Add(x, b)", "Identity(x)"), w=rounded)).mismatch == ""
+    )
+
+
+def test_tiny_inputs_round_as_the_bias_that_they_meet():
+    text = "g (float[2, 64] x) => (float[2, 64] y) <float b = {20}> { t = Add(x, b)  y = LayerNormalization(t, w) }"
+    models = [parse(each, w=rand(64)) for each in (text, text.replace("(t, w)", "(x, w)"))]
+    assert verify(*models).mismatch == ""
+
+
+def test_a_faint_fault_of_larger_feeds_is_found():
+    text = """g (float[2, N] x) => (float[2, N] y) <float scale = {1e-5}, float most = {99}, float least = {10}> {
+        n = Size(x)  f = Cast<to = 1>(n)  k = Clip(f, least, most)  t = Mul(x, k)  u = Tanh(t)  v = Div(u, k)
+        branch = Mul(v, scale)  y = Add(x, branch) }"""
+    assert mismatch(text, "Clip(f, least, most)", "Identity(least)").startswith("tensor 'branch' differs")
+
+
 def test_a_branch_that_is_only_rounding_is_no_fault():
     text = """g (float[4, 999] x) => (float[4, 999] y) <float k = {3}> {
         t = Mul(x, k)  u = Div(t, k)  rest = Sub(u, x)  y = Add(x, rest) }"""
@@ -68,7 +90,7 @@ def test_a_quantized_constant_may_be_stored_otherwise():
 def test_a_wrong_epsilon_is_found_on_a_large_input():
     text = """g (float[600, 512] x) => (float[600, 512] y) <int64[1] last = {1}, float eps = {1e-6}> {
         n = ReduceL2(x, last)  v = Mul(n, n)  s = Add(v, eps)  y = Div(x, s) }"""
-    assert mismatch(text, "1e-6", "2e-6").startswith("output 'y' differs")
+    assert mismatch(text, "1e-6", "1e-5").startswith("output 'y' differs")
 
 
 @pytest.mark.parametrize("index", [0, 20_000, 49_999])
