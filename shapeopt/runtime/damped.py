@@ -14,7 +14,7 @@ from onnx import NodeProto
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime import decisions
 from shapeopt.runtime.compare import MOST_NOISE, compare, magnitudes
-from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.dataflow import MOVES, Dataflow
 from shapeopt.runtime.probes import is_shared
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Rig, probe_label
@@ -22,7 +22,7 @@ from shapeopt.runtime.session import Refused, Values
 from shapeopt.runtime.tolerance import Tolerance
 
 _SUMS = {"Add", "Sum"}
-_LEVELLERS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization", "Softmax"}
+_NORMS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization"}
 _FAR = 10  # times a tensor's tolerance
 _GAINS = (2.5, 2.25, 2, 1.75, 1.5, 1.25)  # each rounds anew, so a few outputs do not match them all by chance
 
@@ -33,7 +33,15 @@ def places(original: Dataflow, candidate: Dataflow) -> list[str]:
     def damped(node: NodeProto) -> Sequence[str]:
         if node.op_type in _SUMS and original.varying.issuperset(node.input):
             return node.input
-        return node.input[:1] if node.op_type in _LEVELLERS else ()
+        if node.op_type == "Softmax":
+            return [*unmasked(node.input[0]), node.input[0]]
+        return node.input[:1] if node.op_type in _NORMS else ()
+
+    def unmasked(scores: str) -> Sequence[str]:
+        """Beside the large values of a mask, an error looks small."""
+        while (node := original.maker.get(scores)) and node.op_type in MOVES:
+            scores = node.input[0]
+        return node.input if node and node.op_type in _SUMS else ()
 
     names = dict.fromkeys(name for node in original.graph.node for name in damped(node))
     return [name for name in names if is_shared(original, candidate, name)]

@@ -1,29 +1,30 @@
 """One rounding can flip a discrete result, and all that follows. So both models decide from the original's numbers."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime.dataflow import Dataflow
-from shapeopt.runtime.probes import SELECTIONS, is_shared, operands_of
+from shapeopt.runtime.probes import SELECTIONS, last_shared, operands_of
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Rig
 from shapeopt.runtime.session import Refused, Values
 
-_DECISIONS = SELECTIONS | {
-    "Ceil", "DynamicQuantizeLinear", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "QuantizeLinear",
-    "Round", "Sign",
-}  # fmt: skip
+_QUANTIZERS = {"DynamicQuantizeLinear", "QuantizeLinear"}
+_STEPS = SELECTIONS | {"Ceil", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round", "Sign"}
 _WHOLE = {code for name, code in TensorProto.DataType.items() if "INT" in name}
 
 
 def grounds(original: Dataflow, candidate: Dataflow) -> list[str]:
     """The last tensors that both models have before each of the original's decisions."""
-    shared = partial(is_shared, original, candidate)
-    return list(filter(shared, original.ancestors(operands_of(original, _decides), stop=shared)))
+    return last_shared(original, candidate, operands_of(original, lambda n: n.op_type in _QUANTIZERS or _is_coarse(n)))
+
+
+def coarse_grounds(original: Dataflow, candidate: Dataflow) -> list[str]:
+    """Those of decisions with such large steps that a wrong operand may flip none."""
+    return last_shared(original, candidate, operands_of(original, _is_coarse))
 
 
 def pinned_reference(free: Reference, names: Sequence[str]) -> Reference:
@@ -52,8 +53,8 @@ def with_pins(feed: Values, tensors: Values) -> Values:
     return feed | {_pin(name): value for name, value in tensors.items()}
 
 
-def _decides(node: NodeProto) -> bool:
-    return node.op_type in _DECISIONS or any(a.name == "to" and a.i in _WHOLE for a in node.attribute)
+def _is_coarse(node: NodeProto) -> bool:
+    return node.op_type in _STEPS or any(a.name == "to" and a.i in _WHOLE for a in node.attribute)
 
 
 def _pin(name: str) -> str:

@@ -20,7 +20,8 @@ class Judge:
     def __init__(self, base: Baseline, candidate: Rig) -> None:
         self._base, self._candidate = base, candidate
         self._grounds = decisions.grounds(base.rig.flow, candidate.flow)
-        self.inner = probes.inner_tensors(base.rig.flow, candidate.flow, base.blind)
+        decided = decisions.coarse_grounds(base.rig.flow, candidate.flow)
+        self.inner = probes.inner_tensors(base.rig.flow, candidate.flow, base.blind, decided)
         self.placement: dict[str, dict[str, int]] = {}
         self.notes: list[str] = []
         self._errors: dict[int, float] = defaultdict(float)  # the largest on each feed, with optimizations off

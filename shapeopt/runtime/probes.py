@@ -1,6 +1,7 @@
 """Choose inner tensors to compare, where the outputs say too little."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -30,17 +31,24 @@ def is_blind(values: Sequence[Any]) -> bool:
     return bool(flat or deaf)
 
 
-def inner_tensors(original: Dataflow, candidate: Dataflow, blind: Sequence[str]) -> list[str]:
-    """Tensors of both models that lead to a blind output, or to a selection, which hides what it rejects."""
+def inner_tensors(original: Dataflow, candidate: Dataflow, blind: Sequence[str], decided: Sequence[str]) -> list[str]:
+    """Those of `decided`, and tensors of both models that lead to a blind output or a selection, which hides much."""
     roots = [*blind, *operands_of(original, lambda node: node.op_type in SELECTIONS)]
     outputs = {value.name for value in original.graph.output}
 
     def shared(name: str) -> bool:
         return name not in outputs and is_shared(original, candidate, name)
 
-    nearest = list(filter(shared, original.ancestors(roots, stop=shared)))[:_NEAREST]
+    nearest = [*filter(shared, original.ancestors(roots, stop=shared)), *filter(shared, decided)]
+    nearest = list(dict.fromkeys(nearest))[:_NEAREST]
     others = list(filter(shared, original.ancestors(roots)))
     return list(dict.fromkeys([*nearest, *others[:4], *others[:: len(others) // _SPREAD + 1]]))
+
+
+def last_shared(original: Dataflow, candidate: Dataflow, names: Sequence[str]) -> list[str]:
+    """Each of `names` if both models have it, or else the nearest tensors before it that they do."""
+    shared = partial(is_shared, original, candidate)
+    return list(filter(shared, original.ancestors(names, stop=shared)))
 
 
 def is_shared(original: Dataflow, candidate: Dataflow, name: str) -> bool:

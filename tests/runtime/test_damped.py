@@ -59,6 +59,15 @@ def test_a_faint_fault_of_larger_feeds_is_found():
     assert mismatch(text, "Clip(f, least, most)", "Identity(least)").startswith("tensor 'branch' differs")
 
 
+def test_a_faint_fault_in_masked_scores_is_found():
+    text = """g (float[8, 64] x) => (float[8, 64] y) <float k = {0.02}, float scale = {1e-3}> {
+        bias = Mul(w, k)  scores = Add(x, bias)  masked = Add(scores, mask)  p = Softmax(masked)
+        faint = Mul(p, scale)  y = Sub(x, faint) }"""
+    weights = {"w": rand(8, 64), "mask": np.where(rand(64) > 0, np.float32(-100), np.float32(0))}
+    models = [parse(each, **weights) for each in (text, text.replace("0.02", "0.022"))]
+    assert verify(*models).mismatch.startswith("tensor 'scores' differs")
+
+
 def test_a_branch_that_is_only_rounding_is_no_fault():
     text = """g (float[4, 999] x) => (float[4, 999] y) <float k = {3}> {
         t = Mul(x, k)  u = Div(t, k)  rest = Sub(u, x)  y = Add(x, rest) }"""

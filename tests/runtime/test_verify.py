@@ -120,6 +120,12 @@ def test_a_flipped_decision_is_no_fault_but_a_wrong_operand_is(kind, decision):
     assert verify(text, merged.replace("1.43001", "1.44")).mismatch
 
 
+def test_a_wrong_operand_that_flips_no_decision_is_found():
+    text = """g (float[2, 8] x) => (float[2, 8] y) <float k = {0.5}> {
+        t = Sigmoid(x)  u = Mul(t, k)  steps = Floor(u)  y = Add(x, steps) }"""
+    assert mismatch(text, "0.5", "0.6").startswith("tensor 'u' differs")
+
+
 def test_a_decision_does_not_turn_into_noise_that_hides_a_fault():
     text = """g (float[4, 99] x, float[4, 99] mask) => (float[4, 99] y) <float k = {3}> {
         t = Mul(x, mask)  u = Div(x, x)  whole = Floor(u)  on = Floor(mask)  s = Sum(t, whole, on)  y = Mul(s, k) }"""
