@@ -14,7 +14,7 @@ from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.timing import benchmark
 
 # The other stages only remove work.
-COSTED_STAGES = ("layout", "specialize", "lower")
+COSTED_STAGES = ("layout", "specialize", "lower", "fuse")
 LEAST_GAIN = 1.01
 LONGEST_TIMING = 3.0
 

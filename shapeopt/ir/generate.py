@@ -29,7 +29,14 @@ def cheapest(view: View, source: Shape, dialect: Dialect, known: Spelling | None
 
 
 def _cost(spelling: Spelling) -> tuple[int, int, int]:
-    return steps.moved(spelling), steps.node_count(spelling), max(steps.rank(spelling), PORTABLE_RANK)
+    work = steps.moved(spelling) + 2 * steps.moved(tuple(filter(_breaks_blocks, spelling)))
+    return work, steps.node_count(spelling), max(steps.rank(spelling), PORTABLE_RANK)
+
+
+def _breaks_blocks(step: Step) -> bool:
+    """Whether a Gather copies long runs element by element."""
+    is_last = isinstance(step, Gather) and step.axis == len(step.source) - 1
+    return is_last and any(sub.stride == 1 and typical(sub.length) >= SHORTEST_BLOCK for sub in step.view.subs[-1:])
 
 
 def spellings(view: View, source: Shape) -> Iterator[Spelling]:
@@ -57,7 +64,7 @@ def _frames(view: View, source: Shape) -> Iterator[Shape]:
     Those cut at the view's own strides come first: views that share a source can share that Reshape.
     """
     for subs in (_fine_subs(view), merged(by_stride(view.subs))):
-        strides = [sub.stride for sub in by_stride(subs) if typical(sub.stride) > 0]
+        strides = [sub.stride if typical(sub.stride) > 0 else -sub.stride for sub in by_stride(subs)]
         for cuts in (strides[:-1], strides):
             frame, rest = [], view.extent
             for stride in cuts:

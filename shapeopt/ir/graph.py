@@ -126,6 +126,9 @@ class Users:
     def __getitem__(self, u: UOp) -> list[UOp]:
         return self._users.get(u, [])
 
+    def __contains__(self, u: UOp) -> bool:
+        return u in self._users
+
     def escapes(self, u: UOp) -> bool:
         """Whether the graph hands `u` out as it is."""
         return u in self._roots

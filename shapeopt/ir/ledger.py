@@ -47,6 +47,11 @@ class Trade:
         return added if added > removed else 0
 
 
+def _renames(u: UOp, needed: set[UOp]) -> bool:
+    """Whether `u` only reshapes a value that is still read, so that no work is done twice."""
+    return isinstance(u.arg, Move) and u.arg.view.is_reshape and u.src[0] in needed
+
+
 def _rank(u: UOp) -> int:
     return steps.rank(u.arg.steps) if isinstance(u.arg, Move) else len(u.type.shape or ())
 
@@ -85,7 +90,7 @@ class Ledger:
                 if self.uses.get(source, 0) + changes[source] == 0:
                     dead.append(source)
         gone, fresh = set(dead), set(born)
-        bypassed = any(u.op not in LEAVES for u in touched - gone - needed)
+        bypassed = any(u.op not in LEAVES and not _renames(u, needed) for u in touched - gone - needed)
         return Trade(
             proposal, [u for u in born if u not in gone], [u for u in dead if u not in fresh], bypassed, changes
         )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
 from shapeopt.ir.ledger import Ledger, Trade
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import LEAVES, Op
 from shapeopt.ir.rules import Apply, Local, Proposal, Rule, Stage
 from shapeopt.ir.tensor import Tensor
 from shapeopt.ir.trace import Firing, Refusal, Trace
@@ -160,7 +160,8 @@ class Rewriter:
                 try:
                     for proposal in rule.apply(u, users):
                         proposal = {old: new for old, new in proposal.items() if old is not new}
-                        if _is_current(proposal, ledger) and self._accept(rule, u, ledger.weigh(proposal), ledger):
+                        is_current = _is_current(proposal, ledger, users)
+                        if is_current and self._accept(rule, u, ledger.weigh(proposal), ledger):
                             ledger.forwards |= proposal
                             break
                 except Declined as reason:
@@ -221,11 +222,12 @@ def _use_counts(graph: Graph) -> dict[UOp, int]:
     return dict(counts)
 
 
-def _is_current(proposal: Proposal, ledger: Ledger) -> bool:
-    """One that builds on a value that this sweep replaced waits for the next: it could close a cycle."""
+def _is_current(proposal: Proposal, ledger: Ledger, users: Users) -> bool:
+    """One that builds on a value that this sweep removed waits for the next: it could close a cycle."""
     if not proposal or not all(old in ledger.uses for old in proposal):
         return False
-    return not any(u in ledger.forwards for u in toposort(proposal.values(), ledger.uses))
+    unused = toposort(proposal.values(), ledger.uses)
+    return not any(u in ledger.forwards or (u in users and u.op not in LEAVES) for u in unused)
 
 
 def _stored_bytes(values: Iterable[UOp]) -> int:

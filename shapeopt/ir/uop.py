@@ -232,6 +232,9 @@ class Arena:
             return self.const(np.array(values, INT64).astype(dtype).reshape(shape))
         return self.make(Op.SIZES, (), Sizes(values, Type(dtype, shape)), Type(dtype, shape))
 
+    def ramp(self, length: Dim, start: int = 0) -> UOp:
+        return self.make(Op.RAMP, (), Ramp(start, 1, length, INT64))
+
     def node(self, node: Node, src: tuple[UOp, ...]) -> list[UOp]:
         """The outputs of an opaque operator."""
         if len(node.outputs) == 1:

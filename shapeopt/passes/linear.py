@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Conv
+from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Array
@@ -15,6 +16,12 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.match import along, either_order, folded
 
 LINEAR = (Op.CONV, Op.CONV_TRANSPOSE, Op.GEMM, Op.MATMUL)
+
+
+def pointwise(image: UOp, matrix: UOp, bias: UOp | None = None) -> UOp:
+    """The 1x1 Conv by a matrix of [outputs, inputs]."""
+    sources = image, matrix.reshape((*matrix.shape, 1, 1)), bias or image.arena.absent
+    return image.arena.make(Op.CONV, sources, Conv(Window.plain((1, 1))))
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,24 @@ class Linear:
             return Linear(u, u, u.src[0], weight, None)
         vector = (along(bias, u, 1) if u.op is Op.GEMM else bias) if bias.op is Op.CONST else None
         return Linear(u, u, u.src[0], weight, vector) if vector else None
+
+    @staticmethod
+    def ending_in(u: UOp, users: Users) -> Linear | None:
+        """The one whose result, with any bias, is `u`."""
+        found = (Linear.of(product, users) for product in (u, *u.src))
+        return next((linear for linear in found if linear and linear.result is u), None)
+
+    @staticmethod
+    def side_by_side(linears: Sequence[Linear]) -> Linear:
+        """One with the output channels of all. They are alike but for their weights, and have no groups."""
+        first, arena = linears[0], linears[0].x.arena
+        axis, widths = first.output_axis, [dim.typical(each.weight.shape[each.output_axis]) for each in linears]
+        shape = tuple(sum(widths) if index == axis else size for index, size in enumerate(first.weight.shape))
+        weights = [each.weight for each in linears]
+        weight = arena.derive(lambda *parts: np.concatenate(parts, axis), weights, shape, ("joined", axis))
+        biases = [each.bias.values if each.bias else np.zeros(width) for each, width in zip(linears, widths)]
+        has_bias = any(each.bias for each in linears)
+        return replace(first, weight=weight, bias=weight.constant(np.concatenate(biases)) if has_bias else None)
 
     @property
     def conv(self) -> Conv | None:
@@ -99,6 +124,26 @@ class Linear:
         outputs = (dim.typical(self.product.shape[self.axis]),)
         key = "response", axis, self.conv and self.conv.group
         return self.shift_outputs(self.weight.arena.derive(compute, (self.weight, vector), outputs, key))
+
+    def absorb_bias(self, unit: UOp) -> Linear:
+        """Without a bias, for inputs whose product with the vector `unit` is always 1."""
+        if not self.bias:
+            return self
+
+        def compute(weight: Array, unit: Array, bias: Array) -> Array:
+            outer = self._spread(unit, 1 - self.output_axis) * self._spread(bias, self.output_axis)
+            return np.asarray(self._blocks(weight) + outer)
+
+        sources, key = (self.weight, unit, self.bias), ("absorbed", self.output_axis)
+        return replace(self, weight=self.weight.arena.derive(compute, sources, self.weight.shape, key), bias=None)
+
+    def matrix(self, output_axis: int) -> UOp:
+        """The weights of a MatMul or a Gemm, with the outputs along this axis."""
+        return self.weight if self.output_axis == output_axis else self.weight.transpose((1, 0))
+
+    def convolve(self, image: UOp) -> UOp:
+        """A MatMul or a Gemm, applied to the channels of each pixel."""
+        return pointwise(image, self.matrix(0), self.bias).from_nodes_of(self.product)
 
     def build(self) -> UOp:
         if self.product.op is not Op.MATMUL:

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Ints, Move, Reduce
-from shapeopt.ir.dim import Shape
+from shapeopt.ir.args import Ints, Move, Node, Reduce
+from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.ops import BOOL, FLOAT32, FLOAT64, INT32, INT64, Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
-from shapeopt.ir.view import View
+from shapeopt.ir.view import Sub, View
 from shapeopt.passes.simplify.constants import constant_value
 
 MOST_SPREAD = 4096  # elements that a constant may be repeated to on its way through a view
@@ -24,6 +24,11 @@ ROUNDINGS = ("Floor", "Ceil", "Round", "Sign")
 def is_wide_float(u: UOp) -> bool:
     """Narrower floats overflow too easily for their arithmetic to be regrouped."""
     return u.dtype in (FLOAT32, FLOAT64)
+
+
+def standard_type(u: UOp) -> str | None:
+    """The operator, where `u` is the one result of an opaque standard one."""
+    return u.arg.op_type if isinstance(u.arg, Node) and not u.arg.domain and len(u.arg.outputs) == 1 else None
 
 
 def either_order(u: UOp, op: Op) -> list[tuple[UOp, UOp]]:
@@ -108,6 +113,22 @@ def traced(u: UOp) -> tuple[UOp, View]:
     while isinstance(u.arg, Move) and (both := u.arg.view.then(view)):
         u, view = u.src[0], both
     return u, view
+
+
+def keeps_rows(u: UOp) -> bool:
+    """Whether `u` only picks or rearranges whole rows, along the last axis, of its first source."""
+    if u.op not in (Op.VIEW, Op.GATHER) or not u.rank or u.shape[-1:] != u.src[0].shape[-1:]:
+        return False
+    if not isinstance(u.arg, Move):
+        return bool(u.attrs["axis"] < u.src[0].rank - 1)
+    return moves_rows(u.arg.view, u.shape[-1])
+
+
+def moves_rows(view: View, row: Dim) -> bool:
+    """Whether each run of `row` elements of the result is such a run of the source."""
+    *outer, last = view.subs or (Sub(1, 1),)
+    steps = (view.offset, last.length, *(sub.stride for sub in outer))
+    return last.stride == 1 and all(dim.divide(step, row) is not None for step in steps)
 
 
 def through(constant: UOp, view: View, source: Shape) -> UOp | None:

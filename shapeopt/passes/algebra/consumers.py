@@ -63,6 +63,8 @@ def _absorbed_by(user: UOp, u: UOp, line: Line, users: Users, depth: int) -> Pro
         linear = linear.shift_inputs(vectors[-1]) if line.shift else linear
         linear = linear.scale_inputs(vectors[0]) if line.scale else linear
         return {linear.result: replace(linear, x=line.x).build()}
+    if user.op in (Op.RELU, Op.LEAKY_RELU) and line.scale and not line.shift and (line.scale.values > 0).all():
+        return _absorbed(user, line._replace(x=user.redo(line.x).from_nodes_of(user)), users, depth)
     if user.op is not Op.MATMUL or min(x.rank for x in user.src) < 2:
         return None
     a, b = user.src

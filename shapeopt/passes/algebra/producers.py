@@ -5,12 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 
-from shapeopt.ir.args import Move, Pool, Reduce
+from shapeopt.ir.args import Move, Node, Pool, Reduce
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.algebra.lines import AFFINE, is_tame_scale, is_tame_shift, line_of
 from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import FURTHEST, along, folded, is_counted, is_level, through, without_leading_ones
+from shapeopt.passes.match import (
+    FURTHEST,
+    along,
+    folded,
+    is_counted,
+    is_level,
+    standard_type,
+    through,
+    without_leading_ones,
+)
 from shapeopt.passes.stages import algebra
 
 NORMS = (Op.LAYER_NORM, Op.RMS_NORM, Op.INSTANCE_NORM, Op.BATCH_NORM)
@@ -65,6 +74,8 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
         return folded(u.apply(Op.MUL, scale.reshape(()) if scale.count == 1 else without_leading_ones(scale)))
     if not _broadcasts_to(scale, u) or _has_wild_constant(u):
         return None
+    if u.is_constant:  # the runtime computes it as it loads the model
+        return u.apply(Op.MUL, scale.reshape(())) if scale.count == 1 else None
     if linear := Linear.of(u):
         vector = along(scale.reshape(()) if scale.count == 1 else scale, u, linear.axis)
         return vector and linear.scale_outputs(vector).build()
@@ -81,6 +92,9 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
             for index in sorted((0, 1), key=lambda index: u.src[index].op is not Op.CONST):
                 if u.src[0] is not u.src[1] and (new := absorb(u.src[index], scale, depth)):
                     return u.redo(*(new if i == index else x for i, x in enumerate(u.src)))
+        case Op.NODE if standard_type(u) == "GatherElements" and scale.count == 1:
+            source = absorb(u.src[0], scale.reshape(()), depth) if u.src[0].is_typed else None
+            return source and u.arena.node(u.arg_as(Node), (source, u.src[1]))[0]
         case Op.DIV:
             return each(u.src[0])
         case op if op in NORMS and (vector := _parameter(u, scale)):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Attrs, Conv, Move, Pad, Reduce, Window
+from shapeopt.ir.args import Attrs, Move, Pad, Reduce
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.relayout import Relayout
@@ -73,22 +73,11 @@ def _product_in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
     if axis == rank - 1:
         if u.op is Op.MATMUL or rank == 2:
             return lambda x: replace(linear, x=x).build()
-        return lambda x: _with_bias(x.apply(Op.MATMUL, _matrix(linear, 1)), linear.bias)
+        return lambda x: _with_bias(x.apply(Op.MATMUL, linear.matrix(1)), linear.bias)
     view = relayout.rebase(u.shape)
     if axis != 1 or rank != 4 or u.dtype != FLOAT32 or not view or view.shape[2:] == (1, 1):
         return None
-    if not all(dim.at_most(1, size) for size in view.shape[2:]):
-        return None
-
-    def convolve(x: UOp) -> UOp:
-        filters = (matrix := _matrix(linear, 0)).reshape((*matrix.shape, 1, 1))
-        return u.arena.make(Op.CONV, (x, filters, linear.bias or u.arena.absent), Conv(Window.plain((1, 1))))
-
-    return convolve
-
-
-def _matrix(linear: Linear, output_axis: int) -> UOp:
-    return linear.weight if linear.output_axis == output_axis else linear.weight.transpose((1, 0))
+    return linear.convolve if all(dim.at_most(1, size) for size in view.shape[2:]) else None
 
 
 def _with_bias(u: UOp, bias: UOp | None) -> UOp:

@@ -2,19 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-import numpy as np
-
-from shapeopt.ir.graph import Users
-from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
-from shapeopt.ir.rules import Proposal
+from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.algebra.lines import line_of
-from shapeopt.passes.match import along
 from shapeopt.passes.stages import lower
-
-BLOCK = 16  # channels in one block of the CPU's layout for convolutions
 
 
 @lower.rule(Op.LAYER_NORM)
@@ -35,24 +25,3 @@ def zero_nan_weights_in_one_pass(u: UOp) -> UOp | None:
     if not (u.arena.target.cpu and is_guard and p.shape == u.shape and u.dtype == FLOAT32):
         return None
     return p.apply(Op.MAP, op_type="ThresholdedRelu", alpha=0.0) if u.arena.dialect.opset >= 10 else None
-
-
-def follows_conv(u: UOp, depth: int = 3) -> bool:
-    """Whether `u` is likely to be in the CPU's blocked layout."""
-    return u.op is Op.CONV or (depth > 0 and u.op in ELEMENTWISE and any(follows_conv(x, depth - 1) for x in u.src))
-
-
-@lower.regional_rule(Op.ADD, Op.SUB, must_pay=False, exact=False)
-def line_as_batch_norm(u: UOp, users: Users) -> Iterator[Proposal]:
-    """On the CPU, a scale and shift of image channels is one BatchNormalization, which keeps a Conv's layout."""
-    if not u.arena.target.cpu or u.rank != 4 or u.dtype != FLOAT32 or not (line := line_of(u)):
-        return
-    inner = line_of(line.x) if users.only(line.x) else None
-    if inner and inner.scale and not inner.shift:
-        line = inner.then(line)
-    elif not (follows_conv(line.x) and any(user.op is Op.CONV for user in users[u])):
-        return
-    scale, shift = (along(part or u.constant(1), u, 1) for part in line[1:])
-    if scale and shift:
-        mean, variance = (u.constant(np.full(scale.values.shape, value)) for value in (0, 1))
-        yield {u: line.x.apply(Op.BATCH_NORM, scale, shift, mean, variance, epsilon=0.0)}

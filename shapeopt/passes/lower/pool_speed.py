@@ -14,7 +14,7 @@ from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.lower.kernels import BLOCK
+from shapeopt.passes.lower.blocked import BLOCK
 
 NODE = 150
 WAKING_THREADS = 2000

@@ -17,7 +17,7 @@ from shapeopt.ir.ops import FLOAT16, FLOAT32, INT32, INT64, Op
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.target import Splitting
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.lower.kernels import follows_conv
+from shapeopt.passes.lower.blocked import follows_conv
 from shapeopt.passes.match import is_wide_float
 from shapeopt.passes.stages import lower
 

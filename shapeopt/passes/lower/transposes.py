@@ -63,9 +63,16 @@ def split_slow_transpose(u: UOp) -> UOp | None:
     """On the CPU, a Transpose that would go element by element, or by tiny matrices, becomes two fast ones."""
     if not u.arena.target.cpu or u.dtype.itemsize != 4:
         return None
-    spelling = u.arg_as(Move).steps
-    faster = tuple(part for step in spelling for part in _faster(step, u.arena.dialect))
-    return reduce(UOp.step, steps.without_detours(faster), u.src[0]) if faster != spelling else None
+    (x,), move, dialect = u.src, u.arg_as(Move), u.arena.dialect
+
+    def fast(spelling: Spelling) -> Spelling:
+        return tuple(part for step in spelling for part in _faster(step, dialect))
+
+    if (faster := fast(move.steps)) == move.steps:
+        return None
+    others = (s for s in generate.spellings(move.view, x.shape) if fast(s) == s and not steps.hazards(s, dialect))
+    as_light = (s for s in others if steps.moved(s) <= steps.moved(move.steps))
+    return reduce(UOp.step, next(as_light, steps.without_detours(faster)), x)
 
 
 @lower.rule(Op.MATMUL)

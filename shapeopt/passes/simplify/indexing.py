@@ -7,14 +7,14 @@ from functools import reduce
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Move
+from shapeopt.ir.args import Move, Ramp
 from shapeopt.ir.cost import nbytes
 from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
-from shapeopt.ir.steps import Slice
+from shapeopt.ir.steps import Cut, Reshape, Slice
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
-from shapeopt.passes.match import folded
+from shapeopt.passes.match import folded, standard_type, traced
 from shapeopt.passes.simplify.constants import constant_value
 from shapeopt.passes.stages import algebra, simplify
 
@@ -80,6 +80,29 @@ def gather_only_what_is_read(u: UOp) -> UOp | None:
         return None
     part = Slice(indices.shape, (cut._replace(axis=0),)).view
     return reduce(UOp.step, rest, picked.redo(x, indices.view(part))) if part.is_static else None
+
+
+@simplify.rule(Op.NODE, must_pay=True)
+def grid_as_slice(u: UOp) -> UOp | None:
+    """A GatherND at a grid of ranges from 0, as `mask[arange(b)[:, None], arange(t)]` is exported, is a Slice."""
+    if standard_type(u) != "GatherND" or not u.is_typed or u.arena.dialect.opset < 10:
+        return None
+    data, grid = u.src
+    if not data.is_typed or grid.op is not Op.CONCAT or grid.attrs["axis"] != grid.rank - 1:
+        return None
+    # With batch axes, the indices would have fewer coordinates than the data has axes.
+    lengths = [size for size in grid.shape[:-1] if size != 1]
+    if not data.rank == len(grid.src) == len(lengths) == grid.shape[-1]:
+        return None
+    for axis, (ramp, view) in enumerate(map(traced, grid.src)):
+        counting = View.of_axes(lengths[axis], [[Sub(size, int(a == axis))] for a, size in enumerate(lengths)])
+        if ramp.arg != Ramp(0, 1, lengths[axis], INT64) or view != counting.reshape(view.shape):
+            return None
+    corner = data.step(Slice(data.shape, tuple(Cut(axis, 0, size) for axis, size in enumerate(lengths))))
+    # An index past the end is an error, unless the grid is empty. So the Slice is cut short only then.
+    short = [axis for axis, size in enumerate(lengths) if corner.shape[axis] != size]
+    is_whole = all(dim.at_most(1, size) for axis, size in enumerate(lengths) if short not in ([], [axis]))
+    return corner.step(Reshape(tuple(lengths) if is_whole else corner.shape, u.shape))
 
 
 @simplify.rule(Op.GATHER, must_pay=True)

@@ -7,6 +7,7 @@ import numpy as np
 from shapeopt.ir.args import Node
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.match import standard_type
 from shapeopt.passes.simplify.identities import NEUTRAL
 from shapeopt.passes.stages import simplify
 
@@ -15,15 +16,10 @@ ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor")
 COMMUTATIVE = ("Add", "Mul", "And", "Or", "Xor")
 
 
-def _standard_type(u: UOp) -> str | None:
-    """The operator, where `u` is the one result of an opaque standard one."""
-    return u.arg.op_type if isinstance(u.arg, Node) and not u.arg.domain and len(u.arg.outputs) == 1 else None
-
-
 @simplify.rule(Op.NODE)
 def drop_opaque_identity(u: UOp) -> UOp | None:
     """Whatever the rank, x + 0, x * 1, a Cast to the same type, a double negation and a Concat of one do nothing."""
-    op_type = _standard_type(u)
+    op_type = standard_type(u)
     x = _passed_through(u, op_type) if op_type and u.src else None
     return x if x and (x.is_typed or not u.is_typed) else None  # what reads `u` may rely on its type
 
@@ -33,7 +29,7 @@ def _passed_through(u: UOp, op_type: str) -> UOp | None:
     if op_type in ARITHMETIC:
         pairs = (u.src, u.src[::-1]) if op_type in COMMUTATIVE else (u.src,)
         return next((a for a, b in pairs if b.type.shape == () and b.uniform == NEUTRAL[Op(op_type)]), None)
-    if op_type in ("Neg", "Not") and _standard_type(x) == op_type:
+    if op_type in ("Neg", "Not") and standard_type(x) == op_type:
         return x.src[0]
     if op_type in ("Cast", "CastLike") and x.type.dtype is not None and u.type.dtype is not None:
         return x if x.dtype == u.dtype and x.dtype.isbuiltin == 1 else None
@@ -43,7 +39,7 @@ def _passed_through(u: UOp, op_type: str) -> UOp | None:
 @simplify.rule(Op.NODE)
 def drop_whole_scatter(u: UOp) -> UOp | None:
     """A ScatterND that overwrites every row in order, as `x[...] = y` is exported, is its updates."""
-    if _standard_type(u) != "ScatterND" or u.arg_as(Node).encoded:
+    if standard_type(u) != "ScatterND" or u.arg_as(Node).encoded:
         return None
     data, indices, updates = u.src
     if indices.op is not Op.CONST or not data.is_typed or not data.rank or updates.type != data.type:

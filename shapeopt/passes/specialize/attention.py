@@ -29,10 +29,19 @@ def scores_chain(u: UOp) -> list[UOp] | None:
     return chain if is_attention else None
 
 
+def _outgrows_cache(scores: UOp) -> bool:
+    return dim.low(product(scores.shape[1:])) * scores.dtype.itemsize > CACHE_BYTES
+
+
 @specialize.rule(Op.MATMUL, exact=False)
 def fuse_attention(u: UOp) -> UOp | None:
-    """With `--contrib`, attention without a mask is onnxruntime's MultiHeadAttention."""
+    """With `--contrib`, attention without a mask is onnxruntime's MultiHeadAttention.
+
+    On the CPU that is faster only if the scores would not fit in the cache.
+    """
     if not u.arena.target.contrib or u.rank != 4 or u.dtype != FLOAT32 or not (chain := scores_chain(u)):
+        return None
+    if u.arena.target.cpu and not _outgrows_cache(u.src[0]):
         return None
     scale = next((scale for scale, x in scalings(chain[-1].src[0]) if x is chain[0]), 0)
     (queries, keys), values = chain[0].src, u.src[1]
@@ -61,7 +70,7 @@ def attend_head_by_head(u: UOp) -> UOp | None:
     heads = u.shape[1] if u.rank == 4 else 0
     if not u.arena.target.cpu or not isinstance(heads, int) or not 1 < heads <= MOST_HEADS:
         return None
-    if dim.low(product(u.src[0].shape[1:])) * u.dtype.itemsize <= CACHE_BYTES or not (chain := scores_chain(u)):
+    if not _outgrows_cache(u.src[0]) or not (chain := scores_chain(u)):
         return None
     if any(x.rank >= 3 and x.shape[-3] not in (1, heads) for step in (*chain, u) for x in step.src):
         return None

@@ -9,41 +9,17 @@ from dataclasses import replace
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Conv, Pool, Window
+from shapeopt.ir.args import Conv, Pool
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.rules import Proposal
-from shapeopt.ir.steps import Resize
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.layout.broadcasts import upsampling_factors
 from shapeopt.passes.linear import Linear
-from shapeopt.passes.lower.kernels import BLOCK
+from shapeopt.passes.lower.blocked import BLOCK, UNBLOCKED_UNLESS_MULTIPLE_OF
 from shapeopt.passes.stages import specialize
 
-SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
-LEAST_CHANNELS = 48  # with fewer, the extra copies cost what the smaller windows save
-UNBLOCKED_UNLESS_MULTIPLE_OF = 4
 ACTIVATIONS = (Op.RELU, Op.LEAKY_RELU, Op.HARD_SWISH, Op.CLIP, Op.GELU)
-
-
-@specialize.rule(Op.CONV, exact=False)
-def convolve_rows_before_doubling(u: UOp) -> UOp | None:
-    """A 3x3 window over doubled rows sees only two different ones: two 2x3 Convs give the even and the odd rows."""
-    x, filters, bias = u.src
-    if not u.arena.target.cpu or u.arg != Conv(SAME_3X3) or filters.op is not Op.CONST or u.dtype != FLOAT32:
-        return None
-    factors = upsampling_factors(x)
-    if not factors or factors[2] != 2 or not dim.at_most(LEAST_CHANNELS, x.shape[1]) or u.arena.dialect.opset < 11:
-        return None
-    wide = x.src[0].step(Resize(x.src[0].shape, (1, 1, 1, factors[3])))
-    # Left as an expression, the new filters take no more room in the file than the old.
-    top, middle, bottom = (filters.narrow(2, row, row + 1) for row in range(3))
-    halves = []
-    for odd, (first, second) in enumerate(((top, middle.apply(Op.ADD, bottom)), (top.apply(Op.ADD, middle), bottom))):
-        window = replace(SAME_3X3, kernel=(2, 3), before=(1 - odd, 1), after=(odd, 1))
-        halves.append(u.arena.make(Op.CONV, (wide, first.apply(Op.CONCAT, second, axis=2), bias), Conv(window)))
-    return halves[0].apply(Op.CONCAT, halves[1], axis=3).reshape(u.shape)
 
 
 @specialize.rule(Op.POOL, exact=False)

@@ -83,7 +83,7 @@ def test_the_gpu_splits_by_the_classic_rule_where_cuda_has_no_kernel():
 
 def test_the_mean_of_a_convolved_image_is_a_global_pool():
     text = "g (float[N, 4, 6, 6] x) => (float[N, 4, 1, 1] y) <int64[2] a = {{2, 3}}> {{ c = {}  y = ReduceMean(c, a) }}"
-    assert Rewrite(parse(text.format("Conv(x, w)"), w=rand(4, 4, 1, 1))).ops == ["Conv", "GlobalAveragePool"]
+    assert Rewrite(parse(text.format("Conv(x, w)"), w=rand(4, 4, 3, 3))).ops == ["Conv", "GlobalAveragePool"]
     assert Rewrite(text.format("Tanh(x)")).ops == ["Tanh", "ReduceMean"]
 
 

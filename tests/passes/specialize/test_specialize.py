@@ -4,9 +4,6 @@ from helpers import Rewrite, parse, rand
 from shapeopt.errors import BadInput
 from shapeopt.passes.specialize import attention
 
-UPSAMPLED = """g (float[N, 48, H, W] x) => (float[N, 4, P, Q] y) <float[4] scales = {{1, 1, {}, 2}}> {{
-    up = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , scales)
-    y = Conv<pads = [1, 1, 1, 1]>(up, w, b) }}"""
 SEPARABLE = """g (float[N, 8, 5, 5] x) => (float[N, 8, 5, 5] y {}) {{
     a = Conv(x, w1, b)  r = Relu(a)  d = Conv<group = 18, pads = [1, 1, 1, 1]>(r, w2, b)  y = Conv(d, w3) }}"""
 ATTENTION = """g (float[B, 12, 32] q, float[B, 9, 32] k, float[B, 9, 32] v, float[12, 9] mask) => (float[B, 12, 32] y)
@@ -19,13 +16,6 @@ ATTENTION = """g (float[B, 12, 32] q, float[B, 9, 32] k, float[B, 9, 32] v, floa
 
 def groups(done):
     return [a.i for node in done.model.graph.node for a in node.attribute if a.name == "group"]
-
-
-@pytest.mark.parametrize(("rows", "convs"), [(2, 2), (4, 1)])
-def test_a_conv_over_doubled_rows_is_two_smaller_ones(rows, convs):
-    done = Rewrite(parse(UPSAMPLED.format(rows), w=rand(4, 48, 3, 3), b=rand(4)))
-    assert done.ops.count("Conv") == convs
-    assert done.model.ByteSize() < 1.25 * done.original.ByteSize()
 
 
 @pytest.mark.parametrize(("also", "channels"), [("", 32), (", float[N, 18, 5, 5] d", 18)])
@@ -51,7 +41,18 @@ def test_scores_that_outgrow_the_cache_are_computed_head_by_head(monkeypatch):
     assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 4
 
 
-def test_contrib_fuses_attention_without_a_mask():
+def test_contrib_leaves_attention_that_fits_in_the_cache_of_a_cpu():
+    options = {"contrib": True, "trust_dim_names": True}
+    assert "fuse_attention" not in Rewrite(ATTENTION.format("Mul(s, scale)"), **options).fired
+    assert "fuse_attention" in Rewrite(ATTENTION.format("Mul(s, scale)"), target="gpu", **options).fired
+
+
+@pytest.fixture
+def no_cache(monkeypatch):
+    monkeypatch.setattr(attention, "CACHE_BYTES", -1)
+
+
+def test_contrib_fuses_attention_without_a_mask(no_cache):
     sizes = [{"B": 2}, {"B": 0}]
     done = Rewrite(ATTENTION.format("Mul(s, scale)"), sizes=sizes, contrib=True, trust_dim_names=True)
     assert done.ops == ["MultiHeadAttention"]
@@ -59,7 +60,7 @@ def test_contrib_fuses_attention_without_a_mask():
     assert "fuse_attention" not in Rewrite(ATTENTION.format("Add(s, mask)"), contrib=True, trust_dim_names=True).fired
 
 
-def test_contrib_leaves_attention_whose_batches_may_broadcast():
+def test_contrib_leaves_attention_whose_batches_may_broadcast(no_cache):
     assert "fuse_attention" not in Rewrite(ATTENTION.format("Mul(s, scale)"), contrib=True).fired
 
 
@@ -68,7 +69,7 @@ def test_contrib_is_not_portable():
         Rewrite(ATTENTION.format("Mul(s, scale)"), contrib=True, target="portable")
 
 
-def test_contrib_leaves_attention_whose_values_may_have_no_width():
+def test_contrib_leaves_attention_whose_values_may_have_no_width(no_cache):
     text = """g (float[2, 2, 3, 4] q, float[2, 2, 4, 5] k, float[2, 2, 5, W] v) => (float[2, 2, 3, W] y) {
         s = MatMul(q, k)  p = Softmax(s)  y = MatMul(p, v) }"""
     assert "fuse_attention" not in Rewrite(text, sizes=[{"W": 0}], contrib=True).fired

@@ -1,0 +1,77 @@
+"""Parallel linear branches of one value, as a network has them for training, as one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Conv, Window
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import Op
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.algebra.lines import Line, line_of
+from shapeopt.passes.linear import Linear
+from shapeopt.passes.match import along, either_order, is_wide_float
+from shapeopt.passes.stages import algebra
+
+
+@algebra.regional_rule(Op.ADD, Op.SUB, exact=False)
+def add_weights(u: UOp, users: Users) -> Iterator[Proposal]:
+    """The sum of two products of one value is one product: two heads, a 3x3 and a 1x1 Conv, a Conv and a scale."""
+    for whole, part in either_order(u, u.op) if is_wide_float(u) and u.src[0].shape == u.src[1].shape else ():
+        if not (linear := Linear.ending_in(whole, users)) or linear.product.op is Op.CONV_TRANSPOSE:
+            continue
+        signs = (1, 1) if u.op is Op.ADD else (1, -1) if whole is u.src[0] else (-1, 1)
+        if (line := line_of(part)) and line.x is linear.x:
+            other = _as_conv(line, linear)
+        else:
+            other = Linear.ending_in(part, users)
+        if other and other.x is linear.x and (corner := _corner(other, linear)) is not None:
+            yield {u: _sum(linear, other, corner, signs).build()}
+
+
+def _as_conv(line: Line, like: Linear) -> Linear | None:
+    """A scale and shift of each channel as a pointwise Conv with the groups of `like`."""
+    x, (outputs, inputs) = line.x, map(dim.typical, like.weight.shape[:2])
+    scale, shift = (along(part or x.constant(default), x, 1) for part, default in zip(line[1:], (1, 0)))
+    if not like.conv or not scale or not shift:
+        return None
+    diagonal = np.tile(np.eye(inputs), (outputs // inputs, 1)) * scale.values[:, None]
+    weight = x.constant(diagonal.reshape(outputs, inputs, *[1] * (x.rank - 2)))
+    product = x.arena.make(Op.CONV, (x, weight, shift), Conv(Window.plain((1,) * (x.rank - 2)), like.conv.group))
+    return Linear.of(product)
+
+
+def _corner(inner: Linear, outer: Linear) -> tuple[int, ...] | None:
+    """Where the weights of `inner` start among those of `outer`, if they all lie there."""
+    if inner.product.op is not outer.product.op or inner.weight.shape[:2] != outer.weight.shape[:2]:
+        return None
+    if not inner.conv or not outer.conv:
+        return (0, 0) if inner.output_axis == outer.output_axis else None
+    small, large = inner.conv.window, outer.conv.window
+    if (
+        small.strides != large.strides
+        or small.auto_pad
+        or large.auto_pad
+        or set(small.dilations + large.dilations) != {1}
+    ):
+        return None
+    corner = [wide - narrow for narrow, wide in zip(small.before, large.before)]
+    fits = all(0 <= start <= wide - narrow for start, narrow, wide in zip(corner, small.kernel, large.kernel))
+    return (0, 0, *corner) if fits else None
+
+
+def _sum(outer: Linear, inner: Linear, corner: tuple[int, ...], signs: tuple[int, int]) -> Linear:
+    def compute(large: Array, small: Array) -> Array:
+        total = large * signs[0]
+        total[tuple(slice(start, start + size) for start, size in zip(corner, small.shape))] += small * signs[1]
+        return total
+
+    weight = outer.x.arena.derive(compute, (outer.weight, inner.weight), outer.weight.shape, ("sum", corner, signs))
+    biases = [sign * each.bias.values for sign, each in zip(signs, (outer, inner)) if each.bias]
+    return replace(outer, weight=weight, bias=weight.constant(sum(biases)) if biases else None)

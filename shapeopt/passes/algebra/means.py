@@ -1,0 +1,55 @@
+"""Means that are taken before a product in place of after it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Ints, Reduce
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import Op
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.linear import Linear
+from shapeopt.passes.match import either_order, is_level, is_wide_float
+from shapeopt.passes.stages import algebra
+
+
+@algebra.regional_rule(Op.REDUCE, exact=False)
+def average_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
+    """The mean over positions of a pointwise product, as before a classifier, is the product of the mean."""
+    reduction, x = u.arg_as(Reduce), u.src[0]
+    if reduction.kind != "Mean" or not is_wide_float(u) or not all(dim.at_most(1, x.shape[a]) for a in reduction.axes):
+        return
+    for term, residual in ((x, None), *either_order(x, Op.ADD)):
+        linear = Linear.ending_in(term, users)
+        if linear and _is_pointwise(linear, reduction.axes) and all(t.shape == x.shape for t in (term, residual or x)):
+            mean = replace(linear, x=u.redo(linear.x)).build()
+            yield {u: mean.apply(Op.ADD, u.redo(residual)) if residual else mean}
+
+
+@algebra.regional_rule(Op.REDUCE, exact=False)
+def attend_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A sum with a Softmax for weights is a mean too, so it comes before a pointwise product."""
+    reduction, terms = u.arg_as(Reduce), u.src[0]
+    if reduction.kind != "Sum" or not is_wide_float(u):
+        return
+    for values, weights in either_order(terms, Op.MUL):
+        linear = Linear.ending_in(values, users)
+        if not linear or values.shape != terms.shape or not _add_up_to_one(weights, terms, reduction.axes):
+            continue
+        if _is_pointwise(linear, reduction.axes) and is_level(weights, terms, [linear.axis]):
+            yield {u: replace(linear, x=u.redo(terms.redo(linear.x, weights).from_nodes_of(terms))).build()}
+
+
+def _add_up_to_one(weights: UOp, terms: UOp, axes: Ints) -> bool:
+    if weights.op is not Op.SOFTMAX or weights.rank != terms.rank or axes != (weights.attrs["axis"],):
+        return False
+    return weights.shape[axes[0]] == terms.shape[axes[0]] and dim.at_most(1, terms.shape[axes[0]])
+
+
+def _is_pointwise(linear: Linear, axes: Ints) -> bool:
+    window = linear.conv and linear.conv.window
+    is_plain = not window or (linear.product.op is Op.CONV and window == window.plain((1,) * len(window.kernel)))
+    return is_plain and linear.axis not in axes

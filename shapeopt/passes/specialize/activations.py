@@ -1,0 +1,26 @@
+"""Activations that are applied to fewer values."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Reduce
+from shapeopt.ir.ops import FLOAT32, Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.stages import specialize
+
+LEAST_REDUCED = 64
+
+
+@specialize.rule(Op.REDUCE, exact=False)
+def activate_extremes_only(u: UOp) -> UOp | None:
+    """Gelu falls and then rises, so its largest value over an axis is at the largest or at the smallest input."""
+    reduction, activation = u.arg_as(Reduce), u.src[0]
+    if not u.arena.target.cpu or reduction.kind != "Max" or activation.op is not Op.GELU or u.dtype != FLOAT32:
+        return None
+    x, axes = activation.src[0], reduction.axes
+    if axes != tuple(range(axes[0], u.rank)) or not dim.at_most(LEAST_REDUCED, dim.product(x.shape[axes[0] :])):
+        return None
+    smallest = u.arena.make(Op.REDUCE, (x,), replace(reduction, kind="Min", pooled=False))
+    return activation.redo(u.redo(x)).apply(Op.MAX, activation.redo(smallest))

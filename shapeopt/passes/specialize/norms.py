@@ -1,0 +1,45 @@
+"""Norms in the form that the target runs fastest."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Move
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.ir.view import View
+from shapeopt.passes.linear import pointwise
+from shapeopt.passes.lower.blocked import CHANNELS_LAST, can_block, follows_conv
+from shapeopt.passes.match import traced
+from shapeopt.passes.stages import specialize
+
+MOST_CHANNELS = 96
+LEAST_POSITIONS_PER_CHANNEL = 16
+
+
+@specialize.rule(Op.VIEW, exact=False)
+def normalize_channels_in_blocks(u: UOp) -> UOp | None:
+    """On the CPU, a LayerNormalization over the few channels of a Conv's image is done by pointwise Convs."""
+    norm = u.src[0]
+    if norm.op is not Op.LAYER_NORM or norm.attrs["axis"] != norm.rank - 1 or not can_block(u):
+        return None
+    (x, there), channels = traced(norm.src[0]), dim.typical(u.shape[1])
+    if x.shape != u.shape or there != View.transpose(x.shape, CHANNELS_LAST).reshape(norm.shape):
+        return None
+    if norm.shape[-1] != channels or there.then(u.arg_as(Move).view) != View.identity(u.shape) or not follows_conv(x):
+        return None
+    if channels > MOST_CHANNELS or dim.typical(dim.product(x.shape[2:])) < LEAST_POSITIONS_PER_CHANNEL * channels:
+        return None
+    scale, shift = norm.src[1:]
+    if not all(p.op is Op.ABSENT or (p.op is Op.CONST and p.shape == (channels,)) for p in (scale, shift)):
+        return None
+    if not all(dim.at_most(1, size) for size in x.shape[2:]):
+        return None
+
+    average = u.constant(np.full((1, channels), 1 / channels))
+    centred = pointwise(pointwise(x, average), u.constant(np.full((channels, 1), -1))).apply(Op.ADD, x)
+    variance = pointwise(centred.apply(Op.MUL, centred), average, u.constant([norm.attrs["epsilon"]]))
+    factors = pointwise(variance.apply(Op.SQRT).apply(Op.RECIPROCAL), scale.reshape((channels, 1)))
+    result = centred.apply(Op.MUL, factors)
+    return result if shift.op is Op.ABSENT else result.apply(Op.ADD, shift.reshape((channels, 1, 1)))

@@ -1,0 +1,141 @@
+"""Rotary position embeddings: `x * cos + concat(-second_half, first_half) * sin`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Node
+from shapeopt.ir.generate import SHORTEST_BLOCK
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.steps import END, Cut, Slice
+from shapeopt.ir.uop import UOp
+from shapeopt.ir.view import View
+from shapeopt.passes.linear import Linear
+from shapeopt.passes.lower.siblings import is_step
+from shapeopt.passes.match import FURTHEST, either_order, is_level, keeps_rows, traced
+from shapeopt.passes.specialize.attention import HEADS_LAST
+from shapeopt.passes.stages import specialize
+
+
+class Rotary(NamedTuple):
+    """Each is [batch, heads, tokens, width], or broadcasts to that."""
+
+    x: UOp
+    cos: UOp
+    sin: UOp
+
+    @staticmethod
+    def of(u: UOp) -> Rotary | None:
+        if u.op is not Op.ADD or u.rank != 4 or not isinstance(u.shape[3], int) or u.shape[3] % 2:
+            return None
+        for straight, crossed in either_order(u, Op.ADD) if u.dtype.kind == "f" else ():
+            for x, cos in either_order(straight, Op.MUL):
+                for turned, sin in either_order(crossed, Op.MUL):
+                    fits = x.shape == u.shape and cos.shape[-1:] == sin.shape[-1:] == u.shape[3:]
+                    if fits and _is_quarter_turn(turned, x):
+                        return Rotary(x, cos, sin)
+        return None
+
+
+@specialize.regional_rule(Op.ADD)
+def rotate_before_splitting_heads(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A rotary embedding comes before the heads' Transpose, with its sign in the sine that all layers share.
+
+    In a decoding step, the queries and the keys come from one product and are rotated as one. With `--contrib`, the
+    rotation is onnxruntime's RotaryEmbedding.
+    """
+    if not u.arena.target.onnxruntime or u.arena.dialect.opset < 10 or not (rotary := Rotary.of(u)):
+        return
+    if not dim.at_most(2 * SHORTEST_BLOCK, u.shape[3]) or not traced(x := _tokens_first(rotary.x))[1].is_reshape:
+        return
+    if (linear := _projection(rotary, users)) and is_step(linear.x, users):
+        group = _rotated_alike(rotary, linear.x, users)
+        whole = Linear.side_by_side(list(group.values())).build()
+        heads = _rotated(whole.reshape((*x.shape[:2], whole.shape[-1] // x.shape[3], x.shape[3])), rotary)
+        spans = pairwise(accumulate((each.shape[1] for each in group), initial=0))
+        yield {old: heads.step(Slice(heads.shape, (Cut(1, *span),))) for old, span in zip(group, spans)}
+    yield {u: _rotated(x, rotary)}
+
+
+def _halves(u: UOp) -> list[tuple[UOp, View | None]]:
+    """The two halves of the last axis, each as a view of what `u` is traced to."""
+    (source, view), half = traced(u), u.shape[-1] // 2
+    return [(source, view.then(Slice(u.shape, (Cut(u.rank - 1, at, at + half),)).view)) for at in (0, half)]
+
+
+def _is_quarter_turn(u: UOp, x: UOp) -> bool:
+    if u.op is not Op.CONCAT or u.shape != x.shape or u.attrs["axis"] != 3 or len(u.src) != 2:
+        return False
+    return u.src[0].op is Op.NEG and [traced(u.src[1]), traced(u.src[0].src[0])] == _halves(x)
+
+
+def _tokens_first(u: UOp) -> UOp:
+    return u.view(View.transpose((1,) * (4 - u.rank) + u.shape, HEADS_LAST), compose=True)
+
+
+def _projection(rotary: Rotary, users: Users) -> Linear | None:
+    """The product that `rotary` rotates, if all its heads are rotated alike."""
+    x, view = traced(_tokens_first(rotary.x))
+    linear = Linear.ending_in(x, users) if view.is_reshape and x.shape[:-1] == view.shape[:2] else None
+    is_alike = all(is_level(table, rotary.x, [1]) for table in (rotary.cos, rotary.sin))
+    return linear if linear and linear.product.op is Op.MATMUL and is_alike else None
+
+
+def _rotated_alike(rotary: Rotary, x: UOp, users: Users) -> dict[UOp, Linear]:
+    """The rotations by the same angles of products of `x`."""
+    found = {}
+    for u in (total for product in users[rotary.cos] for total in users[product]):
+        other = Rotary.of(u)
+        if other and other[1:] == rotary[1:] and (linear := _projection(other, users)) and linear.x is x:
+            found[u] = linear
+    return found
+
+
+def _rotated(x: UOp, rotary: Rotary) -> UOp:
+    """The rotation of `x`, which is [batch, tokens, heads, width], with the heads first again."""
+    cos, sin = _tokens_first(rotary.cos), _tokens_first(rotary.sin)
+    return (_fused(x, cos, sin) or _in_pairs(x, cos, sin)).reshape(x.shape).transpose(HEADS_LAST)
+
+
+def _in_pairs(x: UOp, cos: UOp, sin: UOp) -> UOp:
+    x, cos, sin = (u.reshape((*u.shape[:-1], 2, u.shape[-1] // 2)) for u in (x, cos, sin))
+    swapped = x.step(Slice(x.shape, (Cut(3, 1, -END, -1),)))
+    return x.apply(Op.MUL, cos).apply(Op.ADD, swapped.apply(Op.MUL, sin.apply(Op.MUL, x.constant([[-1], [1]]))))
+
+
+def _fused(x: UOp, cos: UOp, sin: UOp) -> UOp | None:
+    """The kernel looks each token up in tables that hold one half of the width."""
+    batch, tokens, heads, width = x.shape
+    if not x.arena.target.contrib or x.dtype != FLOAT32 or not isinstance(heads, int):
+        return None
+    fits = cos.shape == sin.shape and cos.shape in ((1, tokens, 1, width), (batch, tokens, 1, width))
+    if not fits or not all(_repeats_half(table, FURTHEST) for table in (cos, sin)):
+        return None
+    rows = cos.shape[0] * tokens
+    tables = (table.narrow(3, 0, width // 2).reshape((rows, width // 2)) for table in (cos, sin))
+    positions = x.arena.ramp(rows).reshape((cos.shape[0], tokens)).expand((batch, tokens))
+    flat = x.reshape((batch, tokens, heads * width))
+    node = Node("RotaryEmbedding", (flat.type,), (("num_heads", heads),), domain="com.microsoft")
+    return x.arena.node(node, (flat, positions, *tables))[0]
+
+
+def _repeats_half(u: UOp, depth: int) -> bool:
+    """Whether the second half of the last axis is provably the first again."""
+    if u.shape[-1:] in ((), (1,)):
+        return True
+    if u.op is Op.CONST:
+        return bool(np.equal(*np.split(u.values, 2, -1)).all())
+    if u.op is Op.CONCAT:
+        return u.attrs["axis"] == u.rank - 1 and len(u.src) == 2 and u.src[0] is u.src[1]
+    first, second = _halves(u)
+    if first[1] and first == second:
+        return True
+    sources = u.src if u.op in ELEMENTWISE else u.src[:1] if keeps_rows(u) else ()
+    return bool(sources and depth) and all(_repeats_half(x, depth - 1) for x in sources)

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from helpers import Rewrite, rand
+from passes.building import model
+
+
+def after_conv(body, size=6, **weights):
+    return Rewrite(model(f"float[N, 3, {size}, {size}] x", "c = Conv(x, w);" + body, w=rand(16, 3, 1, 1), **weights))
+
+
+def perms(done):
+    return [list(node.attribute[0].ints) for node in done.model.graph.node if node.op_type == "Transpose"]
+
+
+def test_the_l2_norm_of_image_channels_is_a_pool_of_squares():
+    assert after_conv("y = ReduceL2(c, $[2, 3])").ops == ["Conv", "Mul", "GlobalAveragePool", "Mul", "Sqrt"]
+    assert after_conv("y = ReduceL2(c, $[1, 3])").ops == ["Conv", "ReduceL2"]
+
+
+@pytest.mark.parametrize(("size", "fires"), [(7, True), (28, False)])
+def test_the_gate_of_a_small_image_is_upsampled(size, fires):
+    body = "r = Relu(c); p = GlobalAveragePool(r); e = Conv(p, excite); g = Sigmoid(e); y = Mul(r, g)"
+    assert ("Resize" in after_conv(body, size, excite=rand(16, 16, 1, 1)).ops) == fires
+
+
+def test_a_pool_less_its_source_stays_blocked():
+    pooled = "p = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(c);"
+    assert after_conv(pooled + "y = Sub(p, c)").ops[-1] == "Add"
+    assert after_conv(pooled + "g = GlobalMaxPool(c); y = Sub(p, g)").ops[-1] == "Sub"
+
+
+def test_tokens_leave_a_conv_by_a_transpose_of_the_image():
+    assert perms(after_conv("f = Reshape(c, $[0, 16, 36]); y = Transpose<perm = [0, 2, 1]>(f)")) == [[0, 2, 3, 1]]
+    assert perms(after_conv("f = Reshape(c, $[0, 8, 72]); y = Transpose<perm = [0, 2, 1]>(f)")) == [[0, 2, 1]]
+
+
+@pytest.mark.parametrize(("tokens", "perm"), [("36, 16", [0, 3, 1, 2]), ("72, 8", [0, 2, 1])])
+def test_tokens_enter_a_conv_by_a_transpose_of_the_image(tokens, perm):
+    body = "t = Transpose<perm = [0, 2, 1]>(x); i = Reshape(t, $[0, 16, 6, 6]); y = Conv(i, w)"
+    assert perms(Rewrite(model(f"float[N, {tokens}] x", body, w=rand(4, 16, 3, 3)))) == [perm]
+
+
+PLAIN = "m = MatMul(x, up); a = Add(m, bias); h = Relu(a); y = MatMul(h, down)"
+GATED = "m = MatMul(x, up); s = Sigmoid(m); a = Mul(m, s); g = MatMul(x, gate); h = Mul(a, g); y = MatMul(h, down)"
+
+
+def perceptron(body, inputs="float[B, T, 512] x", width=1536, opset=18):
+    weights = {"up": rand(512, width), "gate": rand(512, width, seed=1), "down": rand(width, 512), "bias": rand(width)}
+    used = {name: values / np.float32(16) for name, values in weights.items() if f" {name})" in body}
+    sizes = [{"B": 2, "T": 3}, {"B": 1, "T": 1}, {"B": 2, "T": 0}, {"B": 0, "T": 2}]
+    return Rewrite(model(inputs, body, opset, **used), sizes=sizes)
+
+
+@pytest.mark.parametrize("body", [PLAIN, GATED], ids=["plain", "gated"])
+def test_a_large_perceptron_is_pointwise_convs_also_for_no_tokens(body):
+    assert "MatMul" not in perceptron(body).ops
+
+
+@pytest.mark.parametrize(
+    ("body", "options"),
+    [
+        (PLAIN, {"width": 256}),
+        (PLAIN, {"inputs": "float[1, 513, 512] x"}),
+        (PLAIN, {"opset": 13}),
+        (PLAIN + "; y2 = Tanh(h)", {}),
+        (PLAIN.replace("Relu", "Softmax"), {}),
+    ],
+    ids=["small", "many_tokens", "no_allowzero", "inner_value_is_read", "not_elementwise"],
+)
+def test_a_perceptron_stays(body, options):
+    assert "Conv" not in perceptron(body, **options).ops

@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+from helpers import Rewrite, rand
+from passes.building import model
+
+CHANNEL_NORM = """c = Conv(x, w); t = Transpose<perm = [0, 2, 3, 1]>(c); n = LayerNormalization(t, scale, shift);
+    y = Transpose<perm = {}>(n)"""
+
+
+@pytest.mark.parametrize(
+    ("channels", "back", "fires"), [(16, [0, 3, 1, 2], True), (16, [0, 3, 2, 1], False), (32, [0, 3, 1, 2], False)]
+)
+def test_a_norm_over_few_channels_of_many_pixels_is_done_by_convs(channels, back, fires):
+    weights = {"w": rand(channels, 3, 1, 1), "scale": rand(channels), "shift": rand(channels, seed=1)}
+    done = Rewrite(model("float[N, 3, 16, 16] x", CHANNEL_NORM.format(back), **weights), sizes=[{"N": 2}, {"N": 0}])
+    assert ("LayerNormalization" not in done.ops) == fires
+
+
+def test_a_norm_by_convs_takes_a_large_mean_off_first():
+    weights = {"w": 1 + rand(16, 1, 1, 1) / 100, "scale": rand(16), "shift": rand(16, seed=1)}
+    done = Rewrite(model("float[1, 1, 16, 16] x", CHANNEL_NORM.format([0, 3, 1, 2]), **weights))
+    assert "normalize_channels_in_blocks" in done.fired
+
+
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+@pytest.mark.parametrize(("kind", "fires"), [("Max", True), ("Min", False)])
+def test_the_largest_gelu_is_at_an_extreme_input(approximate, kind, fires):
+    body = f'g = Gelu<approximate = "{approximate}">(x); y = Reduce{kind}(g, $[1])'
+    x = np.stack([rand(64), np.linspace(-2.5, -0.5, 64), np.linspace(-1, -0.01, 64)]).astype(np.float32)
+    done = Rewrite(model("float[3, 64] x", body, 20), feeds=[{"x": x}])
+    assert ("activate_extremes_only" in done.fired) == fires
+
+
+@pytest.mark.parametrize(("skip", "contrib", "fused"), [("B, T", True, 2), ("B, T", False, 0), ("T", True, 1)])
+def test_contrib_fuses_an_rms_norm_with_an_add_that_does_not_broadcast(skip, contrib, fused):
+    body = (
+        "a = Add(x, skip); n = RMSNormalization(a, scale); t = Tanh(n); b = Add(a, t); y = RMSNormalization(b, scale)"
+    )
+    original = model(f"float[B, T, 8] x, float[{skip}, 8] skip", body, 23, scale=rand(8))
+    done = Rewrite(original, sizes=[{"B": 2, "T": 3}, {"B": 2, "T": 0}], contrib=contrib, trust_dim_names=True)
+    assert done.ops.count("SkipSimplifiedLayerNormalization") == fused

@@ -1,0 +1,48 @@
+import pytest
+from helpers import Rewrite, rand
+from passes.building import model
+
+RULE = "rotate_before_splitting_heads"
+INPUTS = "float[B, T, 32] x, float[1, T, 16] angles, float[B, 2, P, 32] past"
+TABLES = "both = Concat<axis = -1>(angles, angles); cos = Cos(both); sin = Sin(both);"
+SIZES = [{"B": 2, "T": 3, "P": 5}, {"B": 1, "T": 1, "P": 0}, {"B": 2, "T": 0, "P": 1}, {"B": 0, "T": 2, "P": 1}]
+
+
+def rotation(name, heads, turn="n, a"):
+    body = f"""#m = MatMul(x, w#); #r = Reshape(#m, $[0, 0, {heads}, 32]); #t = Transpose<perm = [0, 2, 1, 3]>(#r);
+        #a = Slice(#t, $[0], $[16], $[3]); #b = Slice(#t, $[16], $[END], $[3]); #n = Neg(#b);
+        #c = Concat<axis = -1>(#{turn.replace(", ", ", #")}); #d = Mul(#t, cos); #e = Mul(#c, sin); # = Add(#d, #e);"""
+    return body.replace("#", name)
+
+
+def decoder(keys="Concat<axis = 2>(past, k)", tables=TABLES, turn="n, a", **options):
+    body = f"{tables} {rotation('q', 4, turn)} {rotation('k', 2, turn)} y = Tanh(q); y2 = {keys}; y3 = MatMul(x, wv)"
+    weights = {"wq": rand(32, 128), "wk": rand(32, 64), "wv": rand(32, 16, seed=1)}
+    return Rewrite(model(INPUTS, body, **weights), sizes=SIZES, trust_dim_names=True, **options)
+
+
+def test_a_decoding_step_has_one_product_and_one_rotation():
+    done = decoder()
+    assert [done.ops.count(op) for op in ("MatMul", "Add", "Neg")] == [1, 1, 0]
+    assert "merge_sibling_products" in done.fired
+
+
+def test_products_stay_apart_without_a_cache():
+    done = decoder(keys="Tanh(k)")
+    assert [done.ops.count(op) for op in ("MatMul", "Add", "Neg")] == [3, 2, 0]
+
+
+@pytest.mark.parametrize("turn", ["a, n", "n, b"])
+def test_another_turn_is_no_rotary_embedding(turn):
+    assert RULE not in decoder(turn=turn).fired
+
+
+def test_a_portable_model_keeps_the_spelling_that_other_runtimes_look_for():
+    assert decoder(target="portable").ops.count("Neg") == 2
+
+
+def test_contrib_has_a_kernel_for_tables_with_equal_halves():
+    assert decoder(contrib=True).ops.count("RotaryEmbedding") == 1
+    unequal = "other = Abs(angles);" + TABLES.replace("angles, angles", "angles, other")
+    done = decoder(tables=unequal, contrib=True)
+    assert (RULE in done.fired, "RotaryEmbedding" in done.ops) == (True, False)
