@@ -173,7 +173,7 @@ class View:
 
     def index_map(self, source: Shape, subs: Sequence[Sub] | None = None) -> IndexMap | None:
         """Where `subs` (by default the view's own) lie on the axes of `source`, if none runs over an edge."""
-        if product(source) != self.extent:
+        if product(source) != self.extent or self.extent == 0:
             return None
         return _place(self.offset, self.subs if subs is None else tuple(subs), source)
 

@@ -41,7 +41,7 @@ class Linear:
             if weight.rank != 2:
                 return None
             user = users and users.only(u)
-            for product, constant in either_order(user, Op.ADD) if user and user.shape == u.shape else ():
+            for product, constant in either_order(user, Op.ADD) if user and user.type == u.type else ():
                 if user and product is u and constant.op is Op.CONST and (bias := along(constant, u, u.rank - 1)):
                     return Linear(u, user, u.src[0], weight, bias)
             return Linear(u, u, u.src[0], weight, None)
@@ -66,7 +66,7 @@ class Linear:
         shape = tuple(sum(widths) if index == axis else size for index, size in enumerate(first.weight.shape))
         weights = [each.weight for each in linears]
         weight = arena.derive(lambda *parts: np.concatenate(parts, axis), weights, shape, ("joined", axis))
-        biases = [each.bias.values if each.bias else np.zeros(width) for each, width in zip(linears, widths)]
+        biases = [each.bias.values if each.bias else np.zeros(n, weight.dtype) for each, n in zip(linears, widths)]
         has_bias = any(each.bias for each in linears)
         return replace(first, weight=weight, bias=weight.constant(np.concatenate(biases)) if has_bias else None)
 
@@ -146,7 +146,8 @@ class Linear:
         return pointwise(image, self.matrix(0), self.bias).from_nodes_of(self.product)
 
     def build(self) -> UOp:
-        if self.product.op is not Op.MATMUL:
+        may_be_gemm = self.bias or self.x.arena.dialect.opset >= 11  # an older one needs its bias
+        if self.conv or (self.product.op is Op.GEMM and may_be_gemm):
             return self.product.redo(self.x, self.weight, self.bias or self.x.arena.absent).from_nodes_of(self.product)
-        product = self.x.apply(Op.MATMUL, self.weight).from_nodes_of(self.product)
+        product = self.x.apply(Op.MATMUL, self.matrix(1)).from_nodes_of(self.product)
         return product.apply(Op.ADD, self.bias) if self.bias else product

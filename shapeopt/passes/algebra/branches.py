@@ -27,19 +27,27 @@ def add_weights(u: UOp, users: Users) -> Iterator[Proposal]:
         if not (linear := Linear.ending_in(whole, users)) or linear.product.op is Op.CONV_TRANSPOSE:
             continue
         signs = (1, 1) if u.op is Op.ADD else (1, -1) if whole is u.src[0] else (-1, 1)
-        if (line := line_of(part)) and line.x is linear.x:
-            other = _as_conv(line, linear)
-        else:
-            other = Linear.ending_in(part, users)
+        other = _as_conv(part, linear) or Linear.ending_in(part, users)
         if other and other.x is linear.x and (corner := _corner(other, linear)) is not None:
             yield {u: _sum(linear, other, corner, signs).build()}
 
 
-def _as_conv(line: Line, like: Linear) -> Linear | None:
-    """A scale and shift of each channel as a pointwise Conv with the groups of `like`."""
-    x, (outputs, inputs) = line.x, map(dim.typical, like.weight.shape[:2])
+def _line_from(x: UOp, u: UOp, depth: int = 2) -> Line | None:
+    if u is x:
+        return Line(x)
+    outer = line_of(u) if depth else None
+    inner = outer and _line_from(x, outer.x, depth - 1)
+    return inner.then(outer) if inner and outer else None
+
+
+def _as_conv(u: UOp, like: Linear) -> Linear | None:
+    """A scale and shift of each channel that `like` reads, as a pointwise Conv with its groups."""
+    x, (outputs, inputs) = like.x, map(dim.typical, like.weight.shape[:2])
+    # A plain skip joins only a depthwise Conv: a GPU may run a dense one at a lower precision.
+    if not like.conv or (u is x and inputs > 1) or not (line := _line_from(x, u)):
+        return None
     scale, shift = (along(part or x.constant(default), x, 1) for part, default in zip(line[1:], (1, 0)))
-    if not like.conv or not scale or not shift:
+    if not scale or not shift:
         return None
     diagonal = np.tile(np.eye(inputs), (outputs // inputs, 1)) * scale.values[:, None]
     weight = x.constant(diagonal.reshape(outputs, inputs, *[1] * (x.rank - 2)))
@@ -54,12 +62,7 @@ def _corner(inner: Linear, outer: Linear) -> tuple[int, ...] | None:
     if not inner.conv or not outer.conv:
         return (0, 0) if inner.output_axis == outer.output_axis else None
     small, large = inner.conv.window, outer.conv.window
-    if (
-        small.strides != large.strides
-        or small.auto_pad
-        or large.auto_pad
-        or set(small.dilations + large.dilations) != {1}
-    ):
+    if small.strides != large.strides or any(w.auto_pad or set(w.dilations) != {1} for w in (small, large)):
         return None
     corner = [wide - narrow for narrow, wide in zip(small.before, large.before)]
     fits = all(0 <= start <= wide - narrow for start, narrow, wide in zip(corner, small.kernel, large.kernel))

@@ -49,16 +49,16 @@ def find_splits(spellings: Iterable[Place]) -> dict[Place, Piece]:
             chain.append(by_start[end])
             end += spans[chain[-1]][1]
         if len(chain) > 1 and end == chain[0].source[axis]:
-            pieces |= {(source, (*before, step)): (tuple(chain), index) for index, step in enumerate(chain)}
+            slices = tuple(chain)
+            pieces |= {(source, (*before, step)): (slices, index) for index, step in enumerate(slices)}
     return pieces
 
 
-def write_split(sizes: SizeBuilder, x: UOp, piece: Piece) -> UOp:
-    slices, index = piece
+def write_split(sizes: SizeBuilder, x: UOp, slices: tuple[Slice, ...]) -> list[UOp]:
     axis = slices[0].cuts[0].axis
     lengths = tuple(dim.typical(step.shape[axis]) for step in slices)
     types = [Type(x.dtype, step.shape) for step in slices]
-    return sizes.writer.with_list("Split", x, "split", lengths, types, axis=axis)[index]
+    return sizes.writer.with_list("Split", x, "split", lengths, types, axis=axis)
 
 
 def write_step(sizes: SizeBuilder, x: UOp, step: Step) -> UOp:

@@ -14,7 +14,7 @@ from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import Spelling
 from shapeopt.ir.uop import SMALL_BYTES, Arena, UOp
-from shapeopt.passes.lower.movement import find_splits, write_split, write_step
+from shapeopt.passes.lower.movement import Place, find_splits, write_split, write_step
 from shapeopt.passes.lower.sizes import SizeBuilder
 from shapeopt.passes.lower.spelled_out import spelled_out
 from shapeopt.passes.lower.writer import Writer
@@ -40,6 +40,7 @@ class Speller:
         self.spellings = {u: u.arg.steps for u in graph.order if isinstance(u.arg, Move)}
         self.squeezed = {u: axes for u in graph.order if u.op is Op.REDUCE and (axes := self._dropped_axes(u))}
         self.splits = find_splits((u.src[0], spelling) for u, spelling in self.spellings.items())
+        self.parts: dict[Place, list[UOp]] = {}  # the results of each Split, under its first slice
 
     def run(self) -> Graph:
         graph = self.graph
@@ -147,7 +148,10 @@ class Speller:
             if x.op is Op.CONST and nbytes(x) <= SMALL_BYTES and step.view.is_static and not step.view.broadcasts:
                 x = x.view(step.view)
             elif piece:
-                x = write_split(self.sizes, x, piece)
+                slices, position = piece
+                if (key := (u.src[0], (*spelling[:index], slices[0]))) not in self.parts:
+                    self.parts[key] = write_split(self.sizes, x, slices)
+                x = self.parts[key][position]
             else:
                 x = self._reshape(x, step) if isinstance(step, steps.Reshape) else write_step(self.sizes, x, step)
             _attribute(x, u)

@@ -1,5 +1,6 @@
 import numpy as np
 from helpers import rand
+from passes.building import portable
 from passes.cases import fires, stays, table
 
 IMAGE, TOKENS = "float[N, 8, 9, 9] x", "float[N, 50, 32] x"
@@ -17,6 +18,10 @@ test_sums = table(
     fires("add_weights", TOKENS, "a = MatMul(x, m); b = MatMul(x, m2); y = Add(a, b)", "MatMul", **W),
     stays("add_weights", IMAGE, WIDE + "b = Conv<pads = [2, 2, 0, 0]>(x, w3); y = Add(a, b)", **W),
     stays("add_weights", IMAGE, WIDE + "b = Conv<pads = [2, 2, 2, 2], dilations = [2, 2]>(x, w3); y = Add(a, b)", **W),
+    fires("add_weights", IMAGE, WIDE + "s = Mul(x, column); b = Add(s, column); y = Add(b, a)", "Conv", **W),
+    fires("add_weights", IMAGE, "a = Conv<group = 8, pads = [1, 1, 1, 1]>(x, each); y = Sub(a, x)", "Conv", **W),
+    stays("add_weights", IMAGE, WIDE + "y = Add(a, x)", **W),
+    stays("add_weights", "float[32] x", "a = MatMul(x, m); b = Mul(x, row); y = Add(a, b)", **W),
     stays("add_weights", IMAGE, WIDE + "r = Relu(x); b = Conv(r, w1); y = Add(a, b)", **W),
 )
 
@@ -48,3 +53,10 @@ test_scales = table(
     fires("fold_into_producer", TOKENS + ", int64[1, 50, 32] at", PICKED.format("$0.3"), "MatMul GatherElements", **W),
     stays("fold_into_producer", TOKENS + ", int64[1, 50, 32] at", PICKED.format("row"), **W),
 )
+
+
+def test_the_reader_of_a_product_may_have_several_results():
+    assert portable(TOKENS, "a = MatMul(x, m); top, at = TopK(a, $[2]); y = Neg(top)", **W).ops[:2] == [
+        "MatMul",
+        "TopK",
+    ]
