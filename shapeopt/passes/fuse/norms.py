@@ -20,7 +20,8 @@ def fuse_skip_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     if not u.arena.target.contrib or u.dtype != FLOAT32 or total.op is not Op.ADD or u.rank not in (2, 3):
         return
     is_plain = u.attrs["axis"] == u.rank - 1 and scale.shape == u.shape[-1:] and dim.at_most(1, u.shape[-1])
-    if is_plain and all(x.shape == u.shape for x in total.src):
+    is_weight = scale.is_constant or scale.op is Op.PARAM  # one that is computed from the sum would close a cycle
+    if is_plain and is_weight and all(x.shape == u.shape for x in total.src):
         is_read = users.only(total) is None
         outputs = (u.type, None, None, u.type) if is_read else (u.type,)
         attrs = (("epsilon", u.attrs["epsilon"]),)

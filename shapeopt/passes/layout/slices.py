@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 
@@ -30,7 +30,9 @@ def compute_only_what_is_read(u: UOp, users: Users) -> Iterator[Proposal]:
     if u.is_constant or not first or first.source != whole.shape or users.only(whole) is not u:
         return
     for axis, select, others in _selections(first):
-        if dim.typical(select(whole, axis).count) * SMALLER_BY > dim.typical(whole.count):
+        size, kept = whole.shape[axis], select(whole, axis).shape[axis]
+        # Some kernels reject an empty tensor, so none may meet one that it did not meet before.
+        if dim.typical(kept) * SMALLER_BY > dim.typical(size) or not dim.at_most(dim.minimum(size, 1), kept):
             continue
         if part := _part_of(whole, axis, select, users):
             part = part.step(Slice(part.shape, others)) if others else part.reshape(first.shape)
@@ -55,12 +57,15 @@ def _part_of(whole: UOp, axis: int, select: Select, users: Users) -> UOp | None:
     if not (first := _demands(whole, axis)):
         return None
     region = [(whole, first)]
-    wanted: dict[UOp, dict[UOp, set[int | None]]] = defaultdict(dict)
+    wanted: dict[UOp, set[int | None]] = defaultdict(set)
+    readers: Counter[UOp] = Counter()
     for u, demands in region:
+        for x, demand in zip(u.src, demands):
+            wanted[x].add(demand)
         for x in dict.fromkeys(u.src):
-            wanted[x][u] = {demand for source, demand in zip(u.src, demands) if source is x}
-            if len(wanted[x]) == len(users[x]) and not users.escapes(x):
-                only, *more = set().union(*wanted[x].values())
+            readers[x] += 1
+            if readers[x] == len(users[x]) and not users.escapes(x):
+                only, *more = wanted[x]
                 if only is not None and not more and (further := _demands(x, only)):
                     region.append((x, further))
     if all(u.op is Op.VIEW for u, _ in region):
@@ -86,6 +91,8 @@ def _demands(u: UOp, axis: int) -> Demands | None:
     """What a slice of `u` along `axis` needs of its sources. None if it needs the whole of `u`."""
     if u.op not in RELATIONS or u.is_constant:
         return None
+    if u.op is Op.INSTANCE_NORM:
+        return None  # onnxruntime's crashes on a copy of an empty image
     if isinstance(u.arg, Move):
         back = u.arg.view.is_permutation and Relayout.of(u.arg.view.inverse(u.src[0].shape), u.shape)
         before = back.new_axis(axis, u.rank) if back else None

@@ -48,8 +48,8 @@ def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     if not all(p.op is Op.ABSENT or (p.op is Op.CONST and p.shape == u.shape[-1:]) for p in u.src[1:]):
         return
     readers, others = _readers(u, (), users)
-    skip = _skip(u, others[0], users) if len(others) == 1 else None
     linears = [reader.linear for reader in readers]
+    skip = _skip(u, others[0], linears, users) if len(others) == 1 else None
     biases = [linear.bias for linear in (*linears, *([skip.branch] if skip else [])) if linear.bias]
     if users.escapes(u) or (others and not skip) or not (linears and biases) or not all(map(is_tame_shift, biases)):
         return
@@ -90,7 +90,7 @@ def _readers(u: UOp, path: tuple[UOp, ...], users: Users) -> tuple[list[Reader],
     return readers, others
 
 
-def _skip(u: UOp, total: UOp, users: Users) -> Skip | None:
+def _skip(u: UOp, total: UOp, readers: list[Linear], users: Users) -> Skip | None:
     norm = users.only(total)
     if total.op is not Op.ADD or total.src.count(u) != 1 or not (norm and _is_row_norm(norm) and norm.src[0] is total):
         return None
@@ -98,7 +98,7 @@ def _skip(u: UOp, total: UOp, users: Users) -> Skip | None:
     linear = Linear.ending_in(branch, users)
     if not linear or linear.conv or branch.shape[-1] != u.shape[-1] or not users.only(branch):
         return None
-    return None if any(reader.linear.result is branch for reader in _readers(u, (), users)[0]) else Skip(norm, linear)
+    return None if any(reader.result is branch for reader in readers) else Skip(norm, linear)
 
 
 def _parameters(scale: Array, shift: Array, linears: list[Linear], skip: Skip | None) -> tuple[Array, Array]:
@@ -107,16 +107,16 @@ def _parameters(scale: Array, shift: Array, linears: list[Linear], skip: Skip | 
     A larger mean would drown small rows, and a smaller one would magnify the rounding of `z`.
     """
     sizes = [_rms(linear.bias.values) / _rms(linear.weight.values) for linear in linears if linear.bias]
-    level = np.minimum(np.max([np.linalg.norm(shift), *sizes]) / np.linalg.norm(scale), 1)
+    wanted = np.max([np.linalg.norm(shift), *sizes]) / np.linalg.norm(scale)
     if not skip:
         scale, shift = np.ones_like(scale), np.zeros_like(shift)
     elif skip.branch.bias:
         shift = shift + skip.branch.bias.values
-    level = np.clip(np.abs(shift / scale).mean() / (MOST_NOISE / 2), level, 1)
+    level = np.clip(np.abs(shift / scale).mean() / (MOST_NOISE / 2), np.minimum(wanted, 1), 1)
     # The next norm takes off a number that is added to a whole row.
     shift = (shift + (level - (shift / scale).mean()) / (1 / scale).mean()).astype(FLOAT32)
-    if not 0 < np.abs(shift / scale).mean() <= MOST_NOISE * level:
-        raise Declined("the norm's parameters would magnify rounding")
+    if not (wanted <= MOST_NOISE and 0 < np.abs(shift / scale).mean() <= MOST_NOISE * level):
+        raise Declined("the biases or the norm's parameters would magnify rounding")
     return scale, shift.astype(np.float64)
 
 

@@ -16,6 +16,7 @@ from shapeopt.passes.stages import specialize
 
 MOST_CHANNELS = 96
 LEAST_POSITIONS_PER_CHANNEL = 16
+LEAST_EPSILON = 1e-7  # where a pixel's channels are equal, only this hides the rounding of their mean
 
 
 @specialize.rule(Op.VIEW, exact=False)
@@ -34,7 +35,7 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
     scale, shift = norm.src[1:]
     if not all(p.op is Op.ABSENT or (p.op is Op.CONST and p.shape == (channels,)) for p in (scale, shift)):
         return None
-    if not all(dim.at_most(1, size) for size in x.shape[2:]):
+    if norm.attrs["epsilon"] < LEAST_EPSILON or not all(dim.at_most(1, size) for size in x.shape[2:]):
         return None
 
     average = u.constant(np.full((1, channels), 1 / channels))

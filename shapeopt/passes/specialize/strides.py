@@ -59,7 +59,7 @@ def _of_moved_rows(x: UOp, view: View, users: Users) -> UOp | None:
     if others is None or not moves_rows(view, x.shape[-1]) or not (chain := _from_product(x, users)):
         return None
     product, source = chain[0], chain[0].src[0]
-    if sum(map(_is_product, users[source])) < 2:
+    if not any(user is not product and _is_product(user) for user in users[source]):
         return None
     old, new = x.shape[-1], source.shape[-1]
     *outer, last = view.subs

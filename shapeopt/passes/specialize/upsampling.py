@@ -29,7 +29,7 @@ DOUBLED_TAPS = np.array([[[1, 0], [1, 0], [0, 1]], [[1, 0], [0, 1], [0, 1]]])
 
 def _is_plain(u: UOp) -> bool:
     is_dense = u.arg_as(Conv).group == 1 and u.src[1].op is Op.CONST and u.src[2].op in (Op.CONST, Op.ABSENT)
-    return is_dense and can_block(u) and u.arena.dialect.opset >= 11
+    return is_dense and can_block(u) and min(map(dim.high, u.shape)) > 0 and u.arena.dialect.opset >= 11
 
 
 def _halved(u: UOp) -> UOp | None:

@@ -20,6 +20,14 @@ test_slices = table(
         "s = Mul(x, z); y = Gather<axis = 1>(s, $0)",
         sizes=[{"A": 3, "B": 1}],
     ),
+    stays(RULE, "float[2, C, 4, 4] x", "p = GlobalMaxPool(x); y = Slice(p, $[5], $[6], $[1])"),
+    stays(
+        RULE,
+        "float[8, 32, T] x",
+        "n = InstanceNormalization(x, scale, scale); y = Gather(n, $[1])",
+        sizes=[{"T": 3}],
+        **W,
+    ),
     stays(
         RULE, "float[64, 32] x, float[64, 32] c", "g = Gemm(x, w, c); y = Gather(g, $5)", weights={"w": rand(32, 32)}
     ),

@@ -66,7 +66,9 @@ def test_a_tiny_scale_before_a_skip_would_magnify_rounding():
 
 
 @pytest.mark.parametrize("body", [PRE, POST], ids=["pre", "post"])
-@pytest.mark.parametrize(("spread", "mean", "bias"), [(1e-7, 0, 1e-6), (1, 300, 1e-4), (1, 0, 900), (1e4, 0, 1)])
+@pytest.mark.parametrize(
+    ("spread", "mean", "bias"), [(1e-7, 0, 1e-6), (1, 300, 1e-4), (1, 0, 900), (1, 300, 900), (1e4, 0, 1)]
+)
 def test_rounding_stays_near_the_originals(body, spread, mean, bias):
     sizes = {"shift": rand(64) * bias / 8, "b": np.clip(rand(96), -1, 1) * bias, "c": rand(64, seed=2) * bias / 8}
     original = layer(body, **sizes)
@@ -76,5 +78,16 @@ def test_rounding_stays_near_the_originals(body, spread, mean, bias):
         run(m, {"x": v})
         for m, v in ((original, x), (original, np.nextafter(x, rand(*x.shape, seed=1) * np.inf)), (done.model, x))
     )
-    assert RULE in done.fired or (bias, body) == (900, POST)
+    assert RULE in done.fired or bias == 900
     assert np.abs(actual - expected).max() <= 16 * max(np.abs(nudged - expected).max(), 1e-7 * np.abs(expected).max())
+
+
+def test_a_bias_that_dwarfs_the_product_would_magnify_the_rounding_of_the_mean():
+    assert "magnify" in Rewrite(layer(PRE, w=rand(64, 96) / 1000)).refusals[RULE]
+
+
+def test_an_old_gemm_cannot_go_without_its_bias():
+    body = """m = ReduceMean<axes = [1]>(x); d = Sub(x, m); s = Mul(d, d); v = ReduceMean<axes = [1]>(s);
+        e = Add(v, $1e-5); r = Sqrt(e); n = Div(d, r); y = Gemm<transB = 1>(n, w, b)"""
+    done = Rewrite(model("float[40, 64] x", body, 9, w=rand(96, 64), b=rand(96)))
+    assert (RULE in done.fired, done.ops[-1]) == (True, "MatMul")

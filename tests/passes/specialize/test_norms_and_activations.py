@@ -39,3 +39,14 @@ def test_contrib_fuses_an_rms_norm_with_an_add_that_does_not_broadcast(skip, con
     original = model(f"float[B, T, 8] x, float[{skip}, 8] skip", body, 23, scale=rand(8))
     done = Rewrite(original, sizes=[{"B": 2, "T": 3}, {"B": 2, "T": 0}], contrib=contrib, trust_dim_names=True)
     assert done.ops.count("SkipSimplifiedLayerNormalization") == fused
+
+
+def test_a_pixel_of_equal_channels_is_not_blown_up_by_a_tiny_epsilon():
+    body = CHANNEL_NORM.format([0, 3, 1, 2]).replace("Normalization", "Normalization<epsilon = 1e-12>")
+    weights = {"w": np.ones((16, 1, 1, 1), np.float32), "scale": rand(16), "shift": rand(16, seed=1)}
+    assert "LayerNormalization" in Rewrite(model("float[1, 1, 16, 16] x", body, **weights)).ops
+
+
+def test_a_scale_that_is_computed_from_the_sum_is_not_fused_with_it():
+    body = "a = Add(x, skip); scale = ReduceSum<keepdims = 0>(a, $[0]); y = RMSNormalization(a, scale)"
+    assert "RMSNormalization" in Rewrite(model("float[3, 8] x, float[3, 8] skip", body, 23), contrib=True).ops

@@ -46,3 +46,9 @@ def test_a_conv_transpose_with_overlapping_windows_is_a_conv_of_its_phases(kerne
     weights = {"first": rand(5, 3, 1, 1), "w": rand(5, 16, *kernel), "b": rand(16)}
     done = Rewrite(model("float[N, 3, H, W] x", body, **weights), sizes=SIZES[:2])
     assert ("ConvTranspose" not in done.ops) == fires
+
+
+@pytest.mark.parametrize("cut", [3, 5])
+def test_a_conv_transpose_that_is_cropped_to_nothing_stays(cut):
+    body = f"y = ConvTranspose<strides = [2, 2], pads = [1, 1, 1, {cut}]>(x, w)"
+    assert Rewrite(model("float[1, 16, 1, 1] x", body, w=rand(16, 16, 4, 4)), feeds=[]).ops == ["ConvTranspose"]
