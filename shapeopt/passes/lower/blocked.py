@@ -74,7 +74,7 @@ def square_in_blocks(u: UOp) -> UOp | None:
     x, reduction = u.src[0], u.arg_as(Reduce)
     if (reduction.kind, reduction.axes) != ("L2", (2, 3)) or not can_block(x) or not follows_conv(x):
         return None
-    if not isinstance(positions := dim.product(x.shape[2:]), int) or not positions:
+    if not isinstance(positions := dim.product(x.shape[2:]), int) or positions < 2:
         return None
     mean = u.arena.make(Op.REDUCE, (x.apply(Op.MUL, x),), Reduce("Mean", (2, 3), pooled=True))
     return mean.apply(Op.MUL, positions).apply(Op.SQRT)

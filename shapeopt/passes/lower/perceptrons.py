@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from shapeopt.ir import dim
+from shapeopt.ir.args import Ints
 from shapeopt.ir.cost import elements
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT32, Op
@@ -47,7 +48,7 @@ def _is_large(linear: Linear) -> bool:
     return not linear.conv and is_whole_blocks and elements(linear.weight) in WEIGHTS
 
 
-@lower.regional_rule(Op.MATMUL, Op.GEMM, must_pay=False)
+@lower.regional_rule(Op.MATMUL, Op.GEMM, exact=False, must_pay=False)
 def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, a transformer's large feed-forward layer runs as pointwise Convs over an image of its tokens."""
     last = Linear.of(u, users) if u.arena.target.cpu and u.dtype == FLOAT32 and u.arena.dialect.opset >= 11 else None
@@ -58,12 +59,17 @@ def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
         return
     # A Conv takes an empty batch but no empty image. Threads share an image by its rows, so each token is one.
     pixels = x.reshape((dim.minimum(tokens, 1), dim.maximum(tokens, 1), 1, x.shape[-1]))
-    image = pixels.step(Transpose(pixels.shape, CHANNELS_FIRST))
+    image = _transposed(pixels, CHANNELS_FIRST)
     if len(layer.first) > 1:  # onnxruntime takes the Transpose into its reordering only for a single reader
         image = channelwise(image)
     new = {linear.result: linear.convolve(image) for linear in layer.first}
     for step in layer.between:
         new[step] = step.redo(*(new.get(source, source) for source in step.src)).from_nodes_of(step)
-    result = last.convolve(new[last.x])
-    result = result.step(Transpose(result.shape, CHANNELS_LAST))
+    result = _transposed(last.convolve(new[last.x]), CHANNELS_LAST)
     yield {last.result: result.step(Reshape(result.shape, u.shape))}
+
+
+def _transposed(x: UOp, perm: Ints) -> UOp:
+    """By just the Transpose that onnxruntime looks for, unless nothing moves."""
+    step = Transpose(x.shape, perm)
+    return x.reshape(step.shape) if step.view.is_reshape else x.step(step)

@@ -24,22 +24,19 @@ LARGEST_PART = 1 << 19  # weights; a larger product keeps every thread busy on i
 def merge_sibling_products(u: UOp, users: Users) -> Iterator[Proposal]:
     """The queries, keys and values of a decoding step come from one product and a Split."""
     x = u.src[0]
-    if not u.arena.target.onnxruntime or x.is_constant or u is not next(user for user in users[x] if user.op is u.op):
+    if not u.arena.target.onnxruntime or x.is_constant or len(linears := _siblings(u, users)) < 2:
         return
-    linears = _products(x, users)
-    if len(linears) < 2 or not is_step(x, users) or min(elements(each.weight) for each in linears) > LARGEST_PART:
-        return
-    yield _merged(linears)
+    if is_step(linears, users) and min(elements(each.weight) for each in linears) <= LARGEST_PART:
+        yield _merged(linears)
 
 
-@lower.regional_rule(Op.CONV, must_pay=False)
+@lower.regional_rule(Op.CONV, exact=False, must_pay=False)
 def merge_sibling_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, each Conv of a sequence first copies out its windows. Those with equal windows share one copy."""
     x, conv = u.src[0], u.arg_as(Conv)
     if not u.arena.target.cpu or u.rank != 3 or conv.group != 1 or conv.window.kernel == (1,) or x.is_constant:
         return
-    found = (Linear.of(user) for user in users[x] if user.op is Op.CONV and user.arg == conv)
-    if len(linears := [linear for linear in found if linear and linear.x is x]) > 1 and u is linears[0].product:
+    if len(linears := _siblings(u, users)) > 1:
         yield _merged(linears)
 
 
@@ -49,22 +46,30 @@ def _merged(linears: list[Linear]) -> Proposal:
     return {linear.result: whole.narrow(axis, *span) for linear, span in zip(linears, spans)}
 
 
-def _products(x: UOp, users: Users) -> list[Linear]:
-    found = (Linear.of(user, users) for user in users[x] if user.op is Op.MATMUL)
+def _siblings(u: UOp, users: Users) -> list[Linear]:
+    """The products like `u` of the same value, for only the first of them that asks."""
+    if (key := (_siblings, u.src[0], u.arg)) in users.tried:
+        return []
+    users.tried.add(key)
+    return products_like(u, users)
+
+
+def products_like(u: UOp, users: Users) -> list[Linear]:
+    """Those that differ from `u` only in their weights."""
+    x = u.src[0]
+    found = (Linear.of(user, users) for user in users[x] if (user.op, user.arg) == (u.op, u.arg))
     return [linear for linear in found if linear and linear.x is x]
 
 
-def is_step(x: UOp, users: Users) -> bool:
-    """Whether `x` has few rows, or will in most runs."""
-    is_short = dim.at_most(dim.product(x.shape[:-1]), FEW_ROWS)
-    return is_short or any(_is_cached(linear.result, users) for linear in _products(x, users))
-
-
-def _is_cached(u: UOp, users: Users, depth: int = FURTHEST) -> bool:
-    """Whether `u` is appended to an input, and that is handed back: the mark of a model that runs token by token."""
-    for user in users[u] if depth else ():
-        if user.op is Op.CONCAT and user.src[0].op is Op.PARAM and users.escapes(user):
+def is_step(linears: list[Linear], users: Users) -> bool:
+    """Whether these products of one value have few rows, or will in most runs."""
+    if dim.at_most(dim.product(linears[0].x.shape[:-1]), FEW_ROWS):
+        return True
+    # A model that runs token by token appends one of them to an input, and hands that back.
+    reached = {linear.result for linear in linears}
+    for _ in range(FURTHEST):
+        readers = {user for u in reached for user in users[u]}
+        if any(u.op is Op.CONCAT and u.src[0].op is Op.PARAM and users.escapes(u) for u in readers):
             return True
-        if (user.op is Op.VIEW or user.op in ELEMENTWISE) and _is_cached(user, users, depth - 1):
-            return True
+        reached = {u for u in readers if u.op is Op.VIEW or u.op in ELEMENTWISE}
     return False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -11,14 +11,14 @@ import numpy as np
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node
 from shapeopt.ir.generate import SHORTEST_BLOCK
-from shapeopt.ir.graph import Users
+from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import END, Cut, Slice
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.linear import Linear
-from shapeopt.passes.lower.siblings import is_step
+from shapeopt.passes.lower.siblings import is_step, products_like
 from shapeopt.passes.match import FURTHEST, either_order, is_level, keeps_rows, traced
 from shapeopt.passes.specialize.attention import HEADS_LAST
 from shapeopt.passes.stages import specialize
@@ -38,30 +38,53 @@ class Rotary(NamedTuple):
         for straight, crossed in either_order(u, Op.ADD) if u.dtype.kind == "f" else ():
             for x, cos in either_order(straight, Op.MUL):
                 for turned, sin in either_order(crossed, Op.MUL):
-                    fits = x.shape == u.shape and cos.shape[-1:] == sin.shape[-1:] == u.shape[3:]
-                    if fits and _is_quarter_turn(turned, x):
-                        return Rotary(x, cos, sin)
+                    fits = _four_axes(x) == u.shape and cos.shape[-1:] == sin.shape[-1:] == u.shape[3:]
+                    if fits and _is_quarter_turn(turned, heads := x.reshape(u.shape)):
+                        return Rotary(heads, cos, sin)
         return None
+
+
+Kernel = Callable[[UOp, UOp, UOp], UOp | None]  # of `x`, `cos` and `sin`, with the tokens before the heads
+
+
+@specialize.regional_rule(Op.ADD, exact=False)
+def fuse_rotary_embedding(u: UOp, users: Users) -> Iterator[Proposal]:
+    """With `--contrib`, a rotary embedding whose tables have equal halves is onnxruntime's RotaryEmbedding."""
+    if u.arena.target.contrib and u.dtype == FLOAT32:
+        yield from _proposals(u, users, _fused)
 
 
 @specialize.regional_rule(Op.ADD)
 def rotate_before_splitting_heads(u: UOp, users: Users) -> Iterator[Proposal]:
     """A rotary embedding comes before the heads' Transpose, with its sign in the sine that all layers share.
 
-    In a decoding step, the queries and the keys come from one product and are rotated as one. With `--contrib`, the
-    rotation is onnxruntime's RotaryEmbedding.
+    In a decoding step, the queries and the keys come from one product and are rotated as one.
     """
-    if not u.arena.target.onnxruntime or u.arena.dialect.opset < 10 or not (rotary := Rotary.of(u)):
+    if u.arena.target.onnxruntime and u.arena.dialect.opset >= 10:
+        yield from _proposals(u, users, _in_pairs)
+
+
+def _proposals(u: UOp, users: Users, kernel: Kernel) -> Iterator[Proposal]:
+    if not (rotary := Rotary.of(u)) or not dim.at_most(2 * SHORTEST_BLOCK, u.shape[3]):
         return
-    if not dim.at_most(2 * SHORTEST_BLOCK, u.shape[3]) or not traced(x := _tokens_first(rotary.x))[1].is_reshape:
+    if not traced(x := _tokens_first(rotary.x))[1].is_reshape:
         return
-    if (linear := _projection(rotary, users)) and is_step(linear.x, users):
-        group = _rotated_alike(rotary, linear.x, users)
-        whole = Linear.side_by_side(list(group.values())).build()
-        heads = _rotated(whole.reshape((*x.shape[:2], whole.shape[-1] // x.shape[3], x.shape[3])), rotary)
-        spans = pairwise(accumulate((each.shape[1] for each in group), initial=0))
-        yield {old: heads.step(Slice(heads.shape, (Cut(1, *span),))) for old, span in zip(group, spans)}
-    yield {u: _rotated(x, rotary)}
+
+    def rotated(x: UOp) -> UOp | None:
+        result = kernel(x, _tokens_first(rotary.cos), _tokens_first(rotary.sin))
+        return result and result.reshape(x.shape).transpose(HEADS_LAST)
+
+    linear = _projection(rotary, users)
+    if linear and (key := (kernel, linear.x, *rotary[1:])) not in users.tried:
+        users.tried.add(key)
+        if is_step(siblings := products_like(linear.product, users), users):
+            group = _rotated_alike(rotary, siblings, users) | {u: linear}
+            whole = Linear.side_by_side(list(group.values())).build()
+            if heads := rotated(whole.reshape((*x.shape[:2], whole.shape[-1] // x.shape[3], x.shape[3]))):
+                spans = pairwise(accumulate((each.shape[1] for each in group), initial=0))
+                yield {old: heads.step(Slice(heads.shape, (Cut(1, *span),))) for old, span in zip(group, spans)}
+    if alone := rotated(x):
+        yield {u: alone}
 
 
 def _halves(u: UOp) -> list[tuple[UOp, View | None]]:
@@ -76,8 +99,12 @@ def _is_quarter_turn(u: UOp, x: UOp) -> bool:
     return u.src[0].op is Op.NEG and [traced(u.src[1]), traced(u.src[0].src[0])] == _halves(x)
 
 
+def _four_axes(u: UOp) -> dim.Shape:
+    return (1,) * (4 - u.rank) + u.shape
+
+
 def _tokens_first(u: UOp) -> UOp:
-    return u.view(View.transpose((1,) * (4 - u.rank) + u.shape, HEADS_LAST), compose=True)
+    return u.view(View.transpose(_four_axes(u), HEADS_LAST), compose=True)
 
 
 def _projection(rotary: Rotary, users: Users) -> Linear | None:
@@ -88,20 +115,15 @@ def _projection(rotary: Rotary, users: Users) -> Linear | None:
     return linear if linear and linear.product.op is Op.MATMUL and is_alike else None
 
 
-def _rotated_alike(rotary: Rotary, x: UOp, users: Users) -> dict[UOp, Linear]:
-    """The rotations by the same angles of products of `x`."""
+def _rotated_alike(rotary: Rotary, linears: list[Linear], users: Users) -> dict[UOp, Linear]:
+    """The rotations of these products by the same angles."""
     found = {}
-    for u in (total for product in users[rotary.cos] for total in users[product]):
-        other = Rotary.of(u)
-        if other and other[1:] == rotary[1:] and (linear := _projection(other, users)) and linear.x is x:
-            found[u] = linear
+    for linear in linears:
+        views = toposort([linear.result], sources=lambda u: [user for user in users[u] if user.op is Op.VIEW])
+        for u in (total for view in views for term in users[view] for total in users[term]):
+            if (other := Rotary.of(u)) and other[1:] == rotary[1:] and _projection(other, users) == linear:
+                found[u] = linear
     return found
-
-
-def _rotated(x: UOp, rotary: Rotary) -> UOp:
-    """The rotation of `x`, which is [batch, tokens, heads, width], with the heads first again."""
-    cos, sin = _tokens_first(rotary.cos), _tokens_first(rotary.sin)
-    return (_fused(x, cos, sin) or _in_pairs(x, cos, sin)).reshape(x.shape).transpose(HEADS_LAST)
 
 
 def _in_pairs(x: UOp, cos: UOp, sin: UOp) -> UOp:
@@ -111,19 +133,16 @@ def _in_pairs(x: UOp, cos: UOp, sin: UOp) -> UOp:
 
 
 def _fused(x: UOp, cos: UOp, sin: UOp) -> UOp | None:
-    """The kernel looks each token up in tables that hold one half of the width."""
+    """The kernel reads tables of half the width from row 0 on, so sequences with their own tables are joined."""
     batch, tokens, heads, width = x.shape
-    if not x.arena.target.contrib or x.dtype != FLOAT32 or not isinstance(heads, int):
-        return None
     fits = cos.shape == sin.shape and cos.shape in ((1, tokens, 1, width), (batch, tokens, 1, width))
-    if not fits or not all(_repeats_half(table, FURTHEST) for table in (cos, sin)):
+    if not fits or not isinstance(heads, int) or not all(_repeats_half(table, FURTHEST) for table in (cos, sin)):
         return None
     rows = cos.shape[0] * tokens
     tables = (table.narrow(3, 0, width // 2).reshape((rows, width // 2)) for table in (cos, sin))
-    positions = x.arena.ramp(rows).reshape((cos.shape[0], tokens)).expand((batch, tokens))
-    flat = x.reshape((batch, tokens, heads * width))
+    flat = x.reshape((batch if cos.shape[0] == 1 else 1, rows, heads * width))
     node = Node("RotaryEmbedding", (flat.type,), (("num_heads", heads),), domain="com.microsoft")
-    return x.arena.node(node, (flat, positions, *tables))[0]
+    return x.arena.node(node, (flat, x.arena.sizes([0]), *tables))[0]
 
 
 def _repeats_half(u: UOp, depth: int) -> bool:

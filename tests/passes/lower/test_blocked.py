@@ -15,6 +15,7 @@ def perms(done):
 def test_the_l2_norm_of_image_channels_is_a_pool_of_squares():
     assert after_conv("y = ReduceL2(c, $[2, 3])").ops == ["Conv", "Mul", "GlobalAveragePool", "Mul", "Sqrt"]
     assert after_conv("y = ReduceL2(c, $[1, 3])").ops == ["Conv", "ReduceL2"]
+    assert "square_in_blocks" not in after_conv("y = ReduceL2(c, $[2, 3])", 1).fired
 
 
 @pytest.mark.parametrize(("size", "fires"), [(7, True), (28, False)])
@@ -44,11 +45,11 @@ PLAIN = "m = MatMul(x, up); a = Add(m, bias); h = Relu(a); y = MatMul(h, down)"
 GATED = "m = MatMul(x, up); s = Sigmoid(m); a = Mul(m, s); g = MatMul(x, gate); h = Mul(a, g); y = MatMul(h, down)"
 
 
-def perceptron(body, inputs="float[B, T, 512] x", width=1536, opset=18):
+def perceptron(body, inputs="float[B, T, 512] x", width=1536, opset=18, **options):
     weights = {"up": rand(512, width), "gate": rand(512, width, seed=1), "down": rand(width, 512), "bias": rand(width)}
     used = {name: values / np.float32(16) for name, values in weights.items() if f" {name})" in body}
     sizes = [{"B": 2, "T": 3}, {"B": 1, "T": 1}, {"B": 2, "T": 0}, {"B": 0, "T": 2}]
-    return Rewrite(model(inputs, body, opset, **used), sizes=sizes)
+    return Rewrite(model(inputs, body, opset, **used), sizes=sizes, **options)
 
 
 @pytest.mark.parametrize("body", [PLAIN, GATED], ids=["plain", "gated"])
@@ -62,10 +63,15 @@ def test_a_large_perceptron_is_pointwise_convs_also_for_no_tokens(body):
         (PLAIN, {"width": 256}),
         (PLAIN, {"inputs": "float[1, 513, 512] x"}),
         (PLAIN, {"opset": 13}),
+        (PLAIN, {"exact": True}),
         (PLAIN + "; y2 = Tanh(h)", {}),
         (PLAIN.replace("Relu", "Softmax"), {}),
     ],
-    ids=["small", "many_tokens", "no_allowzero", "inner_value_is_read", "not_elementwise"],
+    ids=["small", "many_tokens", "no_allowzero", "exact", "inner_value_is_read", "not_elementwise"],
 )
 def test_a_perceptron_stays(body, options):
     assert "Conv" not in perceptron(body, **options).ops
+
+
+def test_a_single_token_needs_no_transposes():
+    assert perceptron(PLAIN, "float[1, 1, 512] x").ops == ["Reshape", "Conv", "Relu", "Conv", "Reshape"]
