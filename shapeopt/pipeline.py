@@ -44,7 +44,9 @@ def rewrite(model: Model, options: RewriteOptions, limit: int | None = None) -> 
             graph = rewriter.run(stage, graph)
         if graph is before and (graph := rewriter.run(stages.specialize, graph)) is before:
             break
-    graph = rewriter.exhaust((stages.fuse,), rewriter.run(stages.lower, graph))
+    graph = rewriter.run(stages.lower, graph)
+    if options.contrib:
+        graph = rewriter.exhaust((stages.fuse,), graph)
     graph = rewriter.run(stages.share, graph)
     written = emit(spell(graph, rewriter.arena), model, options.keep_tensors)
     if options.contrib:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shapeopt.ir import dim
@@ -137,12 +137,13 @@ class Body(NamedTuple):
 
 @dataclass(frozen=True)
 class Node:
-    """An ONNX operator that no rule looks into. Its sources are its inputs, then each body's captures."""
+    """An ONNX operator that has no UOp of its own. Its sources are its inputs, then each body's captures."""
 
     op_type: str
     outputs: tuple[Type | None, ...]  # None for an optional output that is left out
     attrs: tuple[tuple[str, Hashable], ...] = ()  # written by lowering
     encoded: tuple[bytes, ...] = ()  # the model's own attributes
+    given: Attrs = field(default_factory=Attrs, compare=False)  # the same, decoded, for the few that a rule reads
     domain: str = ""
     overload: str = ""
     bodies: tuple[Body, ...] = ()

@@ -90,6 +90,20 @@ class Linear:
         """Whether every output takes in every weight, so that a shift of the input shifts all outputs alike."""
         return not self.conv or (self.product.op is Op.CONV and not self.conv.window.is_padded)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each position of the result depends on the same one of the input alone."""
+        window = self.conv and self.conv.window
+        return not window or (self.product.op is Op.CONV and window == window.plain((1,) * len(window.kernel)))
+
+    def of_parts(self, parts: Sequence[UOp], chosen: Sequence[int]) -> Linear:
+        """What some of the `parts` that are joined along its input channels add to a Conv without groups."""
+        is_chosen = np.repeat(np.isin(range(len(parts)), chosen), [dim.typical(part.shape[1]) for part in parts])
+        shape = (self.weight.shape[0], int(is_chosen.sum()), *self.weight.shape[2:])
+        weight = self.x.arena.derive(lambda w: w[:, is_chosen], (self.weight,), shape, ("inputs", is_chosen.tobytes()))
+        first, *rest = (parts[index] for index in chosen)
+        return replace(self, x=first.apply(Op.CONCAT, *rest, axis=1) if rest else first, weight=weight)
+
     def _blocks(self, weight: Array) -> Array:
         """As [groups, weight axis 0, weight axis 1, taps]."""
         groups = self.conv.group if self.conv else 1

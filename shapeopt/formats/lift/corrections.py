@@ -10,6 +10,7 @@ from shapeopt.formats.lift.guess import PartialShape
 from shapeopt.formats.lift.movement import resize_scales
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim
+from shapeopt.ir.equations import einsum_labels
 from shapeopt.ir.ops import Op, result_shape
 from shapeopt.ir.uop import NO_ATTRS, UOp
 
@@ -88,14 +89,14 @@ def _spatial_unknown(call: Call, guess: PartialShape | None) -> Shapes:
 
 def _einsum(call: Call, guess: PartialShape | None) -> Shapes:
     """onnx takes a letter's first size, though a later one may broadcast it."""
-    given, arrow, result = call.attrs.get("equation", "").replace(" ", "").partition("->")
-    if not arrow or "." in given or not all(x.is_typed for x in call.inputs):
+    if not all(x.is_typed for x in call.inputs):
         return {0: None if guess is None else [None] * len(guess)}
-    sizes: dict[str, Dim] = {}
-    for letters, x in zip(given.split(","), call.inputs):
-        for letter, size in zip(letters, x.shape):
-            sizes[letter] = dim.broadcast(sizes.get(letter, 1), size)
-    return {0: [sizes.get(letter) for letter in result]}
+    *terms, result = einsum_labels(call.attrs.get("equation", ""), [x.rank for x in call.inputs])
+    sizes: dict[str | int, Dim] = {}
+    for labels, x in zip(terms, call.inputs):
+        for label, size in zip(labels, x.shape):
+            sizes[label] = dim.broadcast(sizes.get(label, 1), size)
+    return {0: [sizes.get(label) for label in result]}
 
 
 def _integer_matmul(call: Call, _: PartialShape | None) -> Shapes:

@@ -12,11 +12,12 @@ from shapeopt.formats.lift.movement import note_inferred_size
 from shapeopt.formats.lift.scope import Scope
 from shapeopt.ir.args import Body, Node
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import NO_ATTRS, UOp
 
 UNIQUE = re.compile("Random|Multinomial|Bernoulli|Dropout|[Qq]uantize|ZipMap")
 CONTAINERS = re.compile("Sequence|Optional")
 IDENTITY_TAKES_CONTAINERS = 16
+READ_BY_RULES = ("Einsum", "Resize")  # the attributes of others may be large
 
 
 def lift_opaque(
@@ -36,6 +37,7 @@ def lift_opaque(
         node.op_type,
         tuple(scope.type_of(name, guess) if name else None for name, guess in outputs),
         encoded=node.encoded,
+        given=node.attrs if node.op_type in READ_BY_RULES else NO_ATTRS,
         domain=proto.domain,
         overload=proto.overload,
         bodies=tuple(bodies),

@@ -1,4 +1,4 @@
-"""Parallel linear branches of one value, as a network has them for training, as one."""
+"""Linear layers that stand side by side or in a row, as a network has them for training, as one."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Window
+from shapeopt.ir.cost import elements
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.rules import Proposal
@@ -30,6 +31,28 @@ def add_weights(u: UOp, users: Users) -> Iterator[Proposal]:
         other = _as_conv(part, linear) or Linear.ending_in(part, users)
         if other and other.x is linear.x and (corner := _corner(other, linear)) is not None:
             yield {u: _sum(linear, other, corner, signs).build()}
+
+
+@algebra.regional_rule(Op.MATMUL, Op.GEMM, Op.CONV, exact=False)
+def multiply_weights(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A pointwise product of a product, with nothing between them, is one product if that is less work."""
+    outer = Linear.of(u, users) if is_wide_float(u) else None
+    inner = outer and outer.is_pointwise and users.only(outer.x) and Linear.ending_in(outer.x, users)
+    if not outer or not inner or inner.product.op is Op.CONV_TRANSPOSE or inner.axis != outer.axis:
+        return
+    if any(linear.conv and linear.conv.group != 1 for linear in (inner, outer)):
+        return
+    axes = inner.output_axis, outer.output_axis
+
+    def compute(first: Array, second: Array) -> Array:
+        matrix = np.moveaxis(second, axes[1], 0).reshape(second.shape[axes[1]], -1).astype(np.float64)
+        return np.moveaxis(np.tensordot(matrix, first, (1, axes[0])), 0, axes[0])
+
+    shape = tuple(u.shape[outer.axis] if axis == axes[0] else size for axis, size in enumerate(inner.weight.shape))
+    if dim.typical(dim.product(shape)) <= elements(inner.weight) + elements(outer.weight):
+        weight = u.arena.derive(compute, (inner.weight, outer.weight), shape, ("product", axes))
+        bias = (outer.shift_inputs(inner.bias) if inner.bias else outer).bias
+        yield {outer.result: replace(inner, weight=weight, bias=bias).build()}
 
 
 def _line_from(x: UOp, u: UOp, depth: int = 2) -> Line | None:

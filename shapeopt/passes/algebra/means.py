@@ -24,7 +24,7 @@ def average_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
         return
     for term, residual in ((x, None), *either_order(x, Op.ADD)):
         linear = Linear.ending_in(term, users)
-        if linear and _is_pointwise(linear, reduction.axes) and all(t.shape == x.shape for t in (term, residual or x)):
+        if linear and _commutes(linear, reduction.axes) and all(t.shape == x.shape for t in (term, residual or x)):
             mean = replace(linear, x=u.redo(linear.x)).build()
             yield {u: mean.apply(Op.ADD, u.redo(residual)) if residual else mean}
 
@@ -39,7 +39,7 @@ def attend_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
         linear = Linear.ending_in(values, users)
         if not linear or values.shape != terms.shape or not _add_up_to_one(weights, terms, reduction.axes):
             continue
-        if _is_pointwise(linear, reduction.axes) and is_level(weights, terms, [linear.axis]):
+        if _commutes(linear, reduction.axes) and is_level(weights, terms, [linear.axis]):
             yield {u: replace(linear, x=u.redo(terms.redo(linear.x, weights).from_nodes_of(terms))).build()}
 
 
@@ -49,7 +49,5 @@ def _add_up_to_one(weights: UOp, terms: UOp, axes: Ints) -> bool:
     return weights.shape[axes[0]] == terms.shape[axes[0]] and dim.at_most(1, terms.shape[axes[0]])
 
 
-def _is_pointwise(linear: Linear, axes: Ints) -> bool:
-    window = linear.conv and linear.conv.window
-    is_plain = not window or (linear.product.op is Op.CONV and window == window.plain((1,) * len(window.kernel)))
-    return is_plain and linear.axis not in axes
+def _commutes(linear: Linear, axes: Ints) -> bool:
+    return linear.is_pointwise and linear.axis not in axes

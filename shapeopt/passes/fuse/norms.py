@@ -17,7 +17,7 @@ from shapeopt.passes.stages import fuse
 def fuse_skip_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     """With `--contrib`, an RMS norm and the Add before it are one SkipSimplifiedLayerNormalization."""
     total, scale, _ = u.src
-    if not u.arena.target.contrib or u.dtype != FLOAT32 or total.op is not Op.ADD or u.rank not in (2, 3):
+    if u.dtype != FLOAT32 or total.op is not Op.ADD or u.rank not in (2, 3):
         return
     is_plain = u.attrs["axis"] == u.rank - 1 and scale.shape == u.shape[-1:] and dim.at_most(1, u.shape[-1])
     is_weight = scale.is_constant or scale.op is Op.PARAM  # one that is computed from the sum would close a cycle

@@ -12,6 +12,7 @@ from itertools import pairwise
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Type
+from shapeopt.ir.generate import SHORTEST_BLOCK
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.rules import Proposal
@@ -37,6 +38,8 @@ def _strided(operand: UOp, users: Users) -> UOp | None:
     if operand.op is not Op.VIEW or operand.is_constant or dim.typical(operand.count) < LEAST_ELEMENTS:
         return None
     (x, view), last = traced(operand), operand.rank - 1
+    if any(sub.stride == 1 and dim.typical(sub.length) < SHORTEST_BLOCK for sub in view.subs):
+        return None  # most of each cache line would be read in vain
     swapped = _before(view, (*range(last - 1), last, last - 1))
     if not view.is_permutation or view.is_reshape or (swapped and swapped.is_reshape):
         return None  # it costs nothing as it is

@@ -16,6 +16,7 @@ from shapeopt.ir.steps import Resize
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.layout.broadcasts import upsampling_factors
+from shapeopt.passes.linear import Linear
 from shapeopt.passes.lower.blocked import CHANNELS_FIRST, CHANNELS_LAST, can_block, channelwise
 from shapeopt.passes.specialize.convolutions import ACTIVATIONS
 from shapeopt.passes.stages import specialize
@@ -44,26 +45,20 @@ def _halved(u: UOp) -> UOp | None:
 @specialize.rule(Op.CONV, exact=False)
 def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
     """The upsampled channels of a Concat, as in a feature pyramid, get a Conv of their own that can stay small."""
-    joined, filters, bias = u.src
-    if joined.op is not Op.CONCAT or joined.attrs["axis"] != 1 or not _is_plain(u):
+    joined, window = u.src[0], u.arg_as(Conv).window
+    if joined.op is not Op.CONCAT or joined.attrs["axis"] != 1 or not _is_plain(u) or not (linear := Linear.of(u)):
         return None
     small = {index: half for index, part in enumerate(joined.src) if (half := _halved(part))}
-    widths, window = dim.static(part.shape[1] for part in joined.src), u.arg_as(Conv).window
+    widths = dim.static(part.shape[1] for part in joined.src)
     if window not in (POINTWISE, SAME_3X3) or not widths or sum(widths[index] for index in small) < LEAST_CHANNELS:
         return None
-    is_small = np.repeat([index in small for index in range(len(widths))], widths)
-
-    def share(chosen: Array) -> UOp:
-        shape = (filters.shape[0], int(chosen.sum()), *window.kernel)
-        return u.arena.derive(lambda values: values[:, chosen], (filters,), shape, ("channels", chosen.tobytes()))
-
-    half = joined.redo(*small.values())
-    upsampled = u.redo(half.step(Resize(half.shape, (1, 1, 2, 2))), share(is_small), bias)
+    share = linear.of_parts([small.get(index, part) for index, part in enumerate(joined.src)], list(small))
+    upsampled = replace(share, x=share.x.step(Resize(share.x.shape, (1, 1, 2, 2)))).build()
     if upsampled.shape != u.shape:
         return None
-    if not (others := [part for index, part in enumerate(joined.src) if index not in small]):
+    if not (others := [index for index in range(len(widths)) if index not in small]):
         return upsampled
-    rest = u.redo(joined.redo(*others), share(~is_small), u.arena.absent)
+    rest = replace(linear.of_parts(joined.src, others), bias=None).build()
     # The phases of a 3x3 Conv end outside the blocked layout, where the Add would be a pass of its own.
     return rest.apply(Op.ADD, upsampled if window == POINTWISE else channelwise(upsampled))
 

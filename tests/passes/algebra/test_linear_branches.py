@@ -25,6 +25,17 @@ test_sums = table(
     stays("add_weights", IMAGE, WIDE + "r = Relu(x); b = Conv(r, w1); y = Add(a, b)", **W),
 )
 
+NARROW = {"weights": {"down": rand(32, 2), "up": rand(2, 32)}}
+
+test_products = table(
+    fires("multiply_weights", IMAGE, WIDE + "y = Conv(a, w1, bias)", "Conv", **W),
+    fires("multiply_weights", TOKENS, "a = MatMul(x, m); b = Add(a, row); y = MatMul(b, m2)", "MatMul Add", **W),
+    fires("multiply_weights", "float[4, 32] x", "a = Gemm<transB = 1>(x, m, row); y = MatMul(a, m2)", "Gemm", **W),
+    stays("multiply_weights", TOKENS, "a = MatMul(x, down); y = MatMul(a, up)", **NARROW),
+    stays("multiply_weights", IMAGE, "a = Conv(x, w1, bias); y = Conv<pads = [1, 1, 1, 1]>(a, w3)", **W),
+    stays("multiply_weights", TOKENS, "a = MatMul(x, m); y = MatMul(a, m2); y2 = Tanh(a)", **W),
+)
+
 ATTENDED = "a = Conv(x, w1, bias); p = Softmax<axis = {}>(s); t = Mul(a, p); y = ReduceSum(t, $[3])"
 SCORED = IMAGE + ", float[1, {}, 9, 9] s"
 

@@ -1,0 +1,86 @@
+"""Pools and Resizes that interpolate. A pointwise Conv commutes with them, so it is done on the smaller image."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Node, Pool, Type
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import Op
+from shapeopt.ir.rules import Proposal
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.linear import Linear
+from shapeopt.passes.match import is_wide_float, standard_type
+from shapeopt.passes.stages import algebra, simplify
+
+
+@algebra.rule(Op.POOL, exact=False, must_pay=True)
+def pool_before_product(u: UOp) -> UOp | None:
+    """An AveragePool after a pointwise Conv, as between the blocks of a DenseNet, comes before it."""
+    pool, linear = u.arg_as(Pool), Linear.of(u.src[0])
+    if pool.kind != "Mean" or not linear or not linear.conv or not linear.is_pointwise or not is_wide_float(u):
+        return None
+    fits = all(dim.at_most(0, pool.window.slack(axis, size)) for axis, size in enumerate(linear.x.shape[2:]))
+    if not fits or (linear.bias and pool.window.is_padded and pool.counts_pads):
+        return None  # padding that counts would get no bias
+    return replace(linear, x=u.redo(linear.x).from_nodes_of(u)).build()
+
+
+@algebra.regional_rule(Op.CONV, exact=False)
+def convolve_before_resizing(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A pointwise Conv of resized images, alone or joined as in a segmentation head, comes before each Resize."""
+    linear = Linear.of(u)
+    if not linear or not linear.is_pointwise or not linear.conv or linear.conv.group != 1 or not is_wide_float(u):
+        return
+    parts = linear.x.src if linear.x.op is Op.CONCAT and linear.x.attrs["axis"] == 1 else (linear.x,)
+    resized = [index for index, part in enumerate(parts) if _enlarges(part, u)]
+    if not resized or dim.static(part.shape[1] for part in parts) is None:
+        return
+    others = [index for index in range(len(parts)) if index not in resized]
+    terms = [linear.of_parts(parts, others).build()] if others else []
+    for index in resized:
+        share = replace(linear.of_parts(parts, [index]), x=parts[index].src[0], bias=None if terms else linear.bias)
+        terms.append(_resized(share.build(), parts[index]))
+    if all(term.shape == u.shape for term in terms):
+        yield {u: reduce(lambda a, b: a.apply(Op.ADD, b), terms)}
+
+
+@simplify.rule(Op.NODE)
+def drop_same_size_resize(u: UOp) -> UOp | None:
+    """A Resize to the sizes that a value has already is that value."""
+    if standard_type(u) != "Resize" or not u.src[0].is_typed or _sizes(u) != u.src[0].shape or u.type != u.src[0].type:
+        return None
+    given = u.arg_as(Node).given
+    is_shifted = given.get("coordinate_transformation_mode", "").startswith("tf_")
+    return None if is_shifted or "axes" in given else u.src[0]
+
+
+def _enlarges(u: UOp, conv: UOp) -> bool:
+    """Whether `u` makes each pixel a weighted mean of others, and would not get more channels after `conv`."""
+    if standard_type(u) != "Resize" or not u.src[0].is_typed or u.src[0].shape[:2] != u.shape[:2]:
+        return False
+    given = u.arg_as(Node).given
+    if given.get("coordinate_transformation_mode") == "tf_crop_and_resize" or "axes" in given:
+        return False
+    if _sizes(u) is None:  # a scale a little above 1 would keep the number of channels, and yet mix them
+        scales = u.src[2 if u.arena.dialect.opset >= 11 else 1]
+        is_spatial = scales.op is Op.CONST and scales.values[:2].tolist() == [1, 1]
+    else:
+        is_spatial = given.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+    is_filled = all(dim.at_most(1, size) for size in u.src[0].shape[2:])
+    return is_spatial and is_filled and dim.at_most(conv.shape[1], u.shape[1])
+
+
+def _sizes(resize: UOp) -> dim.Shape | None:
+    return (resize.src[3].dims or None) if len(resize.src) > 3 else None
+
+
+def _resized(x: UOp, like: UOp) -> UOp:
+    operands = list(like.src[1:])
+    if sizes := _sizes(like):
+        operands[2] = x.arena.sizes((sizes[0], x.shape[1], *sizes[2:]))
+    node = replace(like.arg_as(Node), outputs=(Type(x.dtype, (*x.shape[:2], *like.shape[2:])),))
+    return x.arena.node(node, (x, *operands))[0].from_nodes_of(like)
