@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from shapeopt.ir import dim
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.stages import lower
+
+LEAST_FLATTENED = 1024  # elements
 
 
 @lower.rule(Op.LAYER_NORM)
@@ -15,6 +18,16 @@ def keep_add_out_of_norm(u: UOp) -> UOp | None:
     if not u.arena.target.cpu or not is_skip or u.arena.dialect.opset < 8:
         return None
     return u.redo(x.src[0].apply(Op.SUM, x.src[1]).labelled_like(x), *u.src[1:]).from_nodes_of(u)
+
+
+@lower.rule(Op.SOFTMAX, Op.LOG_SOFTMAX)
+def flatten_behind_softmax(u: UOp) -> UOp | None:
+    """The CPU's Softmax swaps its axis with the last one. That goes element by element unless they are neighbours."""
+    axis, x = u.attrs["axis"], u.src[0]
+    if not u.arena.target.cpu or axis >= u.rank - 2 or dim.typical(u.count) < LEAST_FLATTENED or 0 in u.shape:
+        return None
+    flat = x.reshape((*u.shape[: axis + 1], dim.product(u.shape[axis + 1 :])))
+    return u.redo(flat).from_nodes_of(u).reshape(u.shape)
 
 
 @lower.rule(Op.WHERE)

@@ -75,3 +75,10 @@ def test_an_old_pad_keeps_a_value_of_nan():
     model = parse("g (float[3] x) => (float[5] y) { y = Pad<pads = [1, 1], value = 1.0>(x) }", opset=10)
     model.graph.node[0].attribute[1].f = np.nan
     assert Rewrite(model).ops == ["Pad"]
+
+
+def test_the_axes_behind_a_softmax_are_flattened():
+    text = "g (float[N, 5, H, W] x) => (float[N, 5, H, W] y) {{ y = Softmax<axis = {}>(x) }}"
+    sizes = [{"N": 2, "H": 3, "W": 4}, {"N": 0, "H": 3, "W": 1}, {"N": 2, "H": 0, "W": 4}]
+    assert "flatten_behind_softmax" in Rewrite(text.format(1), sizes=sizes).fired
+    assert Rewrite(text.format(2)).ops == ["Softmax"]
