@@ -100,11 +100,13 @@ class Reshape(Step):
     @cached_property
     def needs_allowzero(self) -> bool:
         """Whether a computed size may be 0 where the source's is not."""
-        return self.operator == "Reshape" and not all(
-            isinstance(size, int)
-            or at_most(1, size)
-            or (axis < len(self.source) and dim.divide(self.source[axis], size))
-            for axis, size in enumerate(self.operand)
+        return self.operator == "Reshape" and not self.is_literal(self.operand)
+
+    def is_literal(self, operand: Shape) -> bool:
+        """Whether a computed 0 in `operand`, which copies the source's size, always means 0."""
+        return all(
+            isinstance(size, int) or at_most(1, size) or any(_is_zero_too(old, size) for old in self.source[axis:][:1])
+            for axis, size in enumerate(operand)
         )
 
     @property
@@ -113,6 +115,11 @@ class Reshape(Step):
 
     def is_safe(self, dialect: Dialect) -> bool:
         return dialect.allowzero or not self.needs_allowzero
+
+
+def _is_zero_too(size: Dim, other: Dim) -> bool:
+    """Whether `size` is 0 whenever `other` is."""
+    return bool(dim.divide(size, other)) or (size != 0 and isinstance(dim.cancel(other, size)[0], int))
 
 
 def unit_axes(longer: Shape, shorter: Shape) -> tuple[int, ...] | None:

@@ -100,11 +100,12 @@ def _reshape(sizes: SizeBuilder, x: UOp, step: Reshape) -> UOp:
         return writer.node("Flatten", (x,), type, axis=step.flatten_axis)
     if step.operator != "Reshape":
         return writer.unit_axes(x, step)
-    if step.needs_allowzero and x.arena.dialect.allowzero:
+    is_at_hand = step.inferred is None and step.computes_sizes and step.target in sizes.shapes
+    if x.arena.dialect.allowzero and (step.needs_allowzero or (is_at_hand and not step.is_literal(step.target))):
         return writer.node("Reshape", (x, sizes.vector(step.target)), type, allowzero=1)
     operand = step.operand
     if step.inferred is not None:
         operand = tuple(-1 if axis == step.inferred else size for axis, size in enumerate(step.target))
-    elif step.computes_sizes and step.target in sizes.shapes:
+    elif is_at_hand and step.is_literal(step.target):
         operand = step.target
     return writer.node("Reshape", (x, sizes.vector(operand)), type)

@@ -47,6 +47,7 @@ GATED = "m = MatMul(x, up); s = Sigmoid(m); a = Mul(m, s); g = MatMul(x, gate); 
 
 def perceptron(body, inputs="float[B, T, 512] x", width=1536, opset=18, **options):
     weights = {"up": rand(512, width), "gate": rand(512, width, seed=1), "down": rand(width, 512), "bias": rand(width)}
+    weights["back"] = rand(width, 512, seed=1)
     used = {name: values / np.float32(16) for name, values in weights.items() if f" {name})" in body}
     sizes = [{"B": 2, "T": 3}, {"B": 1, "T": 1}, {"B": 2, "T": 0}, {"B": 0, "T": 2}]
     return Rewrite(model(inputs, body, opset, **used), sizes=sizes, **options)
@@ -75,3 +76,9 @@ def test_a_perceptron_stays(body, options):
 
 def test_a_single_token_needs_no_transposes():
     assert perceptron(PLAIN, "float[1, 1, 512] x").ops == ["Reshape", "Conv", "Relu", "Conv", "Reshape"]
+
+
+def test_a_second_perceptron_takes_no_tokens_too():
+    """It can read its image's shape from the first one's, where a 0 must not copy a size of its source."""
+    body = PLAIN.replace("y =", "p =") + "; r = Add(p, x); n = MatMul(r, gate); t = Relu(n); y = MatMul(t, back)"
+    assert perceptron(body, stable=False).ops.count("Conv") == 4
