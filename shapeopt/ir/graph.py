@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.ops import COMPARISONS, ELEMENTWISE, Op
+from shapeopt.ir.ops import COMPARISONS, ELEMENTWISE, ROUNDINGS, Op
 from shapeopt.ir.uop import UOp
 
 
@@ -73,7 +73,7 @@ class Graph:
 
 
 def _is_step(u: UOp) -> bool:
-    return u.dtype.kind in "biu" or u.op is Op.MOD or u.attrs.get("op_type") in ("Floor", "Ceil", "Round", "Sign")
+    return u.dtype.kind in "biu" or u.op is Op.MOD or u.attrs.get("op_type") in ROUNDINGS
 
 
 def toposort(

@@ -89,6 +89,7 @@ class Op(StrEnum):
 ELEMENTWISE = frozenset(list(Op)[list(Op).index(Op.IDENTITY) :])
 COMPARISONS = frozenset({Op.EQUAL, Op.LESS, Op.LESS_EQUAL, Op.GREATER, Op.GREATER_EQUAL})
 PREDICATES = COMPARISONS | {Op.IS_NAN, Op.IS_INF}
+ROUNDINGS = ("Floor", "Ceil", "Round", "Sign")  # the MAPs whose results are whole numbers
 LEAVES = frozenset({Op.PARAM, Op.CONST, Op.SIZES, Op.ABSENT})
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from shapeopt.ir import dim
 from shapeopt.ir.args import Ints, Move, Node, Reduce
 from shapeopt.ir.dim import Dim, Shape
-from shapeopt.ir.ops import BOOL, FLOAT32, FLOAT64, INT32, INT64, Op
+from shapeopt.ir.ops import BOOL, FLOAT32, FLOAT64, INT32, INT64, ROUNDINGS, Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
@@ -18,7 +18,6 @@ from shapeopt.passes.simplify.constants import constant_value
 
 MOST_SPREAD = 4096  # elements that a constant may be repeated to on its way through a view
 FURTHEST = 8  # operators that a search passes on its way from the root
-ROUNDINGS = ("Floor", "Ceil", "Round", "Sign")
 
 
 def is_wide_float(u: UOp) -> bool:
@@ -113,6 +112,11 @@ def traced(u: UOp) -> tuple[UOp, View]:
     while isinstance(u.arg, Move) and (both := u.arg.view.then(view)):
         u, view = u.src[0], both
     return u, view
+
+
+def has_row_constants(norm: UOp) -> bool:
+    """Whether a norm's scale and any shift are constants with one value for each index of the last axis."""
+    return all(p.op is Op.ABSENT or (p.op is Op.CONST and p.shape == norm.shape[-1:]) for p in norm.src[1:])
 
 
 def keeps_rows(u: UOp) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shapeopt.ir import dim
+from shapeopt.ir.cost import elements
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.stages import lower
@@ -24,7 +25,7 @@ def keep_add_out_of_norm(u: UOp) -> UOp | None:
 def flatten_behind_softmax(u: UOp) -> UOp | None:
     """The CPU's Softmax swaps its axis with the last one. That goes element by element unless they are neighbours."""
     axis, x = u.attrs["axis"], u.src[0]
-    if not u.arena.target.cpu or axis >= u.rank - 2 or dim.typical(u.count) < LEAST_FLATTENED or 0 in u.shape:
+    if not u.arena.target.cpu or axis >= u.rank - 2 or elements(u) < LEAST_FLATTENED or 0 in u.shape:
         return None
     flat = x.reshape((*u.shape[: axis + 1], dim.product(u.shape[axis + 1 :])))
     return u.redo(flat).from_nodes_of(u).reshape(u.shape)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from shapeopt.ir.args import Move
-from shapeopt.ir.ops import BOOL, ELEMENTWISE, Op
+from shapeopt.ir.ops import BOOL, ELEMENTWISE, ROUNDINGS, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import ROUNDINGS, folded, operand_pairs, without_leading_ones
+from shapeopt.passes.match import folded, operand_pairs, without_leading_ones
 from shapeopt.passes.stages import fold, simplify
 
 NEUTRAL = {

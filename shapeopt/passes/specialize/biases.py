@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapeopt.ir import dim
+from shapeopt.ir.cost import elements
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.rules import Proposal
@@ -21,7 +21,7 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.algebra.lines import is_tame_shift
 from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import FURTHEST, keeps_rows
+from shapeopt.passes.match import FURTHEST, has_row_constants, keeps_rows
 from shapeopt.passes.stages import specialize
 
 LEAST_ELEMENTS = 1024
@@ -43,9 +43,9 @@ class Skip(NamedTuple):
 @specialize.regional_rule(Op.LAYER_NORM, exact=False)
 def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     """The rows of a LayerNormalization have a known sum, so the products after it can hold their biases as weights."""
-    if not u.arena.target.cpu or not _is_row_norm(u) or u.dtype != FLOAT32 or dim.typical(u.count) < LEAST_ELEMENTS:
+    if not u.arena.target.cpu or not _is_row_norm(u) or u.dtype != FLOAT32 or elements(u) < LEAST_ELEMENTS:
         return
-    if not all(p.op is Op.ABSENT or (p.op is Op.CONST and p.shape == u.shape[-1:]) for p in u.src[1:]):
+    if not has_row_constants(u):
         return
     readers, others = _readers(u, (), users)
     linears = [reader.linear for reader in readers]

@@ -11,7 +11,7 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.linear import pointwise
 from shapeopt.passes.lower.blocked import CHANNELS_LAST, can_block, follows_conv
-from shapeopt.passes.match import traced
+from shapeopt.passes.match import has_row_constants, traced
 from shapeopt.passes.stages import specialize
 
 MOST_CHANNELS = 96
@@ -33,7 +33,7 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
     if channels > MOST_CHANNELS or dim.typical(dim.product(x.shape[2:])) < LEAST_POSITIONS_PER_CHANNEL * channels:
         return None
     scale, shift = norm.src[1:]
-    if not all(p.op is Op.ABSENT or (p.op is Op.CONST and p.shape == (channels,)) for p in (scale, shift)):
+    if not has_row_constants(norm):
         return None
     if norm.attrs["epsilon"] < LEAST_EPSILON or not all(dim.at_most(1, size) for size in x.shape[2:]):
         return None

@@ -12,6 +12,7 @@ from itertools import pairwise
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Type
+from shapeopt.ir.cost import elements
 from shapeopt.ir.generate import SHORTEST_BLOCK
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
@@ -35,7 +36,7 @@ def read_heads_in_place(u: UOp, users: Users) -> Iterator[Proposal]:
 
 
 def _strided(operand: UOp, users: Users) -> UOp | None:
-    if operand.op is not Op.VIEW or operand.is_constant or dim.typical(operand.count) < LEAST_ELEMENTS:
+    if operand.op is not Op.VIEW or operand.is_constant or elements(operand) < LEAST_ELEMENTS:
         return None
     (x, view), last = traced(operand), operand.rank - 1
     if any(sub.stride == 1 and dim.typical(sub.length) < SHORTEST_BLOCK for sub in view.subs):
