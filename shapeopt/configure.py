@@ -21,6 +21,7 @@ from shapeopt.ir.rules import RULES, Rule
 from shapeopt.ir.steps import Dialect
 from shapeopt.ir.target import TARGETS, Target
 from shapeopt.ir.tensor import Array
+from shapeopt.ir.trace import Site
 from shapeopt.ir.uop import Arena, UOp
 from shapeopt.options import RewriteOptions
 from shapeopt.passes import stages
@@ -37,11 +38,13 @@ THRESHOLDING = {
 }
 
 
-def lift_model(model: Model, options: RewriteOptions, limit: int | None = None) -> tuple[Graph, Rewriter]:
+def lift_model(
+    model: Model, options: RewriteOptions, limit: int | None = None, left_out: frozenset[Site] = frozenset()
+) -> tuple[Graph, Rewriter]:
     """The graph of `model`, and a rewriter that has folded its sizes and is ready for the rest."""
     weights = sum(tensor.nbytes for tensor in set(model.weights.values()))
     growth = int(FOLD_SHARE * weights) if options.max_fold_size is None else options.max_fold_size
-    limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops))
+    limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out)
     start = partial(Rewriter, _arena(model, options), _chosen_rules(model, options), limits)
     return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names)
 

@@ -13,7 +13,7 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.opsets import convert_opset
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.graph import Graph
-from shapeopt.ir.trace import Trace
+from shapeopt.ir.trace import Site, Trace
 from shapeopt.options import RewriteOptions
 from shapeopt.passes import stages
 from shapeopt.passes.lower.spell import spell
@@ -30,12 +30,14 @@ class Rewritten:
     rounds: int
 
 
-def rewrite(model: Model, options: RewriteOptions, limit: int | None = None) -> Rewritten:
-    """Optimize a prepared model. With a `limit`, only that many rewrites are made."""
+def rewrite(
+    model: Model, options: RewriteOptions, limit: int | None = None, left_out: frozenset[Site] = frozenset()
+) -> Rewritten:
+    """Optimize a prepared model. With a `limit`, only that many rewrites are made, and none of `left_out` is."""
     model = inline_functions(model)
     if options.opset is not None:
         model = convert_opset(model, options.opset)
-    lifted, rewriter = lift_model(model, options, limit)
+    lifted, rewriter = lift_model(model, options, limit, left_out)
     graph = rewriter.run(stages.share, lifted)
     for rounds in range(1, MOST_ROUNDS + 1):  # noqa: B007
         before = graph

@@ -14,7 +14,7 @@ from shapeopt.ir.ledger import Ledger, Trade
 from shapeopt.ir.ops import LEAVES, Op
 from shapeopt.ir.rules import Apply, Local, Proposal, Rule, Stage
 from shapeopt.ir.tensor import Tensor
-from shapeopt.ir.trace import Firing, Refusal, Trace
+from shapeopt.ir.trace import Firing, Refusal, Site, Trace
 from shapeopt.ir.uop import SMALL_BYTES, Arena, Declined, Origin, UOp
 
 MOST_SWEEPS = 64
@@ -26,6 +26,7 @@ class Limits(NamedTuple):
     firings: int | None = None  # after this many nothing more is changed, which is how a fault is bisected
     rank: int | None = None
     forbidden: frozenset[str] = frozenset()
+    left_out: frozenset[Site] = frozenset()  # rewrites that verification found at fault
 
 
 class Rewriter:
@@ -48,6 +49,9 @@ class Rewriter:
     @property
     def _spent(self) -> bool:
         return self.limits.firings is not None and len(self.trace.firings) >= self.limits.firings
+
+    def _is_barred(self, site: Site) -> bool:
+        return self._spent or (bool(self.limits.left_out) and site in self.limits.left_out)
 
     def run(self, stage: Stage, graph: Graph) -> Graph:
         """One sweep of `stage` over `graph` and its bodies. The same object comes back if nothing changed."""
@@ -72,15 +76,16 @@ class Rewriter:
     def eagerly(self, stage: Stage, u: UOp) -> UOp:
         """Rewrite a UOp that was just lifted and has no users yet."""
         for rule in self._indexed(stage)[0].get(u.op, ()):
-            if not self._spent and (new := self._attempt(rule, u)):
-                self._record(rule, {u: new}, [u], [] if new in u.src else [new])
+            if not self._is_barred(site := _site(rule, u)) and (new := self._attempt(rule, u)):
+                self._record(site, {u: new}, [u], [] if new in u.src else [new])
                 return self.eagerly(stage, new)
         return u
 
     def claim(self, rule: Rule[Any], origin: Origin, result: UOp) -> bool:
         """Whether lift may apply a rule that it carries out itself."""
-        if allowed := self.enabled(rule) and not self._spent:
-            self.trace.firings.append(Firing(rule.name, (origin,), [], [], result.type))
+        site = Site(rule.name, result.name, (origin,))
+        if allowed := self.enabled(rule) and not self._is_barred(site):
+            self.trace.firings.append(Firing(rule.name, (origin,), [], [], result.type, site))
         return allowed
 
     def _run(self, stage: Stage, graph: Graph, given: Proposal) -> Graph:
@@ -174,7 +179,7 @@ class Rewriter:
         return graph.mapped(lambda u: new[ledger.resolve(u)])
 
     def _accept(self, rule: Rule[Any], root: UOp, trade: Trade, ledger: Ledger) -> bool:
-        if self._spent:
+        if self._is_barred(site := _site(rule, root)):
             return False
         growth = _stored_bytes(trade.born) - _stored_bytes(u for u in trade.dead if u not in self._shared)
         if growth > max(self.limits.growth - self._grown, SMALL_BYTES):
@@ -191,10 +196,10 @@ class Rewriter:
             return False
         self._grown = max(self._grown + growth, 0)
         ledger.settle(trade)
-        self._record(rule, trade.proposal, trade.dead[::-1], trade.born)
+        self._record(site, trade.proposal, trade.dead[::-1], trade.born)
         return True
 
-    def _record(self, rule: Rule[Any], proposal: Proposal, removed: list[UOp], added: list[UOp]) -> None:
+    def _record(self, site: Site, proposal: Proposal, removed: list[UOp], added: list[UOp]) -> None:
         origins = _origins(removed)
         for old, new in proposal.items():
             if new.op is not Op.PARAM:
@@ -203,11 +208,15 @@ class Rewriter:
             if u.op is not Op.CONST and not u.origins:
                 same = [old for old, new in proposal.items() if new is u] if len(proposal) > 1 else []
                 u.origins = (_origins(same) or origins)[:MOST_ORIGINS]
-        self.trace.firings.append(Firing(rule.name, origins, removed, added, next(iter(proposal)).type))
+        self.trace.firings.append(Firing(site.rule, origins, removed, added, next(iter(proposal)).type, site))
 
     def _refuse(self, rule: Rule[Any], root: UOp, reason: str) -> bool:
         self.trace.refusals[rule.name, root] = Refusal(rule.name, root.origins, reason)
         return False
+
+
+def _site(rule: Rule[Any], root: UOp) -> Site:
+    return Site(rule.name, root.name, root.origins)
 
 
 def _may_fire(rule: Rule[Any], u: UOp, graph: Graph, users: Callable[[], Users]) -> bool:

@@ -7,12 +7,21 @@ from shapeopt.ir.args import Type
 from shapeopt.ir.uop import Origin, UOp
 
 
+class Site(NamedTuple):
+    """A rule at one value. Unlike a firing's number, it stays the same when other firings are left out."""
+
+    rule: str
+    tensor: str
+    origins: tuple[Origin, ...]
+
+
 class Firing(NamedTuple):
     rule: str
     origins: tuple[Origin, ...]
     removed: list[UOp]
     added: list[UOp]
     result: Type
+    site: Site
 
 
 class Refusal(NamedTuple):
