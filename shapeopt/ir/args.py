@@ -97,8 +97,8 @@ class Pool:
         """onnxruntime rounds towards zero, so a window that nearly fits still gives a value."""
         if self.whole:
             return self.window.positions(sizes)
-        slacks = [(self.window.slack(axis, size), self.window.strides[axis]) for axis, size in enumerate(sizes)]
-        return tuple(dim.maximum(slack, 0) // stride - dim.maximum(-slack, 0) // stride + 1 for slack, stride in slacks)
+        slacks = (self.window.slack(axis, size) for axis, size in enumerate(sizes))
+        return tuple(dim.truncdiv(slack, stride) + 1 for slack, stride in zip(slacks, self.window.strides))
 
 
 @dataclass(frozen=True)

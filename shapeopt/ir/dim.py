@@ -6,8 +6,9 @@ Polynomials are interned, so `a == b` means "provably equal" and `a != b` means 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, reduce
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
@@ -16,8 +17,10 @@ Kind = Literal["symbol", "floordiv", "min", "broadcast"]
 
 LARGEST = 2**62
 LONGEST_KEY = 400
+MOST_TERMS = 128  # of the element count of a shape that is followed
 PROOF_DEPTH = 4
-PROOF_TERMS = 12  # the search grows as a power of this
+PROOF_TERMS = 12  # in a longer sum, an atom is bounded only in all its terms at once
+PROOF_EFFORT = 2000  # the terms that one proof may look at, in all its steps
 _memo = lru_cache(maxsize=1 << 16)
 
 
@@ -33,7 +36,7 @@ class Symbol(NamedTuple):
 class Atom:
     """A factor that arithmetic does not look into."""
 
-    __slots__ = ("__weakref__", "args", "high", "key", "kind", "low", "symbol", "symbols", "typical")
+    __slots__ = ("__weakref__", "args", "high", "key", "kind", "low", "smallest", "symbol", "symbols", "typical")
 
     def __init__(self, kind: Kind, args: Shape, symbol: Symbol | None) -> None:
         self.kind, self.args, self.symbol = kind, args, symbol
@@ -44,14 +47,15 @@ class Atom:
         if symbol:
             bounds = symbol.low, LARGEST, max(symbol.low, symbol.typical)
         elif kind == "floordiv":
-            bounds = lows[0] // max(highs[1], 1), highs[0] // max(lows[1], 1), guesses[0] // max(guesses[1], 1)
+            bounds = _value(kind, [lows[0], highs[1]]), _value(kind, [highs[0], lows[1]]), _value(kind, guesses)
         elif kind == "min":
             bounds = min(lows), min(highs), min(guesses)
         else:
-            bounds = min(lows) and max(lows), max(highs), max(guesses)
+            bounds = _value(kind, lows), max(highs), max(guesses)
         self.low: int = bounds[0]
         self.high: int = bounds[1]
         self.typical: int = bounds[2]
+        self.smallest: int = symbol.low if symbol else _value(kind, [max(_smallest(a), 0) for a in args])
 
     def __str__(self) -> str:
         if self.symbol:
@@ -59,6 +63,12 @@ class Atom:
         if self.kind == "floordiv":
             return "({}//{})".format(*(a if isinstance(a, int) or a.atom else f"({a})" for a in self.args))
         return f"{self.kind}({', '.join(map(str, self.args))})"
+
+
+def _value(kind: Kind, args: list[int]) -> int:
+    if kind == "floordiv":
+        return args[0] // max(args[1], 1)
+    return min(args) if kind == "min" else min(args) and max(args)
 
 
 class Poly:
@@ -122,7 +132,7 @@ _POLYS: WeakValueDictionary[object, Poly] = WeakValueDictionary()
 
 def _atom(kind: Kind, args: Shape = (), of: Symbol | None = None) -> Dim:
     atom = _ATOMS.get(key := (kind, args, of)) or _ATOMS.setdefault(key, Atom(*key))
-    return polynomial([((atom,), 1)])
+    return atom.low if atom.low == atom.high else polynomial([((atom,), 1)])
 
 
 def symbol(of: Symbol) -> Dim:
@@ -164,6 +174,11 @@ def typical(d: Dim) -> int:
     return d if isinstance(d, int) else d.typical
 
 
+def _smallest(d: Dim) -> int:
+    """The value of `d` where every symbol is as small as it can be. That need not be its least."""
+    return sum(c * math.prod(atom.smallest for atom in atoms) for atoms, c in terms(d))
+
+
 def _key(d: Dim) -> str:
     return str(d) if isinstance(d, int) else d.key
 
@@ -171,6 +186,18 @@ def _key(d: Dim) -> str:
 def is_tangled(d: Dim) -> bool:
     """Whether `d` is better read from its tensor than followed any further."""
     return isinstance(d, Poly) and len(d.key) > LONGEST_KEY
+
+
+def tangled_axes(shape: Shape) -> list[int]:
+    """The axes whose sizes are too long to follow, alone or multiplied out with the others."""
+    lengths = {axis: len(size.terms) for axis, size in enumerate(shape) if isinstance(size, Poly)}
+    tangled = []
+    for axis in sorted(lengths, key=lambda axis: (is_tangled(shape[axis]), lengths[axis]), reverse=True):
+        if not is_tangled(shape[axis]) and math.prod(lengths.values()) <= MOST_TERMS:
+            break
+        tangled.append(axis)
+        del lengths[axis]
+    return tangled
 
 
 def product(dims: Iterable[Dim]) -> Dim:
@@ -258,6 +285,8 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
         return _atom("floordiv", (a, b))
     if isinstance(a, int):
         return a // b
+    if floored := _as_maximum(a):
+        return maximum(floored[0] // b, floored[1] // b)
     if all(c < 0 for atoms, c in a.terms if atoms):
         return -((b - 1 - a) // b)
     whole, rest = long_division(a, b)
@@ -271,8 +300,26 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
     return whole + _atom("floordiv", (rest, b))
 
 
+def _as_maximum(d: Dim) -> tuple[Dim, int] | None:
+    """`x` and `c` where `d` is `max(x, c)`. That names `x` twice, so nests of them must collapse or they double."""
+    for atoms, c in terms(d):
+        if c < 0 and len(atoms) == 1 and atoms[0].kind == "min":
+            rest = d - polynomial([(atoms, c)])
+            for number, size in (atoms[0].args, atoms[0].args[::-1]):
+                if isinstance(number, int) and isinstance(floor := rest + c * size, int):
+                    return rest + c * number, floor
+    return None
+
+
 def ceildiv(a: Dim, b: int) -> Dim:
     return (a + b - 1) // b
+
+
+def truncdiv(a: Dim, b: int) -> Dim:
+    """`a / b`, rounded towards zero."""
+    if (exact := divide(a, b)) is not None:
+        return exact
+    return maximum(a, 0) // b - (0 if at_most(1 - b, a) else maximum(-a, 0) // b)
 
 
 @_memo
@@ -282,6 +329,8 @@ def minimum(a: Dim, b: Dim) -> Dim:
     if at_most(b, a):
         return b
     for nested, other in ((a, b), (b, a)):
+        if isinstance(other, int) and (floored := _as_maximum(nested)) and floored[1] <= other:
+            return minimum(floored[0], other) - minimum(floored[0], floored[1]) + floored[1]
         if (atom := atom_of(nested)) and atom.kind == "min":
             for kept, dropped in (atom.args, atom.args[::-1]):
                 if at_most(other, dropped):
@@ -329,32 +378,71 @@ def _is_clamped(d: Dim, sizes: list[Dim]) -> bool:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether `a <= b` can be proven."""
-    return _never_negative(b - a, PROOF_DEPTH)
+    gap = b - a
+    return low(gap) >= 0 or _never_negative(gap)
 
 
 @_memo
-def _never_negative(d: Dim, depth: int) -> bool:
-    """Replace one atom after another by a bound on it, until intervals decide."""
-    if low(d) >= 0:
-        return True
-    if typical(d) < 0 or not depth or len(terms(d)) > PROOF_TERMS:
-        return False
+def _never_negative(d: Dim) -> bool:
+    """Short proofs are tried first, so that the effort is not spent on one long dead end."""
+    proof = _Proof()
+    return any(proof.holds(d, depth) for depth in range(1, PROOF_DEPTH + 1))
+
+
+class _Proof:
+    """One search, which replaces one atom after another by a bound on it until intervals decide.
+
+    It shares nothing with other searches, so where its effort runs out does not depend on what was asked before.
+    """
+
+    def __init__(self) -> None:
+        self.effort = PROOF_EFFORT
+        self.goals: dict[tuple[Dim, int], bool] = {}
+
+    def holds(self, d: Dim, depth: int) -> bool:
+        """Whether `d >= 0` follows in `depth` steps."""
+        if (found := self.goals.get((d, depth))) is None:
+            is_open = low(d) < 0 <= typical(d) and depth > 0 and _smallest(d) >= 0
+            found = self.goals[d, depth] = any(self._steps(d, depth - 1)) if is_open else low(d) >= 0
+        return found
+
+    def _steps(self, d: Dim, depth: int) -> Iterator[bool]:
+        for atom, rest, factor in _linear_parts(d):
+            if self.effort <= 0:
+                return
+            self.effort -= len(terms(d))
+            if low(factor) >= 0 or self.holds(factor, depth):
+                yield self._bounded(atom, rest, factor, depth, rises=True)
+            elif high(factor) <= 0 or self.holds(-factor, depth):
+                yield self._bounded(atom, rest, factor, depth, rises=False)
+
+    def _bounded(self, atom: Atom, rest: Dim, factor: Dim, depth: int, *, rises: bool) -> bool:
+        """Whether `rest + factor * atom >= 0`. It `rises` with the atom, or else falls."""
+        proofs = (self.holds(rest + factor * arg, depth) for arg in atom.args)
+        if atom.kind == "min" and (all(proofs) if rises else any(proofs)):
+            return True
+        if atom.kind == "broadcast" and (atom.low > 0 and any(proofs) if rises else all(proofs)):
+            return True
+        if atom.kind == "floordiv" and isinstance(by := atom.args[1], int):
+            scaled = by * rest + factor * (atom.args[0] - (by - 1 if rises else 0))
+            if self.holds(scaled + by - 1, depth):
+                return True
+        return rises and atom.low > 0 and isinstance(factor, Poly) and self.holds(rest + factor * atom.low, depth)
+
+
+def _linear_parts(d: Dim) -> Iterator[tuple[Atom, Dim, Dim]]:
+    """Ways to write `d` as `rest + factor * atom`: with all the terms that have an atom, and then with each alone."""
+    having: dict[Atom, list[tuple[Monomial, int]]] = {}
     for atoms, c in terms(d):
-        for index, atom in enumerate(atoms):
-            factor = polynomial([(atoms[:index] + atoms[index + 1 :], c)])
-            rest = d - polynomial([(atoms, c)])
-            proofs = (_never_negative(rest + factor * arg, depth - 1) for arg in atom.args)
-            if atom.kind == "min" and (all(proofs) if c > 0 else any(proofs)):
-                return True
-            if atom.kind == "broadcast" and (atom.low > 0 and any(proofs) if c > 0 else all(proofs)):
-                return True
-            if atom.kind == "floordiv" and isinstance(by := atom.args[1], int):
-                scaled = by * rest + factor * (atom.args[0] - (by - 1 if c > 0 else 0))
-                if _never_negative(scaled + by - 1, depth - 1):
-                    return True
-            if c > 0 and atom.low and len(atoms) > 1 and _never_negative(rest + factor * atom.low, depth - 1):
-                return True
-    return False
+        for atom in dict.fromkeys(atoms):
+            if atom.args or (atom.low and len(atoms) > 1):
+                having.setdefault(atom, []).append((atoms, c))
+    # A product of clamped sizes comes apart at its clamps.
+    together = sorted(having.items(), key=lambda item: item[0].kind != "min")
+    alone = ((atom, [term]) for atom, group in having.items() if len(group) > 1 for term in group)
+    for atom, group in itertools.chain(together, alone if len(terms(d)) <= PROOF_TERMS else ()):
+        factor = polynomial((_without(atoms, (atom,)) or (), c) for atoms, c in group)
+        yield atom, d - polynomial(group), factor
 
 
 def substitute(d: Dim, value: Callable[[Symbol], Dim]) -> Dim:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
+from functools import cache
 
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim, Symbol
@@ -36,13 +37,21 @@ class Facts:
             unique = name if self._names[name] == 1 else f"{name}.{self._names[name]}"
             symbol = self._symbols[key] = Symbol(len(self._symbols), unique, typical=typical)
         self._born[symbol.serial] = self.now
-        return self._resolve(symbol)
+        return self._resolved(dim.symbol(symbol))
 
-    def _resolve(self, symbol: Symbol) -> Dim:
-        value = self._values.get(symbol.serial)
-        if value is not None and all(s.serial in self._born for s in dim.symbols(value)):
-            return dim.substitute(value, self._resolve)
-        return dim.symbol(symbol._replace(low=self._lows.get(symbol.serial, 0)))
+    def _resolved(self, size: Dim) -> Dim:
+        """Definitions build on one another, so each is worked out once, and used only while it stays short."""
+
+        @cache
+        def best(symbol: Symbol) -> Dim:
+            value = self._values.get(symbol.serial)
+            if value is not None and all(s.serial in self._born for s in dim.symbols(value)):
+                value = dim.substitute(value, best)
+                if not dim.is_tangled(value):
+                    return value
+            return dim.symbol(symbol._replace(low=self._lows.get(symbol.serial, 0)))
+
+        return dim.substitute(size, best)
 
     def known_before(self, size: Dim, time: int) -> bool:
         return all(self._born[s.serial] < time for s in dim.symbols(size))
@@ -61,7 +70,7 @@ class Facts:
             if side in self._exact and other not in self._exact:
                 dividend, divisor = self._exact[side]
                 self.equal(dividend, other * divisor)
-        difference = dim.substitute(a - b, self._resolve)
+        difference = self._resolved(a - b)
         if not isinstance(difference, int):
             self._solve(dim.cancel(difference, dim.terms(difference)[0][1])[0])
 

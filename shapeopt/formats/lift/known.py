@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shapeopt.formats.lift import compute, sequences  # noqa: F401 (compute registers its lifters)
 from shapeopt.formats.lift.call import LIFTERS, Call, is_ordinary, known, require
-from shapeopt.ir.dim import is_tangled
+from shapeopt.ir.dim import tangled_axes
 from shapeopt.ir.ops import Op
 from shapeopt.ir.rewrite import Rewriter
 from shapeopt.ir.rules import Stage
@@ -65,6 +65,6 @@ def _ordinary(call: Call) -> Sequence[UOp]:
     lifted = lifter(call)
     results = [lifted] if isinstance(lifted, UOp) else lifted
     for u in results:
-        if not is_ordinary(u) or any(map(is_tangled, u.shape)):
+        if not is_ordinary(u) or tangled_axes(u.shape):
             raise Declined
     return results

@@ -11,6 +11,7 @@ from shapeopt.formats.lift.guess import Guess
 from shapeopt.formats.lift.movement import note_inferred_size
 from shapeopt.formats.lift.scope import Scope
 from shapeopt.ir.args import Body, Node
+from shapeopt.ir.dim import tangled_axes
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import NO_ATTRS, UOp
 
@@ -32,6 +33,7 @@ def lift_opaque(
     twin = node.op_type, proto.domain, node.encoded, call.inputs, tuple(map(bool, node.output))
     if twin in scope.made:
         return scope.made[twin]
+    guesses = list(map(_untangled, guesses))
     outputs = zip(node.output, itertools.chain(guesses, itertools.repeat(Guess())))
     arg = Node(
         node.op_type,
@@ -57,6 +59,14 @@ def lift_opaque(
     if not arg.identity:
         scope.made[twin] = results
     return results
+
+
+def _untangled(guess: Guess) -> Guess:
+    """A size that is too long to follow is read from its tensor."""
+    if guess.shape is None:
+        return guess
+    tangled = tangled_axes(tuple(size or 1 for size in guess.shape))
+    return guess._replace(shape=tuple(None if axis in tangled else size for axis, size in enumerate(guess.shape)))
 
 
 def _is_unique(call: Call) -> bool:

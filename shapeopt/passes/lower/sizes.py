@@ -120,8 +120,9 @@ class SizeBuilder:
             last, others = self.vector(atom.args[-1:]), self.vector((reduce(dim.broadcast, atom.args[:-1]),))
             is_one = self.writer.node("Equal", (last, self.arena.sizes([1])), Type(BOOL, (1,)))
             return self.writer.node("Where", (is_one, others, last), Type(INT64, (1,)))
-        if atom.kind == "broadcast":  # the largest, unless one is 0
-            return self._binary("Mul", reduce(dim.maximum, atom.args), reduce(dim.minimum, (*atom.args, 1)))
+        if atom.kind == "broadcast":  # the larger, unless one is 0
+            pair = reduce(dim.broadcast, atom.args[:-1]), atom.args[-1]
+            return self._binary("Mul", dim.maximum(*pair), reduce(dim.minimum, (*pair, 1)))
         a, b = atom.args
         if self.arena.dialect.opset >= 12:
             return self._binary("Min", a, b)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import reduce
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -37,6 +36,16 @@ def _modulo(a: Dim, b: Dim) -> Dim:
     return a % b
 
 
+def _folded(join: Callable[[Dim, Dim], Dim], sizes: Iterable[Dim]) -> Dim:
+    """Each further factor or maximum may double the length, so this stops early."""
+    result, *rest = sizes
+    for size in rest:
+        if dim.is_tangled(result):
+            raise Declined("the size is too long to follow")
+        result = join(result, size)
+    return result
+
+
 ARITHMETIC: dict[Op, Callable[..., Dim]] = {
     Op.ADD: lambda a, b: a + b,
     Op.SUB: lambda a, b: a - b,
@@ -46,8 +55,8 @@ ARITHMETIC: dict[Op, Callable[..., Dim]] = {
     Op.NEG: lambda a: -a,
     Op.ABS: lambda a: dim.maximum(a, -a),
     Op.CAST: lambda a: a,
-    Op.MAX: lambda *sizes: reduce(dim.maximum, sizes),
-    Op.MIN: lambda *sizes: reduce(dim.minimum, sizes),
+    Op.MAX: lambda *sizes: _folded(dim.maximum, sizes),
+    Op.MIN: lambda *sizes: _folded(dim.minimum, sizes),
 }
 TOTALS = {"Sum": Op.ADD, "Prod": Op.MUL, "Max": Op.MAX, "Min": Op.MIN}
 
@@ -77,7 +86,7 @@ def fold_sizes(u: UOp) -> UOp | None:
     if u.dtype not in (INT32, INT64) or (shape := dim.static(u.shape)) is None or not (operands := _operands(u)):
         return None
     if isinstance(u.arg, Reduce) and u.arg.kind in TOTALS and u.count == 1:
-        result = np.asarray(reduce(ARITHMETIC[TOTALS[u.arg.kind]], operands[0].flat), object)
+        result = np.asarray(_folded(ARITHMETIC[TOTALS[u.arg.kind]], operands[0].flat), object)
     elif u.op is Op.MOD and u.attrs.get("fmod"):
         result = _each(lambda a, b: a - _divide(a, b) * b, operands)
     elif u.op in ARITHMETIC:
