@@ -11,7 +11,7 @@ import numpy as np
 from shapeopt.ir import dim
 from shapeopt.ir.args import Ints, Move
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.match import either_order, inverse_of, is_close, operand_pairs, reduced, scaling, with_number
 from shapeopt.passes.stages import recognize
 
@@ -125,7 +125,7 @@ def _layer_norm(norm: Norm) -> UOp | None:
     x, first = norm.x, norm.axes[0]
     is_trailing = all(x.shape[axis] == 1 for axis in range(first, x.rank) if axis not in norm.axes)
     sizes = dim.static(x.shape[first:])
-    if not is_trailing or sizes is None or math.prod(sizes) > LONGEST_SCALE:
+    if not is_trailing or sizes is None or not 0 < math.prod(sizes) <= LONGEST_SCALE:
         return None
     op, ones = Op.LAYER_NORM if norm.centred else Op.RMS_NORM, x.constant(np.ones(sizes))
     return x.apply(op, ones, x.arena.absent, axis=first, epsilon=norm.epsilon)
@@ -140,6 +140,8 @@ def _instance_norm(norm: Norm) -> UOp | None:
         return None
     if not isinstance(groups := x.shape[kept[0]], int):
         return None
+    if not all(dim.at_most(1, size) for size in x.shape[1:]):
+        raise Declined("a group may be empty, which crashes onnxruntime's InstanceNormalization")
     perm = (0, *kept, *(axis for axis in range(1, x.rank) if axis not in kept))
     ones, zeros = x.constant(np.ones(groups)), x.constant(np.zeros(groups))
     whole = x.transpose(perm).apply(Op.INSTANCE_NORM, ones, zeros, epsilon=norm.epsilon)

@@ -2,7 +2,9 @@ from helpers import rand
 from passes.cases import fires, stays, table
 
 X = "float[N, 3, 8] x"
-LAYER, RMS = "LayerNormalization", "RMSNormalization"
+SIGNAL, FILTERS = "float[N, 2, M] x", {"w": rand(2, 2, 1)}
+SIGNALS = [{"N": 2, "M": 5}, {"N": 0, "M": 3}, {"N": 1, "M": 0}]
+LAYER, RMS, INSTANCE = "LayerNormalization", "RMSNormalization", "InstanceNormalization"
 OPTIONS = {"opset": 23, "weights": {"g": rand(8), "b": rand(8, seed=1)}}
 VARIANCE = (
     "m = ReduceMean(x, {0}); d = Sub(x, m); s = Mul(d, d); v = ReduceMean(s, {1}); e = Add(v, $1e-3); q = Sqrt(e); "
@@ -23,6 +25,10 @@ def plain(mean_axes, variance_axes=None):
     return VARIANCE.format(f"${mean_axes}", f"${variance_axes or mean_axes}") + "y = Div(d, q)"
 
 
+def behind(producer):
+    return f"z = {producer}; " + plain([2]).replace("(x,", "(z,")
+
+
 test_norms = table(
     fires("recognize_norm", X, TORCH, LAYER, **OPTIONS, sizes=[{"N": 0}, {"N": 2}]),
     fires("recognize_norm", X, KERAS + "h = Sub(b, o); y = Add(p, h)", LAYER, **OPTIONS),
@@ -39,14 +45,11 @@ test_norms = table(
     fires("recognize_norm", X, FLAX, LAYER, **OPTIONS),
     fires("recognize_norm", X, ROOT.format(2.0), RMS, **OPTIONS),
     fires("recognize_norm", X, ROOT.format(2.0), "Pow ReduceMean Add Sqrt Div Mul", weights=OPTIONS["weights"]),
-    fires(
-        "recognize_norm",
-        "float[N, 2, M] x",
-        plain([2]),
-        "InstanceNormalization",
-        sizes=[{"N": 2, "M": 5}, {"N": 1, "M": 0}],
-    ),
-    fires("recognize_norm", "float[N, H, W, 2, 4] x", plain([1, 2, 4]), "Transpose InstanceNormalization Transpose"),
+    fires("recognize_norm", SIGNAL, behind("Conv(x, w)"), f"Conv {INSTANCE}", weights=FILTERS, sizes=SIGNALS[:2]),
+    stays("recognize_norm", SIGNAL, behind("Neg(x)"), "may be empty", sizes=SIGNALS),
+    stays("recognize_norm", "float[N, 2, 0] x", behind("Neg(x)")),
+    fires("recognize_norm", "float[N, 3, 5, 2, 4] x", plain([1, 2, 4]), f"Transpose {INSTANCE} Transpose"),
+    stays("recognize_norm", "float[N, H, 5, 2, 4] x", plain([1, 2, 4]), "may be empty", sizes=[{"N": 1, "H": 0}]),
     stays("recognize_norm", X, plain([1])),
     stays("recognize_norm", X, plain([0, 2])),
     stays("recognize_norm", X, ROOT.format(4.0), **OPTIONS),
