@@ -5,8 +5,10 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,15 +20,28 @@ from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 
 
-class _Worker:
-    def __init__(self) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shapeopt.runtime.worker"],
+def _keep_child(started: Future[subprocess.Popen[bytes]]) -> None:
+    """Linux kills the worker when the *thread* that started it ends, so this one lasts as long as the worker."""
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shapeopt.runtime.worker", str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         )
+    except Exception as error:
+        started.set_exception(CannotVerify(f"no process could be started to run the models: {error}"))
+    else:
+        started.set_result(process)
+        process.wait()
+
+
+class _Worker:
+    def __init__(self) -> None:
+        started: Future[subprocess.Popen[bytes]] = Future()
+        threading.Thread(target=_keep_child, args=[started], daemon=True).start()
+        self._process = started.result()
 
     @property
     def alive(self) -> bool:

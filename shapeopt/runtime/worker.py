@@ -1,8 +1,10 @@
 """The child process of `isolation`: it holds one session, and answers one pickled call at a time."""
 
+import ctypes
 import faulthandler
 import os
 import pickle
+import signal
 import sys
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_o
 from shapeopt.runtime.settings import VerifySettings
 
 _LONGEST_WAIT = 1e6  # seconds: a longer one overflows some clocks
+_PR_SET_PDEATHSIG = 1
 
 
 class Host:
@@ -44,7 +47,16 @@ class Host:
         bounded_options(VerifySettings())  # a fresh arena, so that the old one is given back
 
 
+def _die_with(parent: int) -> None:
+    """The kernel does it: no thread here could, while onnxruntime loads a model and holds the GIL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:  # it is gone already
+            sys.exit()
+
+
 def main() -> None:
+    _die_with(int(sys.argv[1]))
     host, answers = Host(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a provider prints must not be taken for an answer
     while sys.stdin.buffer.peek():  # type: ignore[union-attr]
