@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import gc
+import sys
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +14,7 @@ import click
 
 import shapeopt
 
-from . import flags, outputs, reports, terminal
+from . import flags, outputs, reports, signals, terminal
 from .flags import Command, chosen
 from .reports import ReportFiles
 
@@ -51,14 +54,19 @@ def optimize(
 
     If anything fails, that model is not written. Flags that take names or files can be repeated.
     """
-    targets = [None for _ in models] if given["fail_if_changed"] else outputs.plan(models, output, out_dir)
-    with ReportFiles(report, summary, html).collecting([*models, *filter(None, targets)]) as found:
-        for model, target in zip(models, targets):
+    targets = [] if given["fail_if_changed"] else outputs.plan(models, output, out_dir)
+    files = _report_files(ReportFiles(report, summary, html), models, targets, given)
+    if out_dir and targets:
+        outputs.make_folder(out_dir)
+    with files.collecting() as found:
+        for model, target in zip_longest(models, targets):
             if found:
+                signals.release()
                 gc.collect()  # the graphs of the last model
             result = _run(model, target, quiet, **given, show=("rewrites", "why") if html else ())
             found.append(result.report)
-            _tell(replace(result.report, rewrites=None, near_misses=None, movement=None), result.error, quiet=quiet)
+            with reports.secondary(found):
+                _tell(replace(result.report, rewrites=None, near_misses=None, movement=None), result.error, quiet=quiet)
     return max(each.exit_status for each in found)
 
 
@@ -84,11 +92,11 @@ def inspect(
     """Show what `optimize` would do to MODEL. No model is written."""
     asked = [name for name in ("why", "kernels", "uops") if given.pop(name)]
     show = {*asked, "rewrites", "why"} if html else asked or ["rewrites"]
-    with ReportFiles(report, summary, html).collecting([model]) as found:
+    with _report_files(ReportFiles(report, summary, html), [model], [], given).collecting() as found:
         result = _run(model, None, quiet, **given, show=tuple(show))
         found.append(result.report)
         if json:
-            click.echo(shapeopt.as_json(models=found), nl=False)
+            terminal.show(shapeopt.as_json(models=found).rstrip())
         _tell(result.report, result.error, quiet=quiet or json, most=None if everything else 5)
     return result.report.exit_status
 
@@ -106,9 +114,9 @@ def verify(a: Path, b: Path, json: bool, quiet: bool, **given: Any) -> int:
     with terminal.progress(b.name, quiet=quiet) as progress:
         verification = shapeopt.verify(a, b, progress=progress, **chosen(given))
     if json:
-        click.echo(shapeopt.as_json(verification=verification), nl=False)
+        terminal.show(shapeopt.as_json(verification=verification).rstrip())
     elif not quiet:
-        click.echo(shapeopt.as_text(verification, color=terminal.has_color()))
+        terminal.show(_text(verification))
     return 0
 
 
@@ -123,9 +131,9 @@ def bench(a: Path, b: Path | None, json: bool, **given: Any) -> int:
     with terminal.progress(a.name, quiet=False) as progress:
         benchmarks = shapeopt.bench(a, b, progress=progress, **chosen(given))
     if json:
-        click.echo(shapeopt.as_json(benchmarks=benchmarks), nl=False)
+        terminal.show(shapeopt.as_json(benchmarks=benchmarks).rstrip())
     else:
-        click.echo("\n\n".join(shapeopt.as_text(each, color=terminal.has_color()) for each in benchmarks))
+        terminal.show("\n\n".join(_text(each) for each in benchmarks))
     return 0
 
 
@@ -134,18 +142,40 @@ def bench(a: Path, b: Path | None, json: bool, **given: Any) -> int:
 def rules(json: bool) -> int:
     """List the rules, stage by stage."""
     found = shapeopt.rules()
-    click.echo(shapeopt.as_json(rules=found).rstrip() if json else shapeopt.as_text(found, color=terminal.has_color()))
+    terminal.show(shapeopt.as_json(rules=found).rstrip() if json else _text(found))
     return 0
 
 
+def _report_files(
+    files: ReportFiles, models: Sequence[Path], targets: Sequence[Path], given: dict[str, Any]
+) -> ReportFiles:
+    """`files`, once it is sure that nothing is written over a file that is needed."""
+    if files.paths or len(targets) > 1:  # a single output is checked by its run
+        named = chosen({name: given[name] for name in ("input_data", "custom_ops", "external_data")})
+        shapeopt.check_paths(models, targets, files.paths, **named)
+    return files
+
+
 def _run(model: Path, output: Path | None, quiet: bool, **given: Any) -> shapeopt.Result:
-    with terminal.progress(model.name, quiet=quiet) as progress:
+    with terminal.progress(model.name, quiet=quiet) as show:
+
+        def progress(step: str) -> None:
+            if step == "committing":
+                signals.hold()
+            show(step)
+
         return shapeopt.try_optimize(model, output, progress=progress, **chosen(given))
 
 
 def _tell(report: shapeopt.Report, error: Exception | None, *, quiet: bool, most: int | None = None) -> None:
     """The report goes to stdout if there is one to speak of, and its error to stderr."""
-    if report.after and not quiet:
-        click.echo(shapeopt.as_text(report, color=terminal.has_color(), most=most, with_error=False))
-    if error:
-        terminal.explain_failure(report, error)
+    try:
+        if report.after and not quiet:
+            terminal.show(_text(report, most=most, with_error=False))
+    finally:
+        if error:
+            terminal.explain_failure(report, error)
+
+
+def _text(subject: Any, **settings: Any) -> str:
+    return shapeopt.as_text(subject, color=terminal.has_color(sys.stdout), **settings)

@@ -104,6 +104,11 @@ TOLERANCE = _topic(
     ("--rtol", "The relative error allowed. By default it follows the type and the rounding noise.", _one(float, "X")),
     ("--atol", "The absolute error allowed.", _one(float, "X")),
 )
+BACKING_OFF = _topic(
+    "After a mismatch",
+    ("--strict", "Fail, instead of leaving out the rewrites at fault.", _SWITCH),
+    ("--blame-seconds", "The time that the search for them may take: 60.", _one(float, "SECONDS")),
+)
 FILES = _topic(
     "Files",
     (
@@ -145,4 +150,4 @@ KERNELS = _topic(
     ("--fuse-buffers", "A value that more buffers feed is stored: 3.", _one(_COUNT, "N")),
     ("--fuse-ratio", "At level 2, the output/input ratio from which a reduction is repeated: 10.", _one(float, "X")),
 )
-OPTIMIZING = [*REWRITING, *INTERFACE, *RUNNING, *TOLERANCE, *FILES, *BUDGETS]
+OPTIMIZING = [*REWRITING, *INTERFACE, *RUNNING, *TOLERANCE, *BACKING_OFF, *FILES, *BUDGETS]

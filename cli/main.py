@@ -3,7 +3,6 @@
 import gc
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -12,7 +11,7 @@ import click
 
 import shapeopt
 
-from . import terminal
+from . import signals, terminal
 from .commands import program
 
 
@@ -20,11 +19,11 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a pipe's encoding may lack the letters of a name
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    signals.install()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin while it is imported
     gc.disable()  # nearly all that a run makes lives to its end
     status = run(sys.argv[1:])
+    signals.ignore()
     gc.freeze()  # or the interpreter would take the graphs apart, object by object, before it exits
     sys.exit(status)
 
@@ -42,8 +41,3 @@ def run(arguments: Sequence[str]) -> int:
         (report := shapeopt.Report()).fail(error)
         terminal.explain_failure(report, error)
         return report.exit_status
-
-
-def _stop(number: int, _: object) -> NoReturn:
-    """An exception unwinds the run, which removes what it has staged."""
-    sys.exit(128 + number)

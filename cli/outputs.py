@@ -7,23 +7,21 @@ import shapeopt
 
 
 def plan(models: Sequence[Path], output: Path | None, folder: Path | None) -> list[Path]:
-    """The output of each model. None of them is another model's input or output."""
+    """The output of each model."""
     if output and folder:
         raise shapeopt.BadInput("-o excludes --out-dir")
-    if not folder:
-        if len(models) > 1:
-            raise shapeopt.BadInput("several models need --out-dir; to name the output of one, use -o")
-        return [output or _beside(models[0])]
-    outputs = [folder / model.name for model in models]
-    owners = {model.resolve(): index for index, model in enumerate(models)}
-    for index, path in enumerate(outputs):
-        if (owner := owners.setdefault(path.resolve(), index)) != index:
-            raise shapeopt.BadInput(f"{path}: is needed by both {models[owner]} and {models[index]}")
+    if folder:
+        return [folder / model.name for model in models]
+    if len(models) > 1:
+        raise shapeopt.BadInput("several models need --out-dir; to name the output of one, use -o")
+    return [output or _beside(models[0])]
+
+
+def make_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise shapeopt.BadInput(f"{folder}: cannot be made a folder: {error.strerror}") from error
-    return outputs
 
 
 def _beside(model: Path) -> Path:

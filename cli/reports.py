@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import click
 
 import shapeopt
 
+from . import terminal
 from .flags import Flag
 
 _FILE = click.Path(path_type=Path, readable=False)
@@ -27,28 +28,49 @@ class ReportFiles:
     markdown: Path | None
     html: Path | None
 
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in (self.json, self.markdown, self.html) if path]
+
     @contextmanager
-    def collecting(self, models: Iterable[Path]) -> Iterator[list[shapeopt.Report]]:
+    def collecting(self) -> Iterator[list[shapeopt.Report]]:
         """Yields a list whose reports are written at the end, whatever happens. A bad path fails at the start."""
-        taken = {path.resolve() for path in models}
-        for path in filter(None, (self.json, self.markdown, self.html)):
-            if path.resolve() in taken or path.suffix.lower() == ".onnx":  # as in `--html *.onnx`
-                raise shapeopt.BadInput(f"{path}: cannot hold a report: it is a model or another report")
-            taken.add(path.resolve())
+        for path in self.paths:
+            if path.suffix.lower() == ".onnx":  # as in `--html *.onnx`
+                raise shapeopt.BadInput(f"{path}: cannot hold a report: it is named as a model")
+        for path in self.paths:
             _write(path, "", "a")
         reports: list[shapeopt.Report] = []
         try:
             yield reports
         finally:
-            self._write_all(reports)
+            with ExitStack() as writes:  # one that fails does not stop the others
+                for path, text, mode in self._contents(reports):
+                    writes.callback(_write_beside, reports, path, text, mode)
 
-    def _write_all(self, reports: Sequence[shapeopt.Report]) -> None:
+    def _contents(self, reports: Sequence[shapeopt.Report]) -> Iterator[tuple[Path, str, str]]:
         if self.json:
-            _write(self.json, shapeopt.as_json(models=reports), "w")
+            yield self.json, shapeopt.as_json(models=reports), "w"
         if self.markdown:
-            _write(self.markdown, "\n" + "".join(map(shapeopt.as_markdown, reports)), "a")
+            yield self.markdown, "\n" + "".join(map(shapeopt.as_markdown, reports)), "a"
         if self.html:
-            _write(self.html, shapeopt.as_html(reports), "w")
+            yield self.html, shapeopt.as_html(reports), "w"
+
+
+@contextmanager
+def secondary(reports: Sequence[shapeopt.Report]) -> Iterator[None]:
+    """A report that cannot be written is only a warning once a model is written, which the status must not deny."""
+    try:
+        yield
+    except shapeopt.BadInput as error:
+        if not any(report.output for report in reports):
+            raise
+        terminal.complain(str(error), "warning")
+
+
+def _write_beside(reports: Sequence[shapeopt.Report], path: Path, text: str, mode: str) -> None:
+    with secondary(reports):
+        _write(path, text, mode)
 
 
 def _write(path: Path, text: str, mode: str) -> None:

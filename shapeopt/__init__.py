@@ -24,6 +24,7 @@ __all__ = [
     "as_markdown",
     "as_text",
     "bench",
+    "check_paths",
     "inspect",
     "optimize",
     "printable",
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from shapeopt.api.compare import bench, verify
     from shapeopt.api.optimize import Result, inspect, optimize, try_optimize
     from shapeopt.api.options import Options
+    from shapeopt.api.paths import check_paths
     from shapeopt.api.registry import rules
     from shapeopt.report.data import Report, RuleInfo
     from shapeopt.report.html import as_html
@@ -54,6 +56,7 @@ else:
         "api.compare": ("bench", "verify"),
         "api.optimize": ("Result", "inspect", "optimize", "try_optimize"),
         "api.options": ("Options",),
+        "api.paths": ("check_paths",),
         "api.registry": ("rules",),
         "report.data": ("Report", "RuleInfo"),
         "report.wording": ("printable",),

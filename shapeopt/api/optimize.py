@@ -60,8 +60,10 @@ def try_optimize(
     """As `optimize`, but an error is returned, with a report of all that was found before it."""
     report = Report(model=None if isinstance(model, ModelProto) else str(model))
     try:
-        run = Run(model, replace(options or Options(), **changes), report, progress)
-        return Result(report, run.carry_out(None if output is None else Path(output)))
+        run = Run(
+            model, None if output is None else Path(output), replace(options or Options(), **changes), report, progress
+        )
+        return Result(report, run.carry_out())
     except Exception as error:
         report.fail(error)
         return Result(report, error)

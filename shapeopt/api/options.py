@@ -25,6 +25,10 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
 
     verify: bool = True
     """Run both models, and fail unless they agree."""
+    strict: bool = False
+    """After a mismatch, fail instead of leaving out the rewrites at fault."""
+    blame_seconds: float = 60.0
+    """The search for the rewrites at fault stops once it would take longer than this."""
     tune: bool = False
     """Time the result with and without each rule whose gain depends on the machine, and keep what wins."""
     tune_seconds: float = 60.0
@@ -42,6 +46,8 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
             raise BadInput(f"--max-slowdown: {self.max_slowdown} is not a positive number")
         if not 0 < self.tune_seconds < math.inf:
             raise BadInput(f"--tune-seconds: {self.tune_seconds} is not a positive number")
+        if not self.blame_seconds >= 0:
+            raise BadInput(f"--blame-seconds: {self.blame_seconds} is not a number of zero or more")
         for field in fields(self):  # a string is a sequence too, of letters
             value = getattr(self, field.name)
             if isinstance(field.default, tuple) and isinstance(value, str | os.PathLike | Mapping):

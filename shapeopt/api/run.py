@@ -1,19 +1,23 @@
 """One run, from the model to the committed output. Its report fills in as it goes."""
 
+import copy
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 from shapeopt import pipeline
-from shapeopt.api import budgets, validity
+from shapeopt.api import budgets, paths, validity
+from shapeopt.api.backoff import Backoff, Firings, Outcome, Plan
 from shapeopt.api.options import Options, Progress
 from shapeopt.api.source import Source, read
-from shapeopt.errors import BadInput, CheckFailed, ShapeoptError
+from shapeopt.errors import BadInput, CannotVerify, CheckFailed, ShapeoptError
 from shapeopt.formats import prepare, save
 from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.lift.statements import opset_versions
 from shapeopt.formats.model import Model
+from shapeopt.formats.stored import File
 from shapeopt.formats.wiring import same_wiring
 from shapeopt.interface import prepared
 from shapeopt.report import measure
@@ -24,49 +28,117 @@ from shapeopt.runtime.settings import VerifySettings
 class Run:
     """What only some runs need, onnxruntime above all, is imported where it is used."""
 
-    def __init__(self, source: Source, options: Options, report: Report, progress: Progress) -> None:
+    def __init__(
+        self, source: Source, output: Path | None, options: Options, report: Report, progress: Progress
+    ) -> None:
         self._options, self._report, self._progress = options, report, progress
         report.target = options.target
         progress("reading")
         loaded = read(source)
+        self._files = [File.at(loaded.path), *loaded.data_files.values()] if loaded.path else []
         self._file_bytes = measure.stored_bytes(loaded)
         self._reference, report.fixed_axes = prepared(loaded, options)
         self._on_disk = loaded.path if self._reference is loaded else None
+        self._output = None if options.fail_if_changed else output
+        if self._output:
+            save.check_writable(self._output)
+            paths.check_output(self._output, loaded, options)
         if options.tune:
             from shapeopt.api.tune import tuned
 
             self._options = options = tuned(self._reference, options, report, progress)
+        if defaults := prepare.overridable(self._reference.proto.graph):
+            report.hints.append(
+                f"the inputs list {len(defaults):,} of the weights, so no rule may change them; "
+                "--freeze-initializers makes them constants"
+            )
+        self._task = ""  # what a further attempt is for
+        self._result = self._reference
+        self._staged: save.Staged | None = None
+        self._staging = ExitStack()
         self._examiner = None
         if options.verify and not options.fail_if_changed:
             from shapeopt.api.examiner import Examiner
 
-            self._examiner = Examiner(self._reference, self._on_disk, options, progress)
+            self._examiner = Examiner(
+                self._reference, self._on_disk, options, lambda step: progress(f"{self._task or 'verifying'}: {step}")
+            )
 
-    def carry_out(self, output: Path | None) -> Callable[[], Model]:
+    def carry_out(self) -> Callable[[], Model]:
         """Returns a way to get the result."""
-        if output is None or self._options.fail_if_changed:
-            self._accept(result := self._rewrite(), None)
-            return lambda: result
-        save.check_writable(output)
-        result = self._rewrite()
-        self._progress("writing")
-        with save.stage(result, output, self._options.part(save.Layout)) as staged:
-            self._accept(result, staged)
-            staged.commit()
-        self._report.output = str(output)
-        return partial(read, output.absolute())  # the old files, which `result` reads, may be gone
+        with self._staging:
+            self._settle()
+            self._check_budgets()
+            if not (self._staged and self._output):
+                result = self._result
+                return lambda: result
+            self._progress("committing")
+            self._staged.commit()
+        self._report.output = str(self._output)
+        return partial(read, self._output.absolute())  # the old files, which the result reads, may be gone
 
-    def _rewrite(self) -> Model:
-        self._progress("rewriting")
+    def _settle(self) -> None:
+        """Stage a result that may be handed over, or raise."""
+        report, plan = self._report, Plan(self._options)
+        try:
+            outcome = self._propose(plan, "")
+        except CannotVerify as error:
+            if report.status != "unchanged" or opset_versions(self._result.proto) != opset_versions(
+                self._reference.proto
+            ):
+                raise
+            self._stage(self._reference)  # the original itself needs no proof
+            report.hints.append(f"nothing changed, so it does not matter that {error}")
+            return
+        if not outcome.mismatch:
+            return
+        backoff, first = Backoff(plan, outcome, self._probe, self._propose), copy.copy(report)
+        try:
+            if self._options.strict:
+                raise backoff.explain()
+            backoff.recover()
+        except ShapeoptError:  # the report is of the result that was asked for, not of the last attempt
+            vars(report).update(vars(first), blame=backoff.blame)
+            raise
+
+    def _propose(self, plan: Plan, task: str) -> Outcome:
+        """Make a result, stage it in place of the last, and verify it there."""
+        self._report.left_out = list(plan.omissions)
+        result, firings = self._rewrite(plan, task, self._describe)
+        self._stage(result)
+        if not self._examiner:
+            return Outcome("", firings)
+        try:
+            self._report.verification = self._examiner.check(result, self._staged.path if self._staged else None)
+        except CannotVerify:
+            self._check_files()
+            raise
+        if mismatch := self._report.verification.mismatch:
+            self._check_files()
+        return Outcome(mismatch, firings)
+
+    def _probe(self, plan: Plan, task: str) -> Outcome:
+        assert self._examiner
+        result, firings = self._rewrite(plan, task, lambda _: None)
+        return Outcome(self._examiner.check(result).mismatch, firings)
+
+    def _rewrite(self, plan: Plan, task: str, describe: Callable[[pipeline.Rewritten], None]) -> tuple[Model, Firings]:
+        self._task = task
+        self._tell("rewriting")
+        if task:
+            gc.collect()  # the last attempt's arena
         with _collector_paused():
             try:
-                rewritten = pipeline.rewrite(self._reference, self._options)
+                rewritten = pipeline.rewrite(self._reference, plan.options, plan.limit, plan.left_out)
             except Exception as error:
                 if not isinstance(error, ShapeoptError) and (fault := validity.fault(self._reference)):
                     raise BadInput(f"{self._report.model or 'the model'}: is not valid ONNX: {fault}") from error
                 raise
-            self._describe(rewritten)
-        return rewritten.model
+            describe(rewritten)
+            return rewritten.model, [(firing.site, firing.origins) for firing in rewritten.trace.firings]
+
+    def _tell(self, step: str) -> None:
+        self._progress(f"{self._task}: {step}" if self._task else step)
 
     def _describe(self, rewritten: pipeline.Rewritten) -> None:
         report, graph = self._report, self._reference.proto.graph
@@ -76,32 +148,39 @@ class Run:
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)
-        if defaults := prepare.overridable(graph):
-            report.hints.append(
-                f"the inputs list {len(defaults):,} of the weights, so no rule may change them; "
-                "--freeze-initializers makes them constants"
-            )
         if self._options.show:
             from shapeopt.report.explain import explain
 
             explain(report, self._options, firings, rewritten.trace.refusals, rewritten.after)
 
-    def _accept(self, result: Model, staged: save.Staged | None) -> None:
-        """Raises unless the result may be handed over."""
-        report, path = self._report, staged.path if staged else None
-        assert report.after
-        report.after.file_bytes = staged.size if staged else measure.inline_bytes(result)
-        if self._examiner:
-            report.verification = self._examiner.check(result, path)
-            if mismatch := report.verification.mismatch:
-                report.blame = self._examiner.blame()
-                raise CheckFailed(f"the result is wrong: {mismatch}" + (f"; {report.blame}" if report.blame else ""))
-        if self._options.max_slowdown is not None:
+    def _stage(self, result: Model) -> None:
+        assert self._report.after
+        self._result = result
+        self._staging.close()
+        if self._output:
+            self._tell("writing")
+            self._staged = self._staging.enter_context(
+                save.stage(result, self._output, self._options.part(save.Layout))
+            )
+            paths.check_spared(self._staged.data_files, self._options)
+        self._report.after.file_bytes = self._staged.size if self._staged else measure.inline_bytes(result)
+
+    def _check_files(self) -> None:
+        """A file that another process has changed explains a failure better than any rule."""
+        if self._staged:
+            self._staged.check_intact()
+        for file in self._files:
+            with file.open():
+                pass
+
+    def _check_budgets(self) -> None:
+        report = self._report
+        if self._options.max_slowdown is not None and self._result is not self._reference:
             from shapeopt.runtime.timing import benchmark
 
-            models = [(self._reference, self._on_disk), (result, path)]
+            models = [(self._reference, self._on_disk), (self._result, self._staged.path if self._staged else None)]
             report.benchmarks = benchmark(models, self._options.part(VerifySettings), progress=self._progress)
-        if exceeded := list(budgets.exceeded(self._options, report, result)):
+        if exceeded := list(budgets.exceeded(self._options, report, self._result)):
             raise CheckFailed("; ".join(exceeded))
 
 

@@ -69,6 +69,13 @@ def plan_shards(model: Model, output: Path, layout: Layout) -> list[Shard]:
     return [shard for shard in shards if shard.offsets]
 
 
+def possible_locations(source: Path, locations: Iterable[Path], output: Path, external_data: str | bool) -> set[str]:
+    """The names that `output`'s data may get, shard numbers aside. `locations` are those of `source`."""
+    if isinstance(external_data, str):
+        return {external_data}
+    return {f"{output.name}.data", *(_rename(location, source, output) for location in locations)} - {""}
+
+
 def _fill(tensors: Iterable[Tensor], location: str, limit: int | None) -> list[Shard]:
     """Shards named as transformers.js expects: `location`, `location_1`, `location_2`..."""
     shards = [Shard(location)]

@@ -7,12 +7,13 @@ from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto
 
 from shapeopt.errors import BadInput
+from shapeopt.formats.expansion import check_expansion
 from shapeopt.formats.external import ExternalData
 from shapeopt.formats.model import Model, inline_tensor, is_external, make_inline, stays_inline
 from shapeopt.formats.order import sort_nodes
 from shapeopt.formats.parse import parse
 from shapeopt.formats.stored import File
-from shapeopt.formats.validate import Malformed, check_header, check_inline_data
+from shapeopt.formats.validate import NOT_UTF8, Malformed, check_header, check_inline_data, check_names, is_utf8
 from shapeopt.formats.walk import all_tensors
 
 _DATA_FIELDS = {"raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"}
@@ -24,6 +25,7 @@ def load(source: Path | ModelProto) -> Model:
     try:
         model = _read(source) if isinstance(source, Path) else _borrow(source)
         sort_nodes(model.proto)
+        check_expansion(model.proto)
     except Malformed as error:
         raise BadInput(f"{name}: {error}") from None
     except OSError as error:
@@ -36,10 +38,13 @@ def _read(path: Path) -> Model:
         raise Malformed(
             "is a folder" if path.is_dir() else "is not a regular file" if path.exists() else "no such file"
         )
+    if not is_utf8(path.absolute()):
+        raise Malformed(NOT_UTF8)
     file = File.at(path)
     external = ExternalData(file)
     model = Model(parse(file), path=file.path, data_files=external.files)
     check_header(model.proto)
+    check_names(model.proto)
     for proto, is_weight in all_tensors(model.proto):
         if is_external(proto):
             tensor = external.tensor(proto)
@@ -55,6 +60,7 @@ def _read(path: Path) -> Model:
 def _borrow(source: ModelProto) -> Model:
     """A copy of `source` that reads its large initializers from it, so that they are held once."""
     check_header(source)
+    check_names(source)
     for proto, is_weight in all_tensors(source):
         if is_external(proto):
             raise Malformed(f"the external data of tensor {proto.name!r} is not loaded: pass the model's path")

@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from os.path import lexists, realpath
 from pathlib import Path
 from typing import NamedTuple
@@ -29,8 +28,9 @@ class Replacement:
 
     def __init__(self, output: Path, locations: Sequence[str], source: Path | None) -> None:
         self.output = output
+        self._moved: list[Path] = []
         self._in_place = source is not None and _entry(output) in _entries_behind(source)
-        old = _files_of(output)
+        old = files_of(output)
         self._in_use = {entry for file in old for entry in _entries_behind(file)}
         new = [output.parent / location for location in locations]
         interim = [output.parent / (location + INTERIM_SUFFIX) for location in locations]
@@ -52,8 +52,9 @@ class Replacement:
         try:
             self._finish(moves)
         except OSError:
-            self._undo(moves)
-            raise
+            if not self._is_switched:  # once it is, the output is the new model, whole, if with interim data
+                self._undo()
+                raise
         except BaseException:  # Ctrl-C: what remains takes no time
             self._finish([move for move in moves if move.source.exists()])
             raise
@@ -69,17 +70,19 @@ class Replacement:
     def _finish(self, moves: Iterable[Move]) -> None:
         for move in moves:
             move.source.replace(move.target)
+            self._moved.append(move.target)
         for orphan in self._orphans:
             with suppress(OSError):  # the model is written, so this is no reason to fail
                 orphan.unlink()
 
-    def _undo(self, moves: Sequence[Move]) -> None:
-        """Take the new data away again, if the old model is still there."""
-        data = list(takewhile(lambda move: move.target != self.output, moves))
-        if moves[len(data)].source.exists():
-            for move in data:
-                if not move.source.exists():
-                    move.target.unlink()
+    @property
+    def _is_switched(self) -> bool:
+        return self.output in self._moved
+
+    def _undo(self) -> None:
+        """Take the new data away again."""
+        for file in self._moved:
+            file.unlink()
 
     def _refuse_harm(self, new: list[Path], interim: list[Path], needed: dict[Path, Path]) -> None:
         if model := needed.get(_entry(self.output)):
@@ -107,12 +110,12 @@ def _needed_by_others(output: Path, source: Path | None) -> dict[Path, Path]:
         entry: model
         for model in sorted({*output.parent.iterdir(), source or output})
         if _entry(output) not in _entries_behind(model)
-        for file in _files_of(model)
+        for file in files_of(model)
         for entry in _entries_behind(file)
     }
 
 
-def _files_of(model: Path) -> list[Path]:
+def files_of(model: Path) -> list[Path]:
     """`model`, then the data files that it refers to; nothing if it is not a model."""
     try:
         if not model.is_file():

@@ -18,6 +18,7 @@ from shapeopt.formats import serialize, wire
 from shapeopt.formats.layout import INTERIM_SUFFIX, Layout, Shard, plan_shards
 from shapeopt.formats.model import Model
 from shapeopt.formats.replacement import Move, Replacement
+from shapeopt.formats.validate import NOT_UTF8, is_utf8
 
 __all__ = ["Layout", "Staged", "check_writable", "stage"]
 
@@ -45,6 +46,10 @@ def stage(model: Model, output: Path, layout: Layout = Layout()) -> Iterator[Sta
 
 
 def check_writable(output: Path) -> None:
+    if not is_utf8(output.absolute()):
+        raise BadInput(f"{output}: cannot be written: {NOT_UTF8}")
+    if output.suffix.lower() == ".ort":
+        raise BadInput(f"{output}: cannot be written: it would be ONNX, but onnxruntime takes .ort for its own format")
     with _writing(output):
         if output.exists() and not output.is_file():
             raise BadInput(f"{output}: cannot be written: it is {'a folder' if output.is_dir() else 'no regular file'}")
@@ -63,8 +68,21 @@ class Staged:
     _shards: list[Shard]
     _replacement: Replacement
 
+    @property
+    def data_files(self) -> list[Path]:
+        """Where the weights will be."""
+        return [self._move(shard).target for shard in self._shards]
+
+    def check_intact(self) -> None:
+        if not all(file.exists() for file in (self.path, *(self._move(shard).source for shard in self._shards))):
+            raise BadInput(
+                f"{self._replacement.output}: cannot be written: its staged files were removed, "
+                "as happens when another run writes the same output"
+            )
+
     def commit(self) -> None:
         """Make this the output. Close its sessions first: Windows does not rename open files."""
+        self.check_intact()
         output = self._replacement.output
         with _writing(output):
             taken = [shard for shard in self._shards if self._replacement.is_in_use(shard.location)]
@@ -100,6 +118,8 @@ def _arrange(model: Model, output: Path, layout: Layout) -> tuple[Sequence[wire.
             raise BadInput(
                 f"{output}: {size:,} bytes do not fit in one ONNX file, which holds 2 GB: drop --single-file"
             )
+    if isinstance(layout.external_data, str) and not is_utf8(layout.external_data):
+        raise BadInput(f"--external-data {layout.external_data}: {NOT_UTF8}")
     shards = plan_shards(model, output, layout)
     return serialize.with_external_weights(model, shards), shards
 

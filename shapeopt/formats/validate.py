@@ -1,14 +1,19 @@
 """Tell what is wrong with a file or a tensor, in words for the user."""
 
+import os
 import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from onnx import ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from shapeopt.formats.model import inline_tensor
 from shapeopt.formats.stored import raw_size
+from shapeopt.formats.walk import subgraphs
 from shapeopt.ir.tensor import Tensor
 
 MODEL_START = b"\x08"  # the tag of `ir_version`, which every protobuf library writes first
+NOT_UTF8 = "its path is not UTF-8, which ONNX and onnxruntime need"
 _DATA_TYPES = frozenset(helper.get_all_tensor_dtypes())
 
 # What is handed over by mistake, by how it starts.
@@ -40,6 +45,55 @@ def check_header(model: ModelProto) -> None:
         raise Malformed("has no graph: it is cut off, or not an ONNX model")
     if not model.opset_import:
         raise Malformed("imports no operator set: it is cut off, or older than ONNX 1.0")
+
+
+def is_utf8(path: Path | str) -> bool:
+    name = os.fsencode(path)
+    return name.decode(errors="ignore").encode() == name
+
+
+def check_names(model: ModelProto) -> None:
+    """protobuf gives bytes for text that is not UTF-8, and takes none back."""
+    for names in _model_names(model):
+        if bytes in map(type, names):
+            name = next(name for name in names if isinstance(name, bytes))
+            raise Malformed(f"the name '{name.decode(errors='backslashreplace')}' is not UTF-8")
+
+
+Names = Iterator[list[str | bytes]]
+
+
+def _model_names(model: ModelProto) -> Names:
+    yield [entry.domain for entry in model.opset_import]
+    yield from _graph_names(model.graph)
+    for function in model.functions:
+        yield [function.name, function.domain, function.overload, *function.input, *function.output]
+        yield [*function.attribute, *(attribute.name for attribute in function.attribute_proto)]
+        yield [entry.domain for entry in function.opset_import]
+        yield from _node_names(function.node)
+
+
+def _graph_names(graph: GraphProto) -> Names:
+    yield [graph.name, *(t.name for t in graph.initializer), *(t.values.name for t in graph.sparse_initializer)]
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        yield [value.name, *_size_names(value.type)]
+    yield from _node_names(graph.node)
+
+
+def _size_names(type: TypeProto) -> list[str]:
+    match type.WhichOneof("value"):
+        case "sequence_type" | "optional_type" as container:
+            return _size_names(getattr(type, container).elem_type)
+    return [size.dim_param for size in type.tensor_type.shape.dim]
+
+
+def _node_names(nodes: Iterable[NodeProto]) -> Names:
+    for node in nodes:
+        yield [node.name, node.op_type, node.domain, node.overload, *node.input[:], *node.output[:]]
+        if attributes := node.attribute[:]:
+            yield [name for attribute in attributes for name in (attribute.name, attribute.ref_attr_name)]
+            for body in subgraphs(node):
+                yield from _graph_names(body)
 
 
 def declared_tensor(proto: TensorProto) -> Tensor:

@@ -42,6 +42,26 @@ class Blame:
 
 
 @dataclass(frozen=True)
+class Omission:
+    """What was left out so that the result verifies."""
+
+    scope: Literal["rewrite", "rule", "inexact", "rest"]
+    mismatch: str  # of the result that had it
+    rule: str | None = None
+    nodes: list[str] = field(default_factory=list)
+    number: int | None = None
+
+    def __str__(self) -> str:
+        where = f" at {some(self.nodes)}" if self.nodes else ""
+        return {
+            "rewrite": f"one rewrite by {self.rule}{where}",
+            "rule": f"the rule {self.rule}, first at fault{where or f' in rewrite {self.number}'}",
+            "inexact": "every rule that is not exact",
+            "rest": "every rewrite" + f" from number {self.number} on" * (self.number != 1),
+        }[self.scope]
+
+
+@dataclass(frozen=True)
 class Box:
     """One operator in a piece of a graph, or a value that enters the piece."""
 
@@ -110,6 +130,7 @@ class Report:
     movement: list[Movement] | None = None
     kernels: list[KernelEntry] | None = None
     uops: str | None = None
+    left_out: list[Omission] = field(default_factory=list)
 
     def fail(self, error: Exception) -> None:
         self.status = "failed"

@@ -13,9 +13,4 @@ SCHEMA_VERSION = 1  # rises when a key goes or changes its meaning, not when one
 
 def as_json(**contents: Verification | Sequence[Report | Benchmark | RuleInfo]) -> str:
     """A versioned document in ASCII, such as `as_json(models=[report])`."""
-    return json.dumps({"schema_version": SCHEMA_VERSION, "shapeopt": __version__, **contents}, default=_plain) + "\n"
-
-
-def _plain(value: object) -> object:
-    """protobuf gives bytes for a name that is not UTF-8."""
-    return str(value) if isinstance(value, bytes) else vars(value)
+    return json.dumps({"schema_version": SCHEMA_VERSION, "shapeopt": __version__, **contents}, default=vars) + "\n"

@@ -11,7 +11,7 @@ _LONGEST_SIZE = 20
 
 
 def node_names(origins: Iterable[Origin]) -> list[str]:
-    return [f"{origin.name}" or f"(unnamed {origin.op_type})" for origin in origins]
+    return [origin.name or f"(unnamed {origin.op_type})" for origin in origins]
 
 
 def type_name(type: Type) -> str:

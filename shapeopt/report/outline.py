@@ -49,6 +49,9 @@ def summary(report: Report) -> Iterator[Block]:
     if report.rules:
         fired = [f"{rule} {count:,}" for rule, count in report.rules.items()]
         yield Line(f"{counted(sum(report.rules.values()), 'rewrite')}: {some(fired)}")
+    for omission in report.left_out:
+        yield Line(f"left out: {omission}", "warning")
+        yield Line(f"with it, {omission.mismatch}", "faint", 1)
     if report.verification and not report.verification.mismatch:
         yield from _verification(report.verification)
     elif not report.error:

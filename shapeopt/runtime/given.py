@@ -1,17 +1,16 @@
 """Read and check what the user says about the inputs."""
 
 import math
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from shapeopt.errors import BadInput
+from shapeopt.formats.validate import NOT_UTF8, is_utf8
 from shapeopt.runtime.inputs import Input, type_name
 from shapeopt.runtime.session import Values
 from shapeopt.runtime.settings import VerifySettings
@@ -27,6 +26,11 @@ def check_options(settings: VerifySettings) -> None:
     for library in map(Path, settings.custom_ops):
         if not library.is_file():
             raise BadInput(f"--custom-ops: {library}: no such file")
+        if not is_utf8(library.resolve()):
+            raise BadInput(f"--custom-ops: {library}: {NOT_UTF8}")
+    for source in settings.input_data:  # a damaged archive is refused now, not after the rewriting
+        if not isinstance(source, Mapping):
+            _read(Path(source), [])
 
 
 def check_shapes_and_ranges(settings: VerifySettings, inputs: Sequence[Input]) -> None:
@@ -72,9 +76,15 @@ def _checked(value: Any, spec: Input, where: str) -> Any:
     if spec.container == "map":
         return value
     if spec.container == "sequence":
+        if isinstance(value, np.ndarray) and not value.ndim:
+            raise BadInput(f"{where}: input '{spec.name}' is {spec}, not a scalar")
         return [np.asarray(item) for item in value]
     array = np.asarray(value)
-    array = array.astype(str).astype(object) if array.dtype.kind in "SU" else array
+    try:
+        array = np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+    except UnicodeDecodeError:
+        raise BadInput(f"{where}: input '{spec.name}' holds text that is not UTF-8") from None
+    array = array.astype(object) if array.dtype.kind == "U" else array
     if array.dtype != spec.dtype or not spec.accepts(array.shape):
         raise BadInput(f"{where}: input '{spec.name}' is {spec}, not {type_name(array.dtype)}{list(array.shape)}")
     return array
@@ -87,8 +97,8 @@ def _read(path: Path, inputs: Sequence[Input]) -> Values:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except OSError as error:
-        raise BadInput(f"{path}: cannot be read: {error.strerror}") from error
-    except (zipfile.BadZipFile, DecodeError, ValueError, TypeError) as error:
+        raise BadInput(f"{path}: cannot be read: {error.strerror or error}") from error
+    except Exception as error:  # zipfile, zlib, numpy and protobuf each have their own
         raise BadInput(f"{path}: is not an .npz file of arrays or a test_data_set folder: {error}") from error
 
 

@@ -42,6 +42,7 @@ class Session:
         self, model: Path | bytes, engine: Engine, settings: VerifySettings, options: ort.SessionOptions
     ) -> None:
         options.log_severity_level = 4
+        options.add_session_config_entry("session.load_model_format", "ONNX")  # whatever the file is called
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores free
         if not engine.optimized:

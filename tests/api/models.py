@@ -42,11 +42,11 @@ def operators(model):
     return [node.op_type for node in model.graph.node]
 
 
-def plant(monkeypatch, rule, root=Op.TANH):
+def plant(monkeypatch, rule, root=Op.TANH, **flags):
     """Register `rule` for one test."""
     monkeypatch.setitem(RULES, rule.__name__, None)
     stage = Stage(stages.simplify.name)
-    stage.rule(root)(rule)
+    stage.rule(root, **flags)(rule)
     monkeypatch.setattr(stages.simplify, "local", [*stage.local, *stages.simplify.local])
 
 

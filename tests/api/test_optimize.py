@@ -68,7 +68,7 @@ def test_weights_among_the_inputs_bring_a_hint():
 
 def test_a_wrong_rule_is_named_and_nothing_is_written(monkeypatch, tmp_path):
     plant(monkeypatch, wrong_third_tanh)
-    result = shapeopt.try_optimize(layers(6), tmp_path / "out.onnx")
+    result = shapeopt.try_optimize(layers(6), tmp_path / "out.onnx", strict=True)
     blame = result.report.blame
     assert (result.report.status, result.report.exit_status) == ("failed", 1)
     assert (blame.rule, blame.nodes, blame.skip_helps) == ("wrong_third_tanh", ["/net/x3"], True)
@@ -85,7 +85,7 @@ def test_of_two_wrong_rules_the_first_is_named(monkeypatch):
 
     plant(monkeypatch, wrong_third_tanh)
     plant(monkeypatch, wrong_fifth_tanh)
-    blame = shapeopt.try_optimize(layers(6)).report.blame
+    blame = shapeopt.try_optimize(layers(6), strict=True).report.blame
     assert (blame.rule, blame.skip_helps) == ("wrong_third_tanh", False)
 
 
@@ -98,7 +98,8 @@ def test_only_checker_errors_that_we_introduce_count(monkeypatch):
     monkeypatch.setattr(pipeline, "emit", emit_nameless)
     report = shapeopt.try_optimize(model := cluttered()).report
     assert "onnx's checker refuses it" in report.error
-    assert report.blame is None
+    assert report.error.endswith("so no rule is at fault")
+    assert (report.blame, report.left_out, report.after.nodes) == (None, [], 2)
     model.graph.name = ""
     assert shapeopt.optimize(model).report.status == "optimized"
 
@@ -115,7 +116,7 @@ def test_a_crash_is_put_down_to_the_model_only_if_that_is_invalid(monkeypatch):
 def test_progress_is_told_each_step(tmp_path):
     steps = []
     shapeopt.optimize(cluttered(), str(tmp_path / "out.onnx"), verify=False, progress=steps.append)
-    assert steps == ["reading", "rewriting", "writing"]
+    assert steps == ["reading", "rewriting", "writing", "committing"]
 
 
 def test_verify_takes_any_two_models():

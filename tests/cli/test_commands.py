@@ -113,7 +113,7 @@ def test_each_of_several_models_stands_alone_and_is_reported(command, folder, mo
     saved(layers(3), folder / "wrong.onnx")
     (folder / "s.md").write_text("earlier")
     status, _, err = command(
-        "optimize wrong.onnx gone.onnx m.onnx --out-dir a/b --report r.json --summary s.md --html p.html"
+        "optimize wrong.onnx gone.onnx m.onnx --strict --out-dir a/b --report r.json --summary s.md --html p.html"
     )
     reports = json.loads((folder / "r.json").read_text())["models"]
     assert (status, len(err.splitlines()), names(folder / "a/b")) == (2, 2, ["m.onnx"])

@@ -66,6 +66,13 @@ def test_ctrl_c_between_renames_finishes_them(tmp_path, monkeypatch, step):
     assert names(tmp_path) == ["m.onnx", "m.onnx.data"]
 
 
+@pytest.mark.parametrize("step", [2, 3])
+def test_a_failure_after_the_switch_is_no_failure(tmp_path, monkeypatch, step):
+    path = write(tmp_path / "m.onnx", "m.onnx.data")
+    before_each(monkeypatch, Path, "replace", fail_once(step, OSError(errno.ENOSPC, "No space left on device")))
+    assert scale_of(save(doubled(path), path)) == 2
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "step"),
     [(Path, "mkdir", 1), (shutil, "copyfile", 0), (os, "fsync", 2), (Path, "replace", 0), (Path, "replace", 1)],

@@ -5,7 +5,6 @@ import subprocess
 from pathlib import Path
 from urllib.parse import unquote
 
-import onnx
 import pytest
 from api.models import cluttered, layers, plant, wrong_third_tanh
 from markdown_it import MarkdownIt
@@ -62,18 +61,18 @@ def test_names_stay_text_in_a_terminal(hostile):
     assert all(line.isprintable() for line in text.split("\n"))
 
 
+def test_names_stay_text_in_color(hostile):
+    hostile.hints.append("[bold red]:smile: [/] [link=https://example.com]x")
+    painted = shapeopt.as_text(hostile, color=True)
+    assert "\x1b[1m" in painted
+    assert re.sub(r"\x1b\[\d+m", "", painted) == shapeopt.as_text(hostile)
+
+
 def test_names_stay_text_in_markdown(hostile):
     tokens = MarkdownIt("commonmark").enable("table").parse(shapeopt.as_markdown(hostile))
     spans = [span for token in tokens for span in token.children or ()]
     assert {span.type for span in spans} == {"text"}
     assert SPELLED in [span.content for span in spans]  # a whole cell
-
-
-def test_a_name_that_is_not_utf8_is_reported():
-    model = onnx.load_from_string(cluttered().SerializeToString().replace(b"/net/there", b"/net/th\xffre"))
-    report = shapeopt.inspect(model)
-    for form in (shapeopt.as_text(report), shapeopt.as_html([report]), shapeopt.as_json(models=[report])):
-        assert "xffre" in form
 
 
 def test_the_docs_name_every_key_of_the_json(monkeypatch):
@@ -84,7 +83,8 @@ def test_the_docs_name_every_key_of_the_json(monkeypatch):
         return set(fields).union(*map(keys, fields.values()))
 
     plant(monkeypatch, wrong_third_tanh)
-    reports = [shapeopt.try_optimize(layers(3)).report, shapeopt.inspect(cluttered(), show=EVERYTHING, exact=True)]
+    reports = [shapeopt.try_optimize(layers(3), strict=strict).report for strict in (True, False)]
+    reports.append(shapeopt.inspect(cluttered(), show=EVERYTHING, exact=True))
     contents = {"models": reports, "benchmarks": shapeopt.bench(layers(1), seconds=0), "rules": shapeopt.rules()}
     document = json.loads(shapeopt.as_json(**contents))
     assert (document["schema_version"], document["models"][0]["blame"]["rule"]) == (1, "wrong_third_tanh")

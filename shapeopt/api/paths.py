@@ -1,0 +1,112 @@
+"""Refuse to write over a file that the run needs."""
+
+import os
+import re
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from shapeopt.api.options import Options
+from shapeopt.api.source import PathLike
+from shapeopt.errors import BadInput
+from shapeopt.formats.external import entries_of
+from shapeopt.formats.layout import INTERIM_SUFFIX, possible_locations
+from shapeopt.formats.model import SMALL_BYTES, Model
+from shapeopt.formats.replacement import files_of
+
+_SHARD_ENDING = re.compile(rf"(_\d+)?({re.escape(INTERIM_SUFFIX)})?$")
+Roles = dict[Hashable, str]  # what each file is to the run, by its identity
+
+
+def check_paths(
+    models: Sequence[PathLike],
+    outputs: Sequence[PathLike] = (),
+    reports: Sequence[PathLike] = (),
+    *,
+    input_data: Sequence[PathLike | Mapping[str, object]] = (),
+    custom_ops: Sequence[PathLike] = (),
+    external_data: str | bool = False,
+) -> None:
+    """Raise BadInput if an output or a report is a file that the runs read or write otherwise.
+
+    `outputs` holds the output of each model, or nothing. An output may be its own model.
+    """
+    sources, targets = [Path(model) for model in models], [Path(output) for output in outputs]
+    owners = {_identity(source): index for index, source in enumerate(sources)}
+    for index, target in enumerate(targets):
+        if (owner := owners.setdefault(_identity(target), index)) != index:
+            raise BadInput(f"{target}: is needed by both {sources[owner]} and {sources[index]}")
+    data = {source: files_of(source)[1:] for source in sources}
+    roles = _given_files(input_data, custom_ops)
+    for source in sources:
+        roles |= _roles(data[source], f"the external data of {source}")
+    for target in targets:
+        _refuse(target, roles, "cannot be written")
+    for target in targets:
+        roles |= _roles(files_of(target)[1:] if reports else (), f"the external data of {target}")
+    roles |= _roles(sources, "a model") | _roles(targets, "an output")
+    for report in map(Path, reports):
+        _refuse(report, roles, "cannot hold a report")
+        roles[_identity(report)] = "another report"
+        for source, target in zip(sources, targets):
+            locations = [file.relative_to(source.parent) for file in data[source]]
+            if _may_be_shard(report, target, possible_locations(source, locations, target, external_data)):
+                raise BadInput(f"{report}: cannot hold a report: it is the external data of {target}")
+
+
+def check_output(output: Path, model: Model, options: Options) -> None:
+    data = [file.path for file in model.data_files.values()]
+    _refuse(output, _roles(data, f"the external data of {model.path and model.path.name}"), "cannot be written")
+    check_spared([output], options)
+
+
+def check_spared(written: Iterable[Path], options: Options) -> None:
+    """Raise BadInput if a feed or a library is among the files to be `written`."""
+    roles = _given_files(options.input_data, options.custom_ops)
+    for file in written:
+        _refuse(file, roles, "cannot be written")
+
+
+def _given_files(input_data: Sequence[PathLike | Mapping[str, object]], custom_ops: Sequence[PathLike]) -> Roles:
+    feeds = [Path(source) for source in input_data if not isinstance(source, Mapping)]
+    files = [*feeds, *(file for folder in feeds for file in _test_data_files(folder))]
+    return _roles(files, "given as --input-data") | _roles(map(Path, custom_ops), "given as --custom-ops")
+
+
+def _test_data_files(folder: Path) -> Iterator[Path]:
+    """The inputs and outputs in a test_data_set folder, and their external data."""
+    with suppress(OSError):
+        for file in folder.glob("*put_*.pb"):
+            yield file
+            with suppress(OSError, DecodeError):
+                if file.is_file() and file.stat().st_size <= SMALL_BYTES:
+                    yield folder / entries_of(TensorProto.FromString(file.read_bytes())).get("location", "")
+
+
+def _may_be_shard(file: Path, output: Path, locations: Iterable[str]) -> bool:
+    path = os.path.realpath(file)
+    firsts = {os.path.realpath(output.parent / location) for location in locations}
+    return not firsts.isdisjoint((path, path.removesuffix(INTERIM_SUFFIX), _SHARD_ENDING.sub("", path)))
+
+
+def _roles(files: Iterable[Path], role: str) -> Roles:
+    return dict.fromkeys(map(_identity, files), role)
+
+
+def _refuse(file: Path, roles: Roles, verdict: str) -> None:
+    if role := roles.get(_identity(file)):
+        raise BadInput(f"{file}: {verdict}: it is {role}")
+
+
+def _identity(file: Path) -> Hashable:
+    """The same for all names of one file: through links of both kinds, and before it exists."""
+    try:
+        status = file.stat()
+    except OSError:
+        return os.path.realpath(file)
+    except ValueError:  # no file has such a name
+        return file
+    return status.st_dev, status.st_ino
