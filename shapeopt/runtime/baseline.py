@@ -50,7 +50,8 @@ class Baseline:
         """The outputs that could hide a fault."""
         names = (name for name in self.rig.watched.values() if name in self.trials[0].outputs)
         varying = (name for name in names if name in self.rig.flow.varying)
-        return [name for name in varying if probes.is_blind([trial.outputs[name] for trial in self.trials])]
+        ordinary = [trial for trial in self.trials if not trial.delicate]
+        return [name for name in varying if probes.is_blind([trial.outputs[name] for trial in ordinary])]
 
     @cached_property
     def unreached(self) -> list[tuple[str, GraphProto]]:

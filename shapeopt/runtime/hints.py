@@ -7,7 +7,8 @@ from typing import Any
 
 from onnx import NodeProto
 
-from shapeopt.runtime.dataflow import Dataflow, moves
+from shapeopt.runtime import masks
+from shapeopt.runtime.dataflow import MOVES, Dataflow, moves
 from shapeopt.runtime.inputs import Input
 
 _Use = tuple[NodeProto, int]
@@ -64,7 +65,7 @@ def hint(value: Input, flow: Dataflow) -> Hint:
         return Hint(bounds=(1, 3))
     if value.dtype.kind not in "iu":
         return Hint(bounds=_split_points(uses))
-    if places & _LENGTHS or ("len" in value.name.lower() and len(value.dims or ()) <= 1):
+    if places & _LENGTHS or (len(value.dims or ()) <= 1 and ("len" in value.name.lower() or _ends_a_range(uses, flow))):
         return Hint(length=True)
     if words := [word for node, _ in uses for word in _words(node) if isinstance(word, int)]:
         return Hint(words=tuple(words))
@@ -72,7 +73,12 @@ def hint(value: Input, flow: Dataflow) -> Hint:
     return Hint(bounds=(min(known), max(known)) if len(set(known)) > 2 else None)
 
 
-def with_channels(value: Input, flow: Dataflow) -> Input:
+def as_read(value: Input, flow: Dataflow) -> Input:
+    """`value`, with what its readers tell of it."""
+    return replace(_with_channels(value, flow), is_mask=masks.is_mask(value, flow))
+
+
+def _with_channels(value: Input, flow: Dataflow) -> Input:
     """Exporters often leave the channels free, though the first convolution fixes them."""
     dims = value.dims or ()
     if len(dims) < 3 or isinstance(dims[1], int):
@@ -94,6 +100,18 @@ def _table_rows(use: _Use, flow: Dataflow) -> int | None:
     table = flow.constant(node.input[_LOOKUPS[node.op_type, position]])
     axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
     return table.shape[axis] if table and table.shape else _UNKNOWN_TABLE
+
+
+def _ends_a_range(uses: list[_Use], flow: Dataflow) -> bool:
+    """As in `arange(T) < lengths`."""
+
+    def is_computed(name: str) -> bool:
+        return flow.maker[name].op_type not in MOVES
+
+    others = [node.input[1 - position] for node, position in uses if node.op_type in _COMPARISONS]
+    return any(
+        name in flow.maker and flow.maker[name].op_type == "Range" for name in flow.ancestors(others, is_computed)
+    )
 
 
 def _compared_with(uses: list[_Use], flow: Dataflow) -> list[Any]:

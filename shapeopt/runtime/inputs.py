@@ -20,10 +20,8 @@ class Input:
     """A free size is its name, or "" if it has none. None if even the rank is free."""
     container: Literal["tensor", "sequence", "map"] = "tensor"
     has_default: bool = False
-
-    @property
-    def is_mask(self) -> bool:
-        return "mask" in self.name.lower()
+    is_mask: bool = False
+    """Not declared, but seen from its readers."""
 
     @property
     def whole_range(self) -> tuple[int, int]:

@@ -4,13 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
-from shapeopt.ir.tensor import Array
 from shapeopt.runtime.compare import Difference, compare
 from shapeopt.runtime.digest import Digest
+from shapeopt.runtime.nudges import nudged
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
@@ -18,8 +17,6 @@ from shapeopt.runtime.tolerance import Tolerance, Tolerances
 
 _FAR = Tolerance(rtol=0.1, atol=1e-4)
 _NUDGES = 3  # of each feed: where one value holds most of the noise, a single sample is often far too small
-_NUDGE = {"float16": 1e-3, "float32": 4e-6, "float64": 4e-6}  # about what regrouping a long sum does to each term
-_ROUNDINGS = 32  # in a nudge
 
 
 @dataclass
@@ -108,25 +105,11 @@ class Reference:
 
     def _nudged(self, turn: int) -> list[Result]:
         """Each turn has a session of its own, in which random operators start from their seeds again."""
-        rng = np.random.default_rng([self.settings.seed, turn])
-
-        def nudge(name: str, value: Any) -> Any:
-            if name in self.pins or not isinstance(value, np.ndarray) or value.dtype.name not in _NUDGE:
-                return value
-            # Tiny values are added to ordinary ones, such as a bias, and then round as those do.
-            smallness = _mean_size(self.feeds[0].get(name, value)) / (_mean_size(value) or 1)
-            share = _NUDGE[value.dtype.name] * min(max(1, smallness / _ROUNDINGS), _ROUNDINGS)
-            moved = value * (1 + share * rng.standard_normal(value.shape))
-            return np.where(value == np.round(value), value, moved).astype(value.dtype)  # masks and counts are exact
-
         if turn not in self._turns:
-            feeds = [{name: nudge(name, value) for name, value in feed.items()} for feed in self.feeds]
+            rng = np.random.default_rng([self.settings.seed, turn])
+            feeds = [nudged(self.rig.flow, feed, self.feeds[0], self.pins, rng) for feed in self.feeds]
             self._turns[turn] = self.rig.run(self.home, self.settings, feeds).results
         return self._turns[turn]
-
-
-def _mean_size(values: Array) -> float:
-    return float(np.abs(values).sum(where=np.isfinite(values), dtype=np.float64) / (values.size or 1))
 
 
 def _are_far(a: Result, b: Result) -> bool:

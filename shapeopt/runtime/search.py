@@ -3,14 +3,14 @@
 import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from shapeopt.runtime import branches, given, repair, sizes
+from shapeopt.runtime import branches, delicate, given, repair, sizes
 from shapeopt.runtime.dataflow import Dataflow
-from shapeopt.runtime.hints import Hint, hint, with_channels
+from shapeopt.runtime.hints import Hint, as_read, hint
 from shapeopt.runtime.inputs import Shape, inputs_of
 from shapeopt.runtime.session import Refused, Values
 from shapeopt.runtime.settings import VerifySettings
@@ -22,6 +22,8 @@ _REPAIRS = 24  # runs spent on one guess
 _MOST_GUESSED = 1 << 22  # elements in a feed whose sizes are ours to choose
 _MOST_REPAIRED = 1 << 20
 _CHEAP = 1 << 18  # a model with fewer weight bytes and input elements is run in every style
+_LIGHT = 1 << 20  # weight bytes of a model that is also run on flat and on long inputs
+_LONG = 2048  # a sum of this many terms is still accurate, and one of its square is not
 _MOST_COMBINED = 32  # settings of the switches
 _MOST_EDGES = 4  # sizes that are each set to 1 and to 0
 
@@ -30,6 +32,8 @@ _MOST_EDGES = 4  # sizes that are each set to 1 and to 0
 class Trial:
     feed: Values
     outputs: Values
+    delicate: bool = False
+    """Its values were aimed at the model's constants, so they do not show how the model usually behaves."""
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +47,7 @@ class Search:
         inputs = inputs_of(flow.model.proto)
         given.check_shapes_and_ranges(settings, inputs)
         self._flow, self._run, self._rng = flow, run, np.random.default_rng(settings.seed)
-        self._inputs = [with_channels(spec, flow) for spec in inputs if not spec.has_default]
+        self._inputs = [as_read(spec, flow) for spec in inputs if not spec.has_default]
         self._defaults = [spec.name for spec in inputs if spec.has_default]
         self._fixed = {name: tuple(shape) for name, shape in settings.test_shapes.items()}
         ranges = settings.input_ranges
@@ -90,6 +94,9 @@ class Search:
         self._combine_switches(small, conditions)
         if not cheap and weight_bytes < _CHEAP:
             self._accepts(small, TINY)
+        ordinary = len(self._trials)
+        self._try_delicate_values(larger if cheap else small, light=weight_bytes < _LIGHT)
+        self._trials[ordinary:] = (replace(trial, delicate=True) for trial in self._trials[ordinary:])
         if self._defaults:
             self._accepts(small, 0, self._other_defaults())
         self._set_each_extent(small, 0)  # last, since kernels mistreat empty tensors most
@@ -102,6 +109,27 @@ class Search:
 
     def _branches(self, conditions: Iterable[str]) -> set[tuple[str, bool]]:
         return branches.taken(conditions, [trial.outputs for trial in self._trials])
+
+    def _try_delicate_values(self, guess: Guess, light: bool) -> None:
+        """Each feed differs from an ordinary one in the inputs whose values are ours to choose."""
+        numbers = (spec for spec in self._inputs if spec.container == "tensor" and spec.dtype.kind in "fiu")
+        free = [spec.name for spec in numbers if self._hints[spec.name] == Hint()]
+        if not free:
+            return
+        usual = self._drawn(guess, 0, self._integers[0], {})
+        feeds = delicate.around_centres(self._flow, usual, free, self._rng)
+        for values in itertools.chain(feeds, delicate.flat(self._flow, usual, free, self._rng) if light else ()):
+            if values:
+                self._accepts(guess, 0, values)
+        if delicate.sums_a_sum(self._flow):
+            longer = (self._lengthened(guess, size) for size in (_LONG, _LONG // 2, _LONG // 4, _LONG // 16))
+            for each in (*(each for each in longer if light and each.elements <= _MOST_GUESSED), guess):
+                if self._accepts(each, 0, delicate.bright({name: usual[name] for name in free}, each.shapes)):
+                    break
+
+    def _lengthened(self, guess: Guess, size: int) -> Guess:
+        batch = {guess.tying.batch: 1} if guess.tying.batch else {}
+        return guess.with_sizes(batch | dict.fromkeys(guess.tying.extents, size // guess.unit * guess.unit or size))
 
     def _combine_switches(self, guess: Guess, conditions: Sequence[str]) -> None:
         """Styles turn all switches together, but a nested branch may need one on and another off."""
@@ -172,13 +200,11 @@ class Search:
 
     def _accepts(self, guess: Guess, style: int, fixed: Mapping[str, Any] = {}) -> bool:
         """Run one feed, and keep it if the model takes it."""
-        room, shapes = self._room - sum(trial.nbytes for trial in self._trials), guess.shapes
+        room = self._room - sum(trial.nbytes for trial in self._trials)
         if guess.elements > min(room / 4, _MOST_GUESSED if guess.tying.extents else room):
             return False
         for integers in self._integers:
-            draw = Draw(self._rng, style, integers, guess.length)
-            missing = (spec for spec in self._inputs if spec.name not in fixed)
-            feed = {s.name: draw.value(s, self._hints[s.name], shapes[s.name]) for s in missing} | dict(fixed)
+            feed = self._drawn(guess, style, integers, fixed)
             try:
                 trial = Trial(feed, self._run(feed))
             except Refused as refusal:
@@ -190,6 +216,11 @@ class Search:
             self._trials.append(trial)
             return True
         return False
+
+    def _drawn(self, guess: Guess, style: int, integers: tuple[int, int], fixed: Mapping[str, Any]) -> Values:
+        draw, shapes = Draw(self._rng, style, integers, guess.length), guess.shapes
+        missing = (spec for spec in self._inputs if spec.name not in fixed)
+        return {s.name: draw.value(s, self._hints[s.name], shapes[s.name]) for s in missing} | dict(fixed)
 
     def _other_defaults(self) -> Values:
         """An input with a default is no constant, so one feed gives it other values."""

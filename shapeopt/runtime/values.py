@@ -20,6 +20,7 @@ _FLOATS = (
     lambda normal: np.abs(normal) * 100,
     lambda normal: normal / 1000,
 )
+_POSITIVE = 1
 STYLES = len(_FLOATS)
 TINY = STYLES - 1  # the only style in which an epsilon counts
 INTEGER_RANGES = ((0, 255), (0, 9), (0, 1), (1, 1))  # for integers with no hint: the widest that the model accepts
@@ -52,13 +53,15 @@ class Draw:
             low, high = hint.bounds
             return self._between(low, high, spec, shape) if whole else self.rng.uniform(low, high, shape)
         if hint.mask:
-            return _padded_mask(shape)
+            return _padded_mask(shape, alone=self.style % 2 == 1)
         if hint.length:  # the first row is the longest, as in a padded batch
             return np.maximum(self.length - np.arange(math.prod(shape)), min(self.length, 1))
         if hint.switches:
             return np.full(shape, hint.switches[self.style % len(hint.switches)])
         if hint.words:
             return self.rng.choice(hint.words, shape)
+        if not whole and self.style == _POSITIVE and _is_picture(shape):
+            return self.rng.random(shape, np.float32)
         if not whole:
             return _FLOATS[self.style % STYLES](self.rng.standard_normal(shape, np.float32))
         low, high = (0, 1) if spec.dtype.kind == "b" else self.integers
@@ -76,9 +79,15 @@ class Draw:
         return np.array([" ".join(w for start in row for w in words[start : start + run]) for row in starts], object)
 
 
-def _padded_mask(shape: Shape) -> Array:
-    """Ones, but every row after the first ends in zeros."""
+def _is_picture(shape: Shape) -> bool:
+    return len(shape) == 4 and (shape[1] in (1, 3) or shape[3] in (1, 3))
+
+
+def _padded_mask(shape: Shape, alone: bool) -> Array:
+    """Ones, but every row after the first ends in zeros. With `alone`, so does a row that is the only one."""
     mask = np.ones(shape, np.int8)
-    if len(shape) > 1:
+    if len(shape) > 1 and shape[0] > 1:
         mask[1:, ..., shape[-1] - shape[-1] // 3 :] = 0
+    elif shape and alone:
+        mask[..., shape[-1] - shape[-1] // 3 :] = 0
     return mask
