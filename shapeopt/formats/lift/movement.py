@@ -16,6 +16,7 @@ from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Attrs, Node, Pad, Ramp, Type
 from shapeopt.ir.dim import Dim, Shape, at_most, product
 from shapeopt.ir.ops import Op, broadcast_shapes
+from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 
 AnyStep = TypeVar("AnyStep", bound=steps.Step)
@@ -139,9 +140,13 @@ def expand(call: Call) -> UOp:
     return x.apply(Op.EXPAND, shape=target)
 
 
+def fill_value(call: Call) -> Array:
+    return numpy_helper.to_array(call.attrs["value"]) if "value" in call.attrs else np.zeros((), np.float32)
+
+
 @lifts("ConstantOfShape")
 def constant_of_shape(call: Call) -> UOp:
-    value = numpy_helper.to_array(call.attrs["value"]) if "value" in call.attrs else np.zeros((), np.float32)
+    value = fill_value(call)
     require(value.size == 1)
     return take(call.arena.const(value.reshape(())), steps.Expand((), sizes_operand(call, 0)))
 

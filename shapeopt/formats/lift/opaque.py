@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import Guess
-from shapeopt.formats.lift.movement import note_inferred_size
+from shapeopt.formats.lift.movement import fill_value, note_inferred_size
 from shapeopt.formats.lift.scope import Scope
-from shapeopt.ir.args import Body, Node
+from shapeopt.ir.args import Attrs, Body, Node
 from shapeopt.ir.dim import tangled_axes
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import NO_ATTRS, UOp
@@ -39,7 +39,7 @@ def lift_opaque(
         node.op_type,
         tuple(scope.type_of(name, guess) if name else None for name, guess in outputs),
         encoded=node.encoded,
-        given=node.attrs if node.op_type in READ_BY_RULES else NO_ATTRS,
+        given=_given(call),
         domain=proto.domain,
         overload=proto.overload,
         bodies=tuple(bodies),
@@ -59,6 +59,13 @@ def lift_opaque(
     if not arg.identity:
         scope.made[twin] = results
     return results
+
+
+def _given(call: Call) -> Attrs:
+    """The attributes that rules read."""
+    if call.node.op_type == "ConstantOfShape" and call.node.operator.is_standard:
+        return Attrs(is_zero=not fill_value(call).any())
+    return call.attrs if call.node.op_type in READ_BY_RULES else NO_ATTRS
 
 
 def _untangled(guess: Guess) -> Guess:

@@ -1,0 +1,48 @@
+"""Inputs of an LSTM, a GRU or an RNN that say what leaving them out says."""
+
+from __future__ import annotations
+
+from shapeopt.ir.args import Node
+from shapeopt.ir.graph import toposort
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.stages import simplify
+
+INITIAL_STATES = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
+# These hold only elements of their first input, as UOps or as opaque nodes.
+MOVES = {Op.VIEW, Op.EXPAND, Op.GATHER, Op.IDENTITY, Op.CAST, "CastLike"}
+MOVES |= {"Reshape", "Slice", "Split", "Squeeze", "Unsqueeze", "Tile", "Transpose"}
+
+
+@simplify.rule(Op.NODE)
+def drop_zero_states(u: UOp) -> UOp | None:
+    """A recurrent layer starts from zeros by itself, so they need not be made."""
+    node = u.arg_as(Node)
+    states = INITIAL_STATES.get(node.op_type, ()) if not node.domain else ()
+    if not (zeros := [index for index in states if index < len(u.src) and _is_zero(u.src[index])]):
+        return None
+    sources = [u.arena.absent if index in zeros else x for index, x in enumerate(u.src)]
+    while sources[-1].op is Op.ABSENT:
+        sources.pop()
+    return u.with_sources(tuple(sources))
+
+
+def _operator(u: UOp) -> str:
+    return u.arg.op_type if isinstance(u.arg, Node) and not u.arg.domain else u.op
+
+
+def _moved(u: UOp) -> tuple[UOp, ...]:
+    """The values that all elements of `u` come from, if it only moves them."""
+    if _operator(u) == Op.CONCAT:
+        return u.src
+    return u.src[:1] if u.op is Op.PICK or _operator(u) in MOVES else ()
+
+
+def _is_zero(state: UOp) -> bool:
+    return all(_is_zero_fill(u) for u in toposort([state], sources=_moved) if not _moved(u))
+
+
+def _is_zero_fill(u: UOp) -> bool:
+    if _operator(u) == "ConstantOfShape":
+        return bool(u.arg_as(Node).given.get("is_zero"))
+    return u.op is Op.CONST and u.dtype.kind in "biuf" and not u.values.any()
