@@ -77,6 +77,7 @@ def _arena(model: Model, options: RewriteOptions) -> Arena:
     reshapes = (node for node in all_nodes(model.proto.graph) if node.op_type == "Reshape")
     allowzero = opset >= 14 and (target.onnxruntime or any(a.i for node in reshapes for a in node.attribute))
     arena = Arena(Dialect(opset, allowzero), target, evaluate)
+    arena.finite_inputs = not options.exact
     return arena
 
 

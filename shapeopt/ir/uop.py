@@ -189,6 +189,7 @@ class Arena:
         self.dialect, self.target, self.evaluate = dialect, target, evaluate
         self.memo: dict[Hashable, Any] = {}  # for answers that are costly to find
         self.inputs: set[UOp] = set()  # the parameters that the user feeds
+        self.finite_inputs = True  # whether rules may take those to hold no infinity and no NaN
         self._interned: dict[Hashable, UOp] = {}
         self.absent = self.make(Op.ABSENT, (), None, Type(None, ()))
 

@@ -15,6 +15,7 @@ from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import unit_axes
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
+from shapeopt.passes.infinities import may_hold_nan
 from shapeopt.passes.layout.broadcasts import is_strict
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import folded, through, without_leading_ones
@@ -45,6 +46,8 @@ def _in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
             return None
     make, rank = u.arena.make, len(relayout.view.shape)
     if isinstance(u.arg, Reduce):
+        if u.arg.kind in ("Max", "Min") and may_hold_nan(u.src[0]):
+            return None
         axes = relayout.new_axes(u.arg.axes, u.rank)
         return (lambda x: x.reduce(u.arg_as(Reduce).kind, axes)) if axes and not u.arg.pooled else None
     if isinstance(pad := u.arg, Pad):

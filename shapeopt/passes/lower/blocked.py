@@ -49,6 +49,8 @@ def subtract_in_blocks(u: UOp) -> UOp | None:
     a, b = u.src
     if not can_block(u) or a.shape != b.shape or a.op not in (Op.POOL, Op.CONV):
         return None
+    if a.op is Op.POOL and a.src[0] is not b and not all(dim.at_most(1, size) for size in b.shape[2:]):
+        return None  # a pool's result may be empty, and a Conv's input may not
     return channelwise(b, -1).apply(Op.ADD, a) if a.src[0] is b or follows_conv(b) else None
 
 

@@ -16,9 +16,9 @@ from shapeopt.ir.ops import FLOAT16, FLOAT32, FLOAT64, Op
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View, lattice
+from shapeopt.passes.infinities import require_poolable_values
 from shapeopt.passes.lower.pool_speed import is_faster
 from shapeopt.passes.match import is_counted, scaled, traced
-from shapeopt.passes.recognize.infinities import may_be_infinite
 from shapeopt.passes.recognize.windows import Axis, Walk, Windows, regrouped, window_over
 from shapeopt.passes.simplify.pads import pad_into_window
 from shapeopt.passes.stages import recognize
@@ -37,7 +37,10 @@ MOST_SPATIAL = 3
 
 @recognize.rule(Op.REDUCE, Op.MAX, Op.MIN, outermost=True)
 def recognize_max_pool(u: UOp) -> UOp | None:
-    """The max or min over windows, as a reduction or a fold over slices. Misses a source that may hold -inf."""
+    """The max or min over windows, as a reduction or a fold over slices. Misses a source that may hold -inf.
+
+    With `--exact` that is any float that is not just picked from integers and constants.
+    """
     return _recognize(u, ("Max", "Min"))
 
 
@@ -167,8 +170,7 @@ def _apply(kind: str, x: UOp, window: Window) -> UOp:
     if kind != "Max":
         return scaled(pool, math.prod(window.kernel)) if kind == "Sum" else pool
     pool = pad_into_window(pool) or pool
-    if x.dtype.kind == "f" and may_be_infinite(pool.src[0]):
-        raise Declined("the graph may fill a window with -inf, which MaxPool turns into a finite number")
+    require_poolable_values(pool.src[0])
     return pool
 
 
@@ -181,5 +183,7 @@ def merge_pools(u: UOp) -> UOp | None:
     a, b = inner.window, outer.window
     if any(w.is_padded or w.kernel != w.strides or set(w.dilations) != {1} for w in (a, b)):
         return None
+    if outer.kind == "Max":
+        require_poolable_values(u.src[0].src[0])
     kernel = tuple(m * n for m, n in zip(a.kernel, b.kernel))
     return u.arena.make(Op.POOL, u.src[0].src, replace(outer, window=replace(b, kernel=kernel, strides=kernel)), u.type)

@@ -10,6 +10,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Pad, Pool, Window
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
+from shapeopt.passes.infinities import require_poolable_values
 from shapeopt.passes.stages import simplify
 
 
@@ -38,6 +39,8 @@ def pad_into_window(u: UOp) -> UOp | None:
     window = replace(window, before=_added(before, window.before), after=_added(after, window.after))
     if isinstance(arg, Pool):
         _require_poolable(arg, window, padded.shape[2:])
+        if arg.kind == "Max":
+            require_poolable_values(padded.src[0])
         arg = replace(arg, counts_pads=arg.kind == "Mean")
     return u.arena.make(u.op, (padded.src[0], *u.src[1:]), replace(arg, window=window), u.type)
 

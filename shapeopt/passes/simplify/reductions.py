@@ -8,6 +8,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Range, Sub, View, strides_of
+from shapeopt.passes.infinities import require_no_nan, require_poolable_values
 from shapeopt.passes.match import is_close, is_wide_float, reduced, scaling
 from shapeopt.passes.stages import simplify
 
@@ -22,7 +23,14 @@ def drop_unit_axes(u: UOp) -> UOp | None:
     axes = tuple(axis for axis in reduction.axes if x.shape[axis] != 1)
     if axes == reduction.axes or (reduction.pooled and axes) or not (axes or reduction.kind in PLAIN):
         return None
+    _require_same_unpooled(u)
     return x.reduce(reduction.kind, axes)
+
+
+def _require_same_unpooled(u: UOp) -> None:
+    """A GlobalMaxPool that becomes a plain reduction, or nothing, must give what it gave."""
+    if isinstance(u.arg, Reduce) and u.arg.pooled and u.arg.kind == "Max":
+        require_poolable_values(u.src[0])
 
 
 def _merged(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
@@ -33,6 +41,10 @@ def _merged(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
     view = between.arg.view if isinstance(between.arg, Move) else View.identity(first.shape)
     if not (relayout := Relayout.of(view, first.shape)) or not relayout.axes:
         return None
+    if outer.kind in CHOOSING:
+        require_no_nan(first.src[0])
+        _require_same_unpooled(first)
+        _require_same_unpooled(u)
     # The source gets an axis for each piece that the view cuts a kept axis into.
     x, pieces = first.src[0], [piece for axis in relayout.axes for piece in axis]
     frame: list[Range] = []
@@ -68,6 +80,7 @@ def reduce_before_broadcast(u: UOp) -> UOp | None:
     repeats = dim.product(sub.length for axis in reduction.axes for sub in view.axes[axis] if sub.stride == 0)
     if repeats != 1 and not (_can_skip_repeats(u, kind) and dim.at_most(1, repeats)):
         return None
+    _require_same_unpooled(u)
     axes = [
         [sub for sub in subs if sub.stride != 0] if axis in reduction.axes or not any(s.stride for s in subs) else subs
         for axis, subs in enumerate(view.axes)
