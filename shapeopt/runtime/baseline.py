@@ -12,9 +12,11 @@ from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runner import Progress, running
 from shapeopt.runtime.search import Search, Trial
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
+from shapeopt.runtime.stand_ins import stand_ins
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Baseline:
         return branches.unreached(self.whole, [trial.outputs for trial in self.trials])
 
 
-def establish(original: Rig, engine: Engine, settings: VerifySettings) -> Baseline:
+def establish(original: Rig, engine: Engine, settings: VerifySettings, progress: Progress = lambda _: None) -> Baseline:
     """Raises CannotVerify if the original does not run, and BadInput if `settings` do not fit it."""
     feeds = given.read_feeds(settings, inputs_of(original.model.proto))
     unknown: set[str] = set()
@@ -66,11 +68,11 @@ def establish(original: Rig, engine: Engine, settings: VerifySettings) -> Baseli
     while True:
         original = cut.opened(original, unknown)
         foreign = cut.foreign(original, unknown)
-        stand_ins = cut.stand_ins(original, foreign, settings.test_shapes, free=free)
-        rig = cut.cut(original, foreign, stand_ins)
+        fed = stand_ins(original, foreign, settings.test_shapes, free=free)
+        rig = cut.cut(original, foreign, fed)
         try:
-            trials = _trials(rig, feeds, engine, settings)
-            return Baseline(original.flow, rig, engine, settings, trials, foreign, stand_ins)
+            trials = _trials(rig, feeds, engine, settings, progress)
+            return Baseline(original.flow, rig, engine, settings, trials, foreign, fed)
         except Refused as refusal:
             operator = cut.unknown_operator(refusal) or cut.unknown_in_functions(rig, engine, settings)
             if operator and operator not in unknown:
@@ -88,10 +90,12 @@ def cannot_run(refusal: Refused, settings: VerifySettings, model: str = "the ori
     return CannotVerify(f"{model} does not run: {str(refusal).rstrip('.')}{_advice(refusal, settings)}")
 
 
-def _trials(rig: Rig, feeds: Sequence[Values], engine: Engine, settings: VerifySettings) -> list[Trial]:
+def _trials(
+    rig: Rig, feeds: Sequence[Values], engine: Engine, settings: VerifySettings, progress: Progress
+) -> list[Trial]:
     watching, conditions = branches.watched(rig)
-    with watching.session(engine, settings) as session:
-        search = Search(rig.flow, settings, session.run)
+    with running(watching, engine, settings, progress) as runner:
+        search = Search(runner, settings)
         return [search.complete(feed) for feed in feeds] or search.generate(conditions)
 
 

@@ -4,13 +4,14 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.runtime import bodies
 from shapeopt.runtime.dataflow import counterparts
+from shapeopt.runtime.hoist import hoisted
 from shapeopt.runtime.rig import Rig
 from shapeopt.runtime.session import Engine, Refused
 from shapeopt.runtime.settings import VerifySettings
@@ -48,9 +49,9 @@ def foreign(rig: Rig, operators: Collection[str]) -> list[Foreign]:
 
 
 def opened(rig: Rig, operators: Collection[str]) -> Rig:
-    """`rig` with its functions inlined, if they hold one of `operators`."""
+    """`rig` with its functions inlined, if they hold one of `operators`, and with the bodies of these hoisted."""
     inside = {operator_name(node) for function in rig.model.proto.functions for node in all_nodes(function)}
-    return rig if inside.isdisjoint(operators) else _inlined(rig)
+    return hoisted(rig if inside.isdisjoint(operators) else _inlined(rig), operators)
 
 
 def unknown_in_functions(rig: Rig, engine: Engine, settings: VerifySettings) -> str | None:
@@ -91,26 +92,6 @@ def describe(node: NodeProto) -> str:
     return f"{node.op_type} '{node.name or node.output[0]}'"
 
 
-def stand_ins(
-    rig: Rig, originals: Sequence[Foreign], shapes: Mapping[str, Sequence[int]], *, free: bool
-) -> dict[str, ValueInfoProto]:
-    """The outputs of `originals` to be generated: those of known shape, or with `free` all that are read."""
-    found = {}
-    for each in originals:
-        graph = _home(rig, each)
-        known = {
-            value.name: value.type for value in (*graph.value_info, *graph.output) if value.type.tensor_type.elem_type
-        }
-        for output in filter(None, each.node.output):
-            name, kind = (
-                each.stand_in(output),
-                known.get(output) or helper.make_tensor_type_proto(TensorProto.FLOAT, None),
-            )
-            if kind.tensor_type.HasField("shape") or name in shapes or (free and rig.flow.readers[output]):
-                found[name] = helper.make_value_info(name, kind)
-    return found
-
-
 def cut(rig: Rig, originals: Sequence[Foreign], fed: Mapping[str, ValueInfoProto]) -> Rig:
     """Remove the nodes that answer to `originals`. Raises Changed."""
     if not originals:
@@ -123,11 +104,11 @@ def cut(rig: Rig, originals: Sequence[Foreign], fed: Mapping[str, ValueInfoProto
     for original, twin in zip(originals, _twins(originals, rig)):
         watched |= _watch_operands(rig, original, twin)
         if twin:
-            _replace(_home(rig, twin), twin.node, original, fed)
+            _replace(home(rig, twin), twin.node, original, fed)
     return Rig(rig.model, None, rig.watched).watching(watched)
 
 
-def _home(rig: Rig, each: Foreign) -> GraphProto:
+def home(rig: Rig, each: Foreign) -> GraphProto:
     return each.nest[-1][1] if each.nest else rig.flow.graph
 
 
@@ -143,7 +124,7 @@ def _watch_operands(rig: Rig, original: Foreign, twin: Foreign | None) -> dict[s
         if twin is None:
             rig.flow.graph.node.extend(map(bodies.nothing, (values, sizes)))
             continue
-        _home(rig, twin).node.append(helper.make_node("Shape", [twin.node.input[position]], [f"{sizes}#own"]))
+        home(rig, twin).node.append(helper.make_node("Shape", [twin.node.input[position]], [f"{sizes}#own"]))
         bodies.bring_out(rig.flow.graph, twin.nest, twin.node.input[position], values)
         bodies.bring_out(rig.flow.graph, twin.nest, f"{sizes}#own", sizes)
     return watched

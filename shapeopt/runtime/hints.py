@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import NodeProto
 
-from shapeopt.runtime import masks
+from shapeopt.runtime import masks, structural
 from shapeopt.runtime.dataflow import MOVES, Dataflow, moves
 from shapeopt.runtime.inputs import Input
 
@@ -63,6 +63,8 @@ def hint(value: Input, flow: Dataflow) -> Hint:
         return Hint(switches=switches)
     if places & _SIZES:
         return Hint(bounds=(1, 3))
+    if structural.scales_a_size(value, flow, _SIZES):
+        return Hint(bounds=(1, 1.5))
     if value.dtype.kind not in "iu":
         return Hint(bounds=_split_points(uses))
     if places & _LENGTHS or (len(value.dims or ()) <= 1 and ("len" in value.name.lower() or _ends_a_range(uses, flow))):

@@ -66,6 +66,11 @@ def shapes_of(feed: Mapping[str, Any]) -> dict[str, list[int]]:
     return {name: list(v.shape) if isinstance(v, np.ndarray) else [len(v)] for name, v in feed.items()}
 
 
+def summary(feed: Mapping[str, Any]) -> str:
+    shown = [f"{name}{shape}".replace(" ", "") for name, shape in shapes_of(feed).items()]
+    return " ".join(shown[:3]) + " ..." * (len(shown) > 3) or "no inputs"
+
+
 def type_name(dtype: DType) -> str:
     return "string" if dtype.hasobject else dtype.name
 

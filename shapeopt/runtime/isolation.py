@@ -1,6 +1,7 @@
 """Sessions in a child process. onnxruntime aborts on some feeds (an LSTM on an empty batch), and those are refusals."""
 
 import atexit
+import math
 import os
 import pickle
 import subprocess
@@ -91,8 +92,9 @@ class IsolatedSession:
         self._seconds = settings.max_run_seconds
         self.placement = self._open()
 
-    def run(self, feed: Values) -> Values:
-        return dict(self._timed("run", feed))
+    def run(self, feed: Values, seconds: float = math.inf) -> Values:
+        """A feed that takes more than `seconds` is refused."""
+        return dict(self._timed("run", feed, seconds))
 
     def digests(self, feed: Values) -> dict[str, Digest]:
         """Of each float output. They are made in the child, which spares sending the tensors."""
@@ -103,12 +105,12 @@ class IsolatedSession:
             self._worker.call("close")
             _idle[os.getpid()].append(self._worker)
 
-    def _timed(self, method: str, feed: Values) -> Any:
+    def _timed(self, method: str, *arguments: object) -> Any:
         if not self._worker.alive:
             self._open()
         start = time.monotonic()
         try:
-            return self._worker.call(method, feed)
+            return self._worker.call(method, *arguments)
         except Refused:
             if self._worker.alive or time.monotonic() - start < self._seconds:
                 raise

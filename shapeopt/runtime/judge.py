@@ -7,10 +7,10 @@ from shapeopt.errors import CannotVerify
 from shapeopt.runtime import damped, decisions, empties, probes, providers
 from shapeopt.runtime.baseline import Baseline
 from shapeopt.runtime.compare import MOST_NOISE, Difference
-from shapeopt.runtime.inputs import shapes_of
+from shapeopt.runtime.inputs import summary
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Result, Rig
-from shapeopt.runtime.session import Engine, Refused, Values
+from shapeopt.runtime.session import Engine, Refused
 
 _STANDS_OUT = 4
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
@@ -69,7 +69,7 @@ class Judge:
         return reference, decisions.pinned(self._candidate.probing(inner), self._grounds, reference.feeds[0])
 
     def _located(self, fault: str, engine: Engine, index: int) -> str:
-        return f"{fault} ({engine}; {_summary(self._base.trials[index].feed)})"
+        return f"{fault} ({engine}; {summary(self._base.trials[index].feed)})"
 
     def _with_decisions_pinned(self, inner: Sequence[str], free: Sequence[Result], engine: Engine) -> Difference:
         reference, rig = self._pinned(inner)
@@ -106,8 +106,3 @@ class Judge:
 
 def _all_refused(results: Sequence[Result]) -> bool:
     return all(isinstance(result, Refused) for result in results)
-
-
-def _summary(feed: Values) -> str:
-    shown = [f"{name}{shape}".replace(" ", "") for name, shape in shapes_of(feed).items()]
-    return " ".join(shown[:3]) + " ..." * (len(shown) > 3) or "no inputs"

@@ -6,6 +6,7 @@ from onnx import NodeProto, TensorProto, helper, inliner
 
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.runtime.dataflow import counterparts
+from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.rig import Rig
 from shapeopt.runtime.session import NOT_IN_NUMPY
 
@@ -21,6 +22,17 @@ def like(rig: Rig, original: Rig) -> Rig:
     """`rig`, made comparable to `original`. Repeated names that the original does not have remain a fault."""
     rig = _seeded(rig, original)
     return runnable(rig) if _repeats_names(original) else _with_numpy_types(rig)
+
+
+def with_telling_names(rig: Rig) -> Rig:
+    """onnxruntime says which node refused a feed by its type and name, so these must tell the nodes apart."""
+    unnamed = [node.op_type for node in rig.flow.nodes if not node.name]
+    floats = (
+        spec.dtype.kind == "f" and all(isinstance(d, int) for d in spec.dims or "?")
+        for spec in inputs_of(rig.model.proto)
+    )
+    # Floats of fixed shapes leave nothing to search for, and then the model need not be written again.
+    return rig if len(set(unnamed)) == len(unnamed) or all(floats) else _with_distinct_names(rig, unnamed=True)
 
 
 def is_random(node: NodeProto) -> bool:
@@ -50,11 +62,12 @@ def _repeats_names(rig: Rig) -> bool:
     return any(len(set(each)) < len(each) for each in names)
 
 
-def _with_distinct_names(rig: Rig) -> Rig:
+def _with_distinct_names(rig: Rig, *, unnamed: bool = False) -> Rig:
     """onnxruntime refuses two nodes of one name, which ONNX allows."""
     rig = rig.copy()
     for index, node in enumerate(rig.flow.nodes):
-        node.name = node.name and f"{node.name}#{index}"
+        if bool(node.name) != unnamed:
+            node.name = f"{node.name}#{index}"
     return rig
 
 

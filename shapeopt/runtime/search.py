@@ -1,26 +1,27 @@
 """Find feeds that a model accepts, by running it."""
 
 import itertools
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from shapeopt.runtime import branches, delicate, given, repair, sizes
-from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime import branches, delicate, fit, given, repair, sizes
 from shapeopt.runtime.hints import Hint, as_read, hint
-from shapeopt.runtime.inputs import Shape, inputs_of
+from shapeopt.runtime.inputs import Input, Shape, inputs_of
+from shapeopt.runtime.runner import Runner
 from shapeopt.runtime.session import Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.sizes import Guess, Tying
 from shapeopt.runtime.values import INTEGER_RANGES, STYLES, TINY, Draw
 
-_PATIENCE = 30  # seconds without an accepted feed
+_PATIENCE = 30  # seconds of refused runs before the first feed, and as many after it
 _REPAIRS = 24  # runs spent on one guess
 _MOST_GUESSED = 1 << 22  # elements in a feed whose sizes are ours to choose
 _MOST_REPAIRED = 1 << 20
+_MOST_FITTED = 1 << 24  # where the model leaves no choice
 _CHEAP = 1 << 18  # a model with fewer weight bytes and input elements is run in every style
 _LIGHT = 1 << 20  # weight bytes of a model that is also run on flat and on long inputs
 _LONG = 2048  # a sum of this many terms is still accurate, and one of its square is not
@@ -41,28 +42,30 @@ class Trial:
 
 
 class Search:
-    """`run` raises Refused for a feed that the model does not accept, and so does a search that finds none."""
+    """A search that finds no feed raises Refused, for the feed that got furthest."""
 
-    def __init__(self, flow: Dataflow, settings: VerifySettings, run: Callable[[Values], Values]) -> None:
+    def __init__(self, runner: Runner, settings: VerifySettings) -> None:
+        flow = runner.flow
         inputs = inputs_of(flow.model.proto)
         given.check_shapes_and_ranges(settings, inputs)
-        self._flow, self._run, self._rng = flow, run, np.random.default_rng(settings.seed)
+        self._flow, self._runner, self._rng = flow, runner, np.random.default_rng(settings.seed)
         self._inputs = [as_read(spec, flow) for spec in inputs if not spec.has_default]
         self._defaults = [spec.name for spec in inputs if spec.has_default]
         self._fixed = {name: tuple(shape) for name, shape in settings.test_shapes.items()}
         ranges = settings.input_ranges
         self._hints = {s.name: Hint(bounds=ranges[s.name]) if s.name in ranges else hint(s, flow) for s in self._inputs}
         unhinted = any(spec.dtype.kind in "iu" and self._hints[spec.name] == Hint() for spec in self._inputs)
-        self._integers = INTEGER_RANGES if unhinted else INTEGER_RANGES[:1]
+        self._integers = (*INTEGER_RANGES, (0, 0)) if unhinted else INTEGER_RANGES[:1]
         self._switches = max((len(hint.switches) for hint in self._hints.values()), default=0)
         self._room = settings.max_memory * 2**30 / 4  # for all feeds and outputs: comparing makes copies of them
+        self._ranged, self._deadline = set(ranges), 0.0
         self._trials: list[Trial] = []
         self._refusal = Refused("its inputs are too large to generate")
 
     def complete(self, feed: Values) -> Trial:
         """`feed`, with whatever it lacks generated."""
         if all(spec.name in feed for spec in self._inputs):
-            return Trial(feed, self._run(feed))
+            return Trial(feed, self._runner.run(feed))
         self._first(self._tyings({name: v.shape for name, v in feed.items() if isinstance(v, np.ndarray)}), feed)
         return self._trials.pop()
 
@@ -144,16 +147,49 @@ class Search:
 
     def _first(self, tyings: Sequence[Tying], fixed: Values) -> Guess:
         """All plain guesses come before any repair, which may settle for sizes so small that they test little."""
-        deadline, guesses, furthest = time.monotonic() + _PATIENCE, sizes.first_guesses(tyings), None
-        attempts = [(guess, 0) for guess in guesses] + [(g, _REPAIRS) for g in guesses if g.elements <= _MOST_REPAIRED]
-        for style in range(max(2, self._switches)):
-            for guess, repairs in attempts:
-                if accepted := self._repaired(guess, style, fixed, repairs):
-                    return accepted
-                furthest = max(furthest or self._refusal, self._refusal, key=self._progress)
-                if time.monotonic() > deadline:
-                    raise furthest
-        raise furthest or self._refusal
+        guesses, refused = sizes.first_guesses(tyings), list[tuple[Guess, Refused]]()
+        self._deadline = self._runner.wasted + _PATIENCE
+
+        def attempts(style: int) -> Iterator[tuple[Guess, Guess | None]]:
+            yield from ((guess, self._repaired(guess, style, fixed, 0)) for guess in guesses)
+            ranked = sorted(refused[-len(guesses) :], key=lambda pair: -self._progress(pair[1]))
+            for guess, _ in filter(None, (next((p for p in ranked if p[0].tying is t), None) for t in tyings)):
+                yield guess, self._fitted(guess, style, fixed)
+                if guess.tying.batch:
+                    yield guess, self._fitted(guess.with_sizes({guess.tying.batch: 1}), style, fixed)
+            yield from ((g, self._repaired(g, style, fixed)) for g in guesses if g.elements <= _MOST_REPAIRED)
+
+        for guess, accepted in itertools.chain.from_iterable(map(attempts, range(max(2, self._switches)))):
+            if accepted:
+                self._deadline = self._runner.wasted + _PATIENCE
+                return accepted
+            refused.append((guess, self._refusal))
+            if not self._is_patient:
+                break
+        raise max((refusal for _, refusal in refused), key=self._progress)
+
+    @property
+    def _is_patient(self) -> bool:
+        return self._runner.wasted < self._deadline
+
+    def _fitted(self, guess: Guess, style: int, fixed: Values) -> Guess | None:
+        """`guess`, changed to fit one node after the other that refuses it."""
+
+        def measure(index: int, at: Guess) -> Mapping[int, Any]:
+            if at.elements > min(self._room / 4, _MOST_FITTED) or not self._is_patient:
+                raise Refused("its inputs are too large to generate")
+            feed = self._drawn(at, style, INTEGER_RANGES[-1], fixed)
+            return self._runner.operands(index, feed, self._free(fixed), self._rng)
+
+        for _ in range(_REPAIRS):
+            if self._accepts(guess, style, fixed):
+                return guess
+            if (index := self._progress(self._refusal)) < 0 or not guess.sizes:
+                break
+            if not (changed := fit.fitted(guess, self._flow.nodes[index], partial(measure, index))):
+                break
+            guess = replace(changed, is_forced=True)
+        return None
 
     def _larger(self, first: Guess, tyings: Sequence[Tying]) -> Guess:
         """Other sizes, also with fewer of them tied. A third large row alone would cost much and show little."""
@@ -162,7 +198,7 @@ class Search:
         larger = self._repaired(sizes.larger_guess(first.tying, first.unit, least=16, batch=3), 1, {})
         if larger is None:  # `first` may have passed only because a size of 1 was broadcast
             coarser = (guess for guess in sizes.first_guesses([first.tying]) if guess.elements > first.elements)
-            larger = next((guess for guess in coarser if self._accepts(guess, 1)), None)
+            larger = next((guess for guess in coarser if self._is_patient and self._accepts(guess, 1)), None)
         loosest = max(tyings, key=lambda tying: len(tying.extents))
         if len(first.tying.extents) < len(loosest.extents) <= _MOST_EDGES:
             self._accepts(sizes.larger_guess(loosest, first.unit, least=4, batch=3), 2)
@@ -185,7 +221,7 @@ class Search:
             return guess
         refusal = self._refusal
         changes = repair.repairs(guess, refusal, self._flow)
-        while repairs and (changed := next(changes, None)):
+        while repairs and self._is_patient and (changed := next(changes, None)):
             repairs -= 1
             if self._accepts(changed, style, fixed):
                 return changed
@@ -201,12 +237,12 @@ class Search:
     def _accepts(self, guess: Guess, style: int, fixed: Mapping[str, Any] = {}) -> bool:
         """Run one feed, and keep it if the model takes it."""
         room = self._room - sum(trial.nbytes for trial in self._trials)
-        if guess.elements > min(room / 4, _MOST_GUESSED if guess.tying.extents else room):
+        if guess.elements > min(room / 4, _MOST_GUESSED if guess.tying.extents and not guess.is_forced else room):
             return False
         for integers in self._integers:
             feed = self._drawn(guess, style, integers, fixed)
             try:
-                trial = Trial(feed, self._run(feed))
+                trial = Trial(*self._runner.run_suited(feed, self._free(fixed), self._rng, style))
             except Refused as refusal:
                 self._refusal = refusal
                 continue
@@ -221,6 +257,10 @@ class Search:
         draw, shapes = Draw(self._rng, style, integers, guess.length), guess.shapes
         missing = (spec for spec in self._inputs if spec.name not in fixed)
         return {s.name: draw.value(s, self._hints[s.name], shapes[s.name]) for s in missing} | dict(fixed)
+
+    def _free(self, fixed: Mapping[str, Any]) -> dict[str, Input]:
+        """The inputs whose values are ours to choose."""
+        return {spec.name: spec for spec in self._inputs if spec.name not in fixed and spec.name not in self._ranged}
 
     def _other_defaults(self) -> Values:
         """An input with a default is no constant, so one feed gives it other values."""

@@ -46,6 +46,8 @@ class Guess:
     tying: Tying
     sizes: Mapping[Axis, int]
     unit: int = 1
+    is_forced: bool = False
+    """The model asks for these sizes, so they may be larger than any that we would choose."""
 
     @property
     def shapes(self) -> dict[str, Shape]:

@@ -23,6 +23,7 @@ from shapeopt.runtime.benchmark import Benchmark, Estimate, Timing
 from shapeopt.runtime.inputs import inputs_of, shapes_of
 from shapeopt.runtime.interface import interface_change
 from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runner import running
 from shapeopt.runtime.search import Search
 from shapeopt.runtime.session import Engine, Refused, Session, Values
 from shapeopt.runtime.settings import VerifySettings
@@ -89,8 +90,8 @@ def operator_times(events: Sequence[dict[str, Any]]) -> dict[str, float]:
 
 def _feed(rig: Rig, engine: Engine, settings: VerifySettings) -> Values:
     feeds = given.read_feeds(settings, inputs_of(rig.model.proto))
-    with rig.session(engine, settings) as session:
-        search = Search(rig.flow, settings, session.run)
+    with running(rig, engine, settings) as runner:
+        search = Search(runner, settings)
         return (search.complete(feeds[0]) if feeds else search.typical()).feed
 
 

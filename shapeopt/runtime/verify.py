@@ -35,7 +35,7 @@ class Verifier:
         self._original, self._settings, self._progress = Rig.of(original, original_path), settings, progress
         self._providers = providers.find_all(settings.providers)
         self._outcome: Baseline | ShapeoptError | None = None
-        self._lock = threading.Lock()
+        self._lock, self._is_awaited = threading.Lock(), False
 
     def start(self) -> None:
         """Run the original in the background, while the caller makes the candidate. `check` reports any error."""
@@ -46,6 +46,7 @@ class Verifier:
         if change := interface_change(self._original.model.proto, candidate.proto):
             return Verification(mismatch=change)
         self._progress("running the original")
+        self._is_awaited = True
         if isinstance(base := self._run_original(), ShapeoptError):
             raise base
         rig = prepare.like(Rig.of(candidate, path), self._original)
@@ -83,8 +84,13 @@ class Verifier:
         rig = prepare.like(self._original, self._original)
         if self._providers[0] != providers.CPU:
             with suppress(CannotVerify):
-                return establish(rig, Engine(), self._settings)
-        return establish(rig, Engine(self._providers[0]), self._settings)
+                return establish(rig, Engine(), self._settings, self._tell)
+        return establish(rig, Engine(self._providers[0]), self._settings, self._tell)
+
+    def _tell(self, step: str) -> None:
+        """Until the caller waits for the original, it has its own progress to show."""
+        if self._is_awaited:
+            self._progress(step)
 
     def _coverage(self, base: Baseline, judge: Judge) -> Coverage:
         skipped = [node for _, branch in base.unreached for node in all_nodes(branch)]

@@ -30,9 +30,9 @@ class Host:
         self._session, self._seconds = Session(path, engine, settings, options), settings.max_run_seconds
         return self._session.placement()
 
-    def run(self, feed: Values) -> Values:
+    def run(self, feed: Values, seconds: float = _LONGEST_WAIT) -> Values:
         # This watchdog ends the process even if a kernel never returns, or the parent is gone.
-        faulthandler.dump_traceback_later(min(self._seconds, _LONGEST_WAIT), exit=True)
+        faulthandler.dump_traceback_later(min(self._seconds, seconds, _LONGEST_WAIT), exit=True)
         try:
             return self._session.run(feed)
         finally:

@@ -58,8 +58,8 @@ def test_an_unknown_operator_in_a_scan_cannot_be_verified():
 
 
 def test_a_stand_in_that_does_not_fit_is_named():
-    text = "g (string[N] x) => (int64[N] y) { n = trt.Length(x)  y = Neg(n) }"
-    with pytest.raises(CannotVerify, match=r"stand-ins for trt.Length \(see --custom-ops\)"):
+    text = "g (string[N] x) => (int64 y) <int64 i = {0}> { n = trt.Lengths(x)  y = SequenceAt(n, i) }"
+    with pytest.raises(CannotVerify, match=r"stand-ins for trt.Lengths \(see --custom-ops\)"):
         verify(text)
 
 
