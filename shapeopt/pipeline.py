@@ -12,6 +12,7 @@ from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.opsets import convert_opset
 from shapeopt.formats.walk import all_nodes
+from shapeopt.formats.wiring import is_as_tidy, same_model
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.trace import Site, Trace
 from shapeopt.options import RewriteOptions
@@ -28,13 +29,14 @@ class Rewritten:
     after: Graph  # just before it was spelled out as ONNX nodes
     trace: Trace
     rounds: int
+    is_unchanged: bool  # it has the operators, attributes, wiring and weights of the model that was given
 
 
 def rewrite(
     model: Model, options: RewriteOptions, limit: int | None = None, left_out: frozenset[Site] = frozenset()
 ) -> Rewritten:
     """Optimize a prepared model. With a `limit`, only that many rewrites are made, and none of `left_out` is."""
-    model = inline_functions(model)
+    given, model = model, inline_functions(model)
     if options.opset is not None:
         model = convert_opset(model, options.opset)
     lifted, rewriter = lift_model(model, options, limit, left_out)
@@ -50,10 +52,14 @@ def rewrite(
     if options.contrib:
         graph = rewriter.exhaust((stages.fuse,), graph)
     graph = rewriter.run(stages.share, graph)
-    written = emit(spell(graph, rewriter.arena), model, options.keep_tensors)
+    written = emit(spell(graph, rewriter.arena, rewriter.claim), model, options.keep_tensors)
     if options.contrib:
         _import_contrib(written.proto)
-    return Rewritten(written, lifted, graph, rewriter.trace, rounds)
+    is_unchanged = same_model(given, written)
+    if is_unchanged and limit is None and is_as_tidy(given, written):
+        # Rules may have taken apart what a target's rules then put together again, under other names.
+        written = given
+    return Rewritten(written, lifted, graph, rewriter.trace, rounds, is_unchanged)
 
 
 def _import_contrib(model: ModelProto) -> None:

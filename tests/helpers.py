@@ -8,7 +8,6 @@ from onnx import helper, numpy_helper
 from shapeopt import pipeline
 from shapeopt.formats.load import load
 from shapeopt.formats.walk import all_nodes
-from shapeopt.formats.wiring import same_wiring
 from shapeopt.interface import prepared
 from shapeopt.options import RewriteOptions
 
@@ -82,12 +81,11 @@ class Rewrite:
             for optimized in (False, True):
                 assert_agree(expected, run(self.model, feed, optimized), tolerance)
         if stable:
-            again = pipeline.rewrite(load(self.model), RewriteOptions(**{k: getattr(options, k) for k in LASTING}))
-            assert same_wiring(again.model.proto.graph, self.model.graph), onnx.printer.to_text(again.model.proto)
-
-
-LASTING = ("target", "skip", "exact", "max_fold_size", "keep_tensors", "trust_dim_names", "max_rank", "forbid_ops")
-LASTING += ("split_ratio", "split_divisors", "split_max_intermediate")
+            again = pipeline.rewrite(load(self.model), options)
+            second = again.model.to_proto()
+            assert again.is_unchanged and second == self.model, "\n".join(
+                map(onnx.printer.to_text, (self.model, second))
+            )
 
 
 def _is_valid(model):

@@ -18,7 +18,6 @@ from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.lift.statements import opset_versions
 from shapeopt.formats.model import Model
 from shapeopt.formats.stored import File
-from shapeopt.formats.wiring import same_wiring
 from shapeopt.interface import prepared
 from shapeopt.report import measure
 from shapeopt.report.data import Report
@@ -141,10 +140,10 @@ class Run:
         self._progress(f"{self._task}: {step}" if self._task else step)
 
     def _describe(self, rewritten: pipeline.Rewritten) -> None:
-        report, graph = self._report, self._reference.proto.graph
+        report = self._report
         report.before = measure.figures(inline_functions(self._reference), rewritten.before, self._file_bytes)
         report.after = measure.figures(rewritten.model, rewritten.after, file_bytes=0)  # known once it is laid out
-        same = report.before.operators == report.after.operators and same_wiring(graph, rewritten.model.proto.graph)
+        same = rewritten.is_unchanged
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from shapeopt import pipeline
 from shapeopt.api.options import Options, Progress
 from shapeopt.formats.model import Model
-from shapeopt.formats.wiring import same_wiring
+from shapeopt.formats.wiring import same_model
 from shapeopt.ir.rules import RULES
 from shapeopt.report.data import Report
 from shapeopt.runtime.settings import VerifySettings
@@ -31,7 +31,7 @@ def tuned(reference: Model, options: Options, report: Report, progress: Progress
         progress(f"tuning: without {(rule := untried.pop(0))}")
         without = replace(options, skip=(*options.skip, rule))
         rival = pipeline.rewrite(reference, without)
-        if not same_wiring(best.model.proto.graph, rival.model.proto.graph):
+        if not same_model(best.model, rival.model):
             (timed,) = benchmark([(best.model, None), (rival.model, None)], settings, seconds=seconds)
             if timed.speedup and timed.speedup.low > 1 and timed.speedup.value > LEAST_GAIN:
                 best, options = rival, without

@@ -1,46 +1,134 @@
 """Tell whether two models are the same up to names and order."""
 
-import math
-from collections import ChainMap, Counter
-from collections.abc import Hashable
+from __future__ import annotations
 
-from onnx import GraphProto
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Callable, Hashable
+from functools import cache
 
-from shapeopt.formats.walk import subgraphs
+import numpy as np
+from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper
 
-LONGEST_OPERAND = 16  # elements; a larger constant is a weight, not a way to spell axes or sizes
+from shapeopt.formats.lift.statements import CONSTANT_TYPES, domain_of, opset_versions
+from shapeopt.formats.model import SMALL_BYTES, Model
+from shapeopt.formats.walk import all_graphs, all_nodes, declarations
+from shapeopt.ir.tensor import Array, Tensor
+
+LONGEST_OPERAND = 16  # elements; a larger constant is a weight, and it matters how often it is stored
 
 
-def same_wiring(a: GraphProto, b: GraphProto) -> bool:
-    """The same operators, connected the same way, and weights of the same types.
+def same_model(a: Model, b: Model) -> bool:
+    """The same operators with the same attributes and weights, connected the same way.
 
-    For two models of one function, the rest is spelling.
+    A Constant node counts as an initializer. Weights are read only if all else is the same.
     """
+    if opset_versions(a.proto) != opset_versions(b.proto) or _operators(a) != _operators(b):
+        return False
+    contents = _Contents()
+    return _same(a, b, lambda tensor: contents.number(tensor) if tensor.nbytes <= SMALL_BYTES else None) and _same(
+        a, b, contents.number
+    )
+
+
+def is_as_tidy(given: Model, written: Model) -> bool:
+    """Whether writing the same model had no Constant node or unused constant to drop, and nothing to correct."""
+    old, new = (declarations(model.proto.graph) for model in (given, written))
+    is_stale = any(_contradicts(old[name], new[name]) for name in old.keys() & new.keys())
+    return not is_stale and _outline(given) == _outline(written)
+
+
+def _outline(model: Model) -> Counter[Hashable]:
+    def of(graph: GraphProto) -> Hashable:
+        names = [node.name for node in graph.node if node.name]
+        outputs = tuple(value.type.SerializeToString() for value in graph.output)
+        return len(graph.node), len(graph.initializer), len(names) - len(set(names)), outputs
+
+    return Counter(map(of, all_graphs(model.proto.graph)))
+
+
+def _contradicts(a: ValueInfoProto, b: ValueInfoProto) -> bool:
+    sizes = zip(a.type.tensor_type.shape.dim, b.type.tensor_type.shape.dim)
+    return any(m.HasField("dim_value") and n.HasField("dim_value") and m.dim_value != n.dim_value for m, n in sizes)
+
+
+def _operators(model: Model) -> Counter[str]:
+    return Counter(node.op_type for node in all_nodes(model.proto.graph) if node.op_type != "Constant")
+
+
+def _same(a: Model, b: Model, content: Callable[[Tensor], Hashable]) -> bool:
     numbers: dict[Hashable, int] = {}
-    return _Wiring(numbers).of_model(a) == _Wiring(numbers).of_model(b)
+    return _Wiring(a, numbers, content).signature() == _Wiring(b, numbers, content).signature()
+
+
+class _Contents:
+    """Gives tensors with equal bytes one key. A large one is read whole only if another starts as it does."""
+
+    def __init__(self) -> None:
+        self._alike: dict[Hashable, list[Tensor]] = defaultdict(list)
+        self.number = cache(self._number)
+
+    def _number(self, tensor: Tensor) -> Hashable:
+        if tensor.dtype.hasobject:
+            return tuple(tensor.array().flat)
+        if tensor.nbytes <= SMALL_BYTES:
+            return tensor.array().tobytes()
+        alike = self._alike[tensor.dtype, tensor.shape, tensor.head()]
+        for other in alike:
+            if np.array_equal(_bytes(other), _bytes(tensor)):
+                return other
+        alike.append(tensor)
+        return tensor
+
+
+def _bytes(tensor: Tensor) -> Array:
+    return np.ascontiguousarray(tensor.array()).view(np.uint8)
 
 
 class _Wiring:
-    def __init__(self, numbers: dict[Hashable, int]) -> None:
-        self.numbers = numbers  # the same for nodes that are wired the same
+    def __init__(self, model: Model, numbers: dict[Hashable, int], content: Callable[[Tensor], Hashable]) -> None:
+        self.model, self.content = model, content
+        self.numbers = numbers  # the same for nodes that compute the same
         self.weights: Counter[Hashable] = Counter()
 
-    def of_model(self, graph: GraphProto) -> tuple[Hashable, Counter[Hashable]]:
-        return self._graph(graph, ChainMap()), self.weights
+    def signature(self) -> Hashable:
+        return self._graph(self.model.proto.graph, ChainMap()), frozenset(self.weights.items())
 
     def _graph(self, graph: GraphProto, outer: ChainMap[str, Hashable]) -> Hashable:
-        own: dict[str, Hashable] = {v.name: ("input", len(outer.maps), index) for index, v in enumerate(graph.input)}
+        own = {tensor.name: self._tensor(self.model.tensor(tensor)) for tensor in graph.initializer}
+        own |= {tensor.values.name: tensor.SerializeToString() for tensor in graph.sparse_initializer}
+        own |= {v.name: ("input", len(outer.maps), index, own.get(v.name)) for index, v in enumerate(graph.input)}
         values = outer.new_child(own)
         nodes: Counter[int] = Counter()
-        tensors = list(graph.initializer)
         for node in graph.node:
-            if node.op_type == "Constant":
-                tensors.extend(attribute.t for attribute in node.attribute)
+            if node.op_type == "Constant" and not domain_of(node.domain):
+                own[node.output[0]] = self._constant(node.attribute[0])
                 continue
-            bodies = frozenset(self._graph(body, values) for body in subgraphs(node))
-            sources = filter(None, [own.get(name) or outer.get(name) for name in node.input])
-            number = self.numbers.setdefault((node.op_type, node.domain, (*sources,), bodies), len(self.numbers))
+            number = self.numbers.setdefault(self._node(node, values), len(self.numbers))
             nodes[number] += 1
             own |= {name: (number, index) for index, name in enumerate(node.output) if name}
-        self.weights.update((t.data_type, *t.dims) for t in tensors if math.prod(t.dims) > LONGEST_OPERAND)
         return frozenset(nodes.items()), tuple(values.get(value.name) for value in graph.output)
+
+    def _node(self, node: NodeProto, values: ChainMap[str, Hashable]) -> Hashable:
+        sources = [values.get(name) for name in node.input]
+        while sources and sources[-1] is None:
+            sources.pop()
+        attributes = frozenset((a.name, self._attribute(a, values)) for a in node.attribute)
+        return node.op_type, domain_of(node.domain), node.overload, tuple(sources), attributes
+
+    def _attribute(self, attribute: AttributeProto, values: ChainMap[str, Hashable]) -> Hashable:
+        if attribute.HasField("g") or attribute.graphs:
+            return tuple(self._graph(body, values) for body in attribute.graphs or [attribute.g])
+        if attribute.HasField("t"):
+            return self._tensor(self.model.tensor(attribute.t))
+        return attribute.SerializeToString()
+
+    def _constant(self, value: AttributeProto) -> Hashable:
+        if value.name in CONSTANT_TYPES:
+            return self._tensor(Tensor.of(np.array(helper.get_attribute_value(value), CONSTANT_TYPES[value.name])))
+        return self._attribute(value, ChainMap())
+
+    def _tensor(self, tensor: Tensor) -> Hashable:
+        key = tensor.dtype, tensor.shape, self.content(tensor)
+        if tensor.size > LONGEST_OPERAND:
+            self.weights[key] += 1
+        return key

@@ -14,6 +14,7 @@ from shapeopt.ir.view import View
 
 if TYPE_CHECKING:
     from shapeopt.ir.graph import Graph
+    from shapeopt.ir.uop import UOp
 
 Ints = tuple[int, ...]
 
@@ -90,7 +91,7 @@ class Window:
 class Pool:
     kind: str  # Max or Mean
     window: Window
-    counts_pads: bool = False
+    counts_pads: bool = False  # even without pads: a window may hang over the end of a small image
     whole: bool = False  # the window is known to fit at least once
 
     def positions(self, sizes: Shape) -> Shape:
@@ -152,3 +153,21 @@ class Node:
     @property
     def captures(self) -> int:
         return sum(len(body.graph.captures) for body in self.bodies)
+
+
+class Operand(NamedTuple):
+    """An input of a node as it was read: one of its UOp's sources, or else a constant that went into the `arg`."""
+
+    position: int | None
+    constant: UOp | None
+
+
+@dataclass(frozen=True, eq=False)
+class AsRead:
+    """How the model wrote the node that a UOp was lifted from. It is written so again, unless a rule replaces it."""
+
+    op_type: str
+    encoded: tuple[bytes, ...]
+    attrs: Attrs  # the same, decoded
+    operands: tuple[Operand, ...] | None  # None if they are sizes, which are built anew
+    pieces: Spelling = ()  # of a Split, the slice that each output is

@@ -11,7 +11,7 @@ from shapeopt.ir import steps
 from shapeopt.ir.args import Move
 from shapeopt.ir.cost import cost
 from shapeopt.ir.graph import toposort
-from shapeopt.ir.operators import operators
+from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import LEAVES
 from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import UOp
@@ -37,7 +37,8 @@ class Trade:
 
     @property
     def new_operators(self) -> set[str]:
-        added, removed = (Counter(name for u in side for name in operators(u)) for side in (self.born, self.dead))
+        sides = self.born, self.dead
+        added, removed = (Counter(name for u in side for name in written_operators(u)) for side in sides)
         return set(added - removed)
 
     @property

@@ -2,7 +2,11 @@
 
 from shapeopt.ir.args import Move, Node, Pool, Reduce
 from shapeopt.ir.ops import LEAVES, Op
+from shapeopt.ir.steps import Expand, Step
 from shapeopt.ir.uop import UOp
+
+SINCE = {Op.HARD_SWISH: 14, Op.LAYER_NORM: 17, Op.GELU: 20, Op.RMS_NORM: 23}  # before, they are spelled out
+RMS_NORM_PARTS = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul"]
 
 
 def operators(u: UOp) -> list[str]:
@@ -20,3 +24,33 @@ def operators(u: UOp) -> list[str]:
     if u.op in LEAVES or u.op is Op.PICK:
         return []
     return [u.attrs["op_type"] if u.op is Op.MAP else u.op.value]
+
+
+def written_operators(u: UOp) -> list[str]:
+    """Those that the written model has for `u`, apart from any that compute sizes."""
+    if u.as_read and u.as_read.operands is not None:
+        return [u.as_read.op_type]
+    if is_spelled_out(u):
+        return _parts(u)
+    if isinstance(u.arg, Move) and u.arg.steps and is_fill(u.src[0], u.arg.steps[0]):
+        return ["ConstantOfShape", *operators(u)[1:]]
+    return operators(u)
+
+
+def is_spelled_out(u: UOp) -> bool:
+    return u.arena.dialect.opset < SINCE.get(u.op, 0)
+
+
+def is_fill(x: UOp, step: Step) -> bool:
+    """Whether this step from `x` is written as a ConstantOfShape."""
+    is_one_value = isinstance(step, Expand) and x.op is Op.CONST and x.count == 1
+    return is_one_value and x.arena.dialect.opset >= 9 and x.dtype.kind in "biuf"
+
+
+def _parts(u: UOp) -> list[str]:
+    if u.op is Op.HARD_SWISH:
+        return ["HardSigmoid", "Mul"]
+    if u.op is Op.GELU:
+        inside = ["Div", "Erf"] if u.attrs["approximate"] == "none" else ["Pow", "Mul", "Add", "Mul", "Tanh"]
+        return [*inside, "Add", "Mul", "Mul"]
+    return ["ReduceMean", "Sub", *RMS_NORM_PARTS, "Add"] if u.op is Op.LAYER_NORM else RMS_NORM_PARTS

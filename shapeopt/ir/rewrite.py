@@ -21,6 +21,9 @@ MOST_SWEEPS = 64
 MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear
 
 
+Claim = Callable[[Rule[Any], tuple[Origin, ...], UOp, Iterable[str]], bool]  # `Rewriter.claim`
+
+
 class Limits(NamedTuple):
     growth: int  # the bytes by which constants may grow, in all
     firings: int | None = None  # after this many nothing more is changed, which is how a fault is bisected
@@ -81,12 +84,14 @@ class Rewriter:
                 return self.eagerly(stage, new)
         return u
 
-    def claim(self, rule: Rule[Any], origin: Origin, result: UOp) -> bool:
-        """Whether lift may apply a rule that it carries out itself."""
-        site = Site(rule.name, result.name, (origin,))
-        if allowed := self.enabled(rule) and not self._is_barred(site):
-            self.trace.firings.append(Firing(rule.name, (origin,), [], [], result.type, site))
-        return allowed
+    def claim(self, rule: Rule[Any], origins: tuple[Origin, ...], result: UOp, adds: Iterable[str] = ()) -> bool:
+        """Whether lift or spelling may apply a rule that it carries out itself, and which `adds` these operators."""
+        if not self.enabled(rule) or self._is_barred(site := Site(rule.name, result.name, origins)):
+            return False
+        if forbidden := self.limits.forbidden.intersection(adds):
+            return self._refuse(rule, result, f"{min(forbidden)} is forbidden")
+        self.trace.firings.append(Firing(rule.name, origins, [], [], result.type, site))
+        return True
 
     def _run(self, stage: Stage, graph: Graph, given: Proposal) -> Graph:
         return self._sweep_regions(stage, self._sweep(stage, graph, given))

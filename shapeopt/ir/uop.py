@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from shapeopt.ir import dim, generate, steps
-from shapeopt.ir.args import Attrs, Move, Node, Pad, Ramp, Reduce, Sizes, Type
+from shapeopt.ir.args import AsRead, Attrs, Move, Node, Pad, Ramp, Reduce, Sizes, Type
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.ops import BOOL, INT64, PREDICATES, RELATIONS, Op, Relation, broadcast_shapes, result_shape
 from shapeopt.ir.steps import Dialect, Step
@@ -37,7 +37,7 @@ class Origin(NamedTuple):
 class UOp:
     """One value. Equal work is one object, so `is` is equality."""
 
-    __slots__ = ("arena", "arg", "is_constant", "name", "op", "origins", "src", "type")
+    __slots__ = ("arena", "arg", "as_read", "is_constant", "name", "op", "origins", "src", "type")
 
     def __init__(self, arena: Arena, op: Op, src: tuple[UOp, ...], arg: Hashable, type: Type) -> None:
         self.arena, self.op, self.src, self.arg, self.type = arena, op, src, arg, type
@@ -45,6 +45,7 @@ class UOp:
         # Labels, which are not part of the identity.
         self.name = ""
         self.origins: tuple[Origin, ...] = ()
+        self.as_read: AsRead | None = None
 
     def __repr__(self) -> str:
         return f"UOp({self.op.name} {self.type.dtype}{self.type.shape})"
@@ -113,7 +114,12 @@ class UOp:
         """The same value, from sources that are the same values."""
         if src == self.src:
             return self
-        return self.arena.make(self.op, src, self.arg, self.type).labelled_like(self)
+        return self.arena.make(self.op, src, self.arg, self.type).labelled_like(self).written_like(self)
+
+    def written_like(self, other: UOp) -> UOp:
+        """Mark this as the very node that `other` is."""
+        self.as_read = self.as_read or other.as_read
+        return self
 
     def labelled_like(self, other: UOp) -> UOp:
         self.name = self.name or other.name

@@ -3,7 +3,8 @@
 import onnx
 from helpers import Rewrite, parse, rand
 
-from shapeopt.formats.wiring import same_wiring
+from shapeopt.formats.load import load
+from shapeopt.formats.wiring import same_model
 
 
 def shape_of(value):
@@ -63,17 +64,17 @@ def test_only_what_cannot_be_inferred_is_described_where_the_file_would_grow():
 
 def test_wiring_ignores_names_and_order():
     a, b, c = (
-        parse(f"g (float[2] x) => (float[2] y) {{ {nodes} }}").graph
+        load(parse(f"g (float[2] x) => (float[2] y) {{ {nodes} }}"))
         for nodes in (
             "p = Sin(x)  q = Cos(x)  y = Sub(p, q)",
             "u = Cos(x)  v = Sin(x)  y = Sub(v, u)",
             "p = Sin(x)  q = Cos(x)  y = Sub(q, p)",
         )
     )
-    assert same_wiring(a, b) and not same_wiring(a, c)
+    assert same_model(a, b) and not same_model(a, c)
 
 
 def test_merging_weights_is_a_change():
     text = "g (float[N, 32] x) => (float[N, 32] y) { p = MatMul(x, a)  q = Sin(p)  y = MatMul(q, b) }"
     result = Rewrite(parse(text, a=rand(32, 32), b=rand(32, 32)))
-    assert not same_wiring(result.original.graph, result.model.graph)
+    assert not result.result.is_unchanged

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from passes.building import portable
 
+from shapeopt.ir.rules import RULES
+
 EXTREMES = [{"x": np.array([np.nan, np.inf, -np.inf, -7, -0.5, 0, 0.5, 7], np.float32)}]
 
 
@@ -22,6 +24,7 @@ def table(*cases):
     @pytest.mark.parametrize("case", cases)
     def test(case):
         rule, inputs, body, options, ops, reason = case
+        assert rule in RULES, f"there is no rule {rule!r}"
         result = portable(inputs, body, **options)
         if ops is None:
             assert rule not in result.fired, result.ops

@@ -107,7 +107,8 @@ def pool(call: Call) -> UOp:
     if call.attrs.get("ceil_mode"):
         require(not window.auto_pad and all(dim.divide(*pair) is not None for pair in zip(slacks, window.strides)))
     kind = "Max" if call.node.op_type == "MaxPool" else "Mean"
-    counts_pads = bool(call.attrs.get("count_include_pad")) and window.is_padded
+    is_inside = not window.is_padded and all(dim.at_most(0, slack) for slack in slacks)
+    counts_pads = bool(call.attrs.get("count_include_pad")) and not is_inside
     return call.arena.make(Op.POOL, (call.x,), Pool(kind, window, counts_pads))
 
 

@@ -13,7 +13,7 @@ from shapeopt.formats.lift.branches import Branches, decide
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import Guess
 from shapeopt.formats.lift.infer import Inference
-from shapeopt.formats.lift.known import LIFT, lift_known
+from shapeopt.formats.lift.known import LIFT, MERGE_DUPLICATES, adopt, lift_known
 from shapeopt.formats.lift.opaque import lift_opaque
 from shapeopt.formats.lift.parameters import input_types, sparse_types
 from shapeopt.formats.lift.scope import Path, Scope
@@ -29,6 +29,7 @@ from shapeopt.ir.uop import UOp
 INLINE_IF = LIFT.declare(
     "inline_constant_if", "An If is the branch that it takes, if its condition is known or the other branch cannot run."
 )
+DROP_DEAD = LIFT.declare("drop_dead_nodes", "A node goes if nothing needs its results.")
 MOST_LIFTS = 4
 OPENING = 0.2  # the share of a model's nodes in which most is learned: its layers repeat
 
@@ -44,7 +45,8 @@ def lift(
 
     What a later operator implies can sharpen an earlier size, so lifting repeats while it learns.
     """
-    reader, inference = Reader(model, start().arena), Inference(model.proto)
+    idle, inference = start(), Inference(model.proto)
+    reader = Reader(model, idle.arena, keeps_dead=not idle.enabled(DROP_DEAD))
     main = reader.block(model.proto.graph, tuple(keep))
 
     def attempt(
@@ -53,6 +55,8 @@ def lift(
         facts.start_over()
         facts.listening = learns
         lifter = Lifter(inference, start(), eager, Branches(taken))
+        if reader.dropped:
+            lifter.rewriter.claim(DROP_DEAD, tuple(reader.dropped), idle.arena.absent)
         return lifter.main_graph(main, facts, trust_names, opening), lifter
 
     facts = Facts()
@@ -104,7 +108,7 @@ class Lifter:
         return tuple(map(scope.lookup, block.results))
 
     def _node(self, call: Call, scope: Scope) -> Sequence[UOp]:
-        if not call.node.operator.is_standard:
+        if not call.node.operator.is_standard or call.node.is_dead:
             return self._opaque(call, scope)
         if call.node.op_type == "If":
             return self._if(call, scope)
@@ -113,6 +117,8 @@ class Lifter:
             return self._opaque(call, scope)
         if quantized.is_in_group(call, results[0]):
             return self._opaque(quantized.member(call, results[0]), scope, like=results)
+        if not adopt(call, results, self.rewriter, scope.seen):
+            return self._opaque(call, scope, like=results, is_unique=True)
         if call.node.op_type == "Identity":
             scope.note(results[0], Guess(container=scope.containers.get(call.x)))
         return [self._folded(result, call) for result in results]
@@ -128,7 +134,7 @@ class Lifter:
         taken = self.branches.taken.get(path, call.x.uniform)
         branch = next(b.block for b in node.bodies if b.attribute == ("then_branch" if taken else "else_branch"))
         can_inline = taken is not None and not branch.proto.sparse_initializer
-        if can_inline and self.rewriter.claim(INLINE_IF, node.origin, call.x):
+        if can_inline and self.rewriter.claim(INLINE_IF, (node.origin,), call.x):
             return self._results(branch, scope.inlined(path))
         results = self._opaque(call, scope)
         # In a loop, the branch that fails in one iteration may be the one that runs in the next.
@@ -136,14 +142,15 @@ class Lifter:
             self.branches.doubtful[path] = scope.home
         return results
 
-    def _opaque(self, call: Call, scope: Scope, like: Sequence[UOp] = ()) -> Sequence[UOp]:
+    def _opaque(self, call: Call, scope: Scope, like: Sequence[UOp] = (), *, is_unique: bool = False) -> Sequence[UOp]:
         """`like` are values that have the types of its results."""
+        may_merge = partial(self.rewriter.claim, MERGE_DUPLICATES, (call.node.origin,))
         if call.node.bodies:
             lift_body = partial(self._body, call, scope, len(self.rewriter.trace.firings))
-            results = lift_opaque(call, scope, self.fold, *lift_bodies(call, lift_body))
+            results = lift_opaque(call, scope, self.fold, *lift_bodies(call, lift_body), may_merge=may_merge)
         else:
             guesses = [Guess(*u.type) for u in like] or self.inference.results(call, scope.containers)
-            results = lift_opaque(call, scope, self.fold, guesses)
+            results = lift_opaque(call, scope, self.fold, guesses, may_merge=may_merge, is_unique=is_unique)
         sequences.follow(call, results, self.elements)
         return results
 

@@ -5,8 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shapeopt.formats.lift import compute, sequences  # noqa: F401 (compute registers its lifters)
+from shapeopt.formats.lift.as_read import as_read, main_part
 from shapeopt.formats.lift.call import LIFTERS, Call, is_ordinary, known, require
+from shapeopt.ir.args import Node
 from shapeopt.ir.dim import tangled_axes
+from shapeopt.ir.graph import toposort
+from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import Op
 from shapeopt.ir.rewrite import Rewriter
 from shapeopt.ir.rules import Stage
@@ -15,6 +19,11 @@ from shapeopt.ir.uop import Declined, UOp
 LIFT = Stage("lift")
 READ_SIZES = LIFT.declare("read_sizes", "Shape and Size are the sizes that a tensor is known to have.")
 UNPACK = LIFT.declare("unpack_sequence", "Reading a sequence whose elements are known needs no sequence.")
+PLAIN_OPERATOR = LIFT.declare(
+    "use_plain_operator",
+    "A CastLike is a Cast, a Sum of two is an Add, and a Reshape to computed sizes may be a Squeeze or a Flatten.",
+)
+MERGE_DUPLICATES = LIFT.declare("merge_duplicates", "Nodes that do the same to the same values are one node.")
 
 OLDEST_OPSET = 7
 
@@ -42,12 +51,42 @@ def _results(call: Call, rewriter: Rewriter, elements: sequences.Elements) -> Se
         return [copy]
     if op_type in ("Shape", "Size"):
         rule, result = READ_SIZES, _sizes(call)
+        adds = []
     elif op_type in sequences.READERS:
         rule, result = UNPACK, sequences.read(call, known(elements.get(call.x)))
+        adds = [name for u in toposort([result], _given(call, elements)) for name in written_operators(u)]
     else:
         return _ordinary(call)
-    require(rewriter.claim(rule, call.node.origin, result))
+    require(rewriter.claim(rule, (call.node.origin,), result, adds))
     return [result]
+
+
+def _given(call: Call, elements: sequences.Elements) -> set[UOp]:
+    """What is there without the sequence that `call` reads."""
+    is_cut = isinstance(call.x.arg, Node) and call.x.arg.op_type == "SplitToSequence"
+    return set(call.x.src if is_cut else elements[call.x])
+
+
+def adopt(call: Call, results: Sequence[UOp], rewriter: Rewriter, seen: set[UOp]) -> bool:
+    """Whether `results` may stand for the node. They do if they are written as it was, or a rule allows the change.
+
+    `seen` has what the graph's earlier nodes were lifted to.
+    """
+    node, parts = call.node, [main_part(call, result) for result in results]
+    if node.op_type in ("Shape", "Size", *sequences.READERS):
+        return True  # their rules have been claimed
+    if not seen.isdisjoint(parts) and not rewriter.claim(MERGE_DUPLICATES, (node.origin,), results[0]):
+        return False
+    read, first = as_read(call, results), parts[0]
+    is_other = first.op is Op.NODE or (node.op_type, first.op) in (("Sum", Op.ADD), ("CastLike", Op.CAST))
+    if (is_other or read.operands is None) and (plain := written_operators(first)) != [node.op_type]:
+        if not rewriter.claim(PLAIN_OPERATOR, (node.origin,), first, plain):
+            return False
+    else:
+        for part in parts:
+            part.as_read = part.as_read or read
+    seen.update(parts)
+    return True
 
 
 def _sizes(call: Call) -> UOp:

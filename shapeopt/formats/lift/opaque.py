@@ -28,10 +28,13 @@ def lift_opaque(
     guesses: Sequence[Guess],
     bodies: Sequence[Body] = (),
     captured: Sequence[UOp] = (),
+    *,
+    may_merge: Callable[[UOp], bool],
+    is_unique: bool = False,
 ) -> Sequence[UOp]:
     node, proto = call.node, call.node.proto
     twin = node.op_type, proto.domain, node.encoded, call.inputs, tuple(map(bool, node.output))
-    if twin in scope.made:
+    if twin in scope.made and may_merge(scope.made[twin][0]):
         return scope.made[twin]
     guesses = list(map(_untangled, guesses))
     outputs = zip(node.output, itertools.chain(guesses, itertools.repeat(Guess())))
@@ -43,13 +46,13 @@ def lift_opaque(
         domain=proto.domain,
         overload=proto.overload,
         bodies=tuple(bodies),
-        identity=call.facts.now if _is_unique(call) else 0,
+        identity=call.facts.now if is_unique or twin in scope.made or _is_unique(call) else 0,
     )
     sources = (*call.inputs, *captured)
     results = call.arena.node(arg, sources)
     whole = call.arena.make(Op.NODE, sources, arg)
     whole.origins = whole.origins or (node.origin,)
-    if node.has_effects:
+    if node.has_effects or node.is_dead:
         scope.effects.append(whole)
     results = list(map(fold, results))
     for result, guess in zip(results, guesses):

@@ -18,7 +18,7 @@ def is_in_group(call: Call, lifted: UOp) -> bool:
 
 def member(call: Call, lifted: UOp) -> Call:
     """The node as it stays in its group: a Reshape needs no size computations if a constant says the same."""
-    if call.node.op_type == "Reshape" and not call.attrs.get("allowzero"):
+    if call.node.op_type == "Reshape" and not call.attrs.get("allowzero") and call.inputs[1].op is Op.SIZES:
         (step,) = lifted.arg_as(Move).steps
         if isinstance(step, steps.Reshape) and dim.static(step.operand) is not None:
             return replace(call, inputs=(call.x, call.arena.sizes(step.operand)))

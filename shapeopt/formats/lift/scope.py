@@ -33,6 +33,7 @@ class Scope:
     effects: list[UOp] = field(default_factory=list)
     unknowns: dict[Dim, Reading] = field(default_factory=dict)
     made: dict[Hashable, Sequence[UOp]] = field(default_factory=dict)  # so that equal NODEs share unknown sizes
+    seen: set[UOp] = field(default_factory=set)  # what its other nodes were lifted to
 
     def body(self, path: Path, *, repeats: bool) -> Scope:
         return Scope(self.arena, self.facts, self.containers, self, path, path, self.repeats or repeats)

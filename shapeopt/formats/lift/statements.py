@@ -44,6 +44,7 @@ class Statement:
     encoded: tuple[bytes, ...]  # its attributes, but for the bodies
     bodies: tuple[Nested, ...]
     origin: Origin
+    is_dead: bool = False  # nothing needs its results
 
     @property
     def attrs(self) -> Attrs:
@@ -76,8 +77,9 @@ def opset_versions(model: ModelProto) -> dict[str, int]:
 
 
 class Reader:
-    def __init__(self, model: Model, arena: Arena) -> None:
-        self.model, self.arena = model, arena
+    def __init__(self, model: Model, arena: Arena, *, keeps_dead: bool) -> None:
+        self.model, self.arena, self.keeps_dead = model, arena, keeps_dead
+        self.dropped: list[Origin] = []
         self.versions = opset_versions(model.proto)
         self.count = 0  # of the statements in all blocks
         self._constant = cache(self._decode_constant)
@@ -94,7 +96,12 @@ class Reader:
             if statement.has_effects:
                 has_effects = True
             elif needed.isdisjoint(statement.output):
-                continue
+                if statement.op_type == "Constant":
+                    continue
+                if not self.keeps_dead:
+                    self.dropped.append(statement.origin)
+                    continue
+                statement.is_dead = True
             is_constant = statement.op_type == "Constant" and statement.operator.is_standard
             if is_constant and (constant := self._constant(*statement.encoded)):
                 constants[statement.output[0]] = constant

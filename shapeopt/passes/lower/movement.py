@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
-
 import numpy as np
 
-from shapeopt.ir import dim
-from shapeopt.ir.args import Type
-from shapeopt.ir.ops import Op
+from shapeopt.ir.args import AsRead, Type
+from shapeopt.ir.operators import is_fill
 from shapeopt.ir.steps import (
     DepthToSpace,
     Expand,
@@ -18,7 +14,6 @@ from shapeopt.ir.steps import (
     Resize,
     Slice,
     SpaceToDepth,
-    Spelling,
     Step,
     Tile,
     Transpose,
@@ -26,49 +21,16 @@ from shapeopt.ir.steps import (
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.lower.sizes import SizeBuilder
 
-Place = tuple[UOp, Spelling]  # a source, and the steps taken from it
-Piece = tuple[tuple[Slice, ...], int]  # the slices that one Split stands for, and which of them this is
 
-
-def find_splits(spellings: Iterable[Place]) -> dict[Place, Piece]:
-    """Slices that partition one value along one axis are one Split."""
-    siblings: dict[tuple[Place, int], dict[Slice, tuple[int, ...]]] = defaultdict(dict)
-    for source, spelling in spellings:
-        for index, step in enumerate(spelling):
-            if isinstance(step, Slice) and len(step.cuts) == 1 and step.cuts[0].step == 1:
-                axis = step.cuts[0].axis
-                span = dim.static(step.cuts[0].resolve(step.source[axis]) or ())
-                if span and span[1]:  # an empty one would follow itself in the chain below
-                    siblings[(source, spelling[:index]), axis][step] = span
-    pieces: dict[Place, Piece] = {}
-    for ((source, before), axis), spans in siblings.items():
-        by_start = {start: step for step, (start, _) in spans.items()}
-        chain: list[Slice] = []
-        end = 0
-        while end in by_start:
-            chain.append(by_start[end])
-            end += spans[chain[-1]][1]
-        if len(chain) > 1 and end == chain[0].source[axis]:
-            slices = tuple(chain)
-            pieces |= {(source, (*before, step)): (slices, index) for index, step in enumerate(slices)}
-    return pieces
-
-
-def write_split(sizes: SizeBuilder, x: UOp, slices: tuple[Slice, ...]) -> list[UOp]:
-    axis = slices[0].cuts[0].axis
-    lengths = tuple(dim.typical(step.shape[axis]) for step in slices)
-    types = [Type(x.dtype, step.shape) for step in slices]
-    return sizes.writer.with_list("Split", x, "split", lengths, types, axis=axis)
-
-
-def write_step(sizes: SizeBuilder, x: UOp, step: Step) -> UOp:
+def write_step(sizes: SizeBuilder, x: UOp, step: Step, read: AsRead | None = None) -> UOp:
+    """`read` is the node that the step was, if only its size operands have to be built anew."""
     writer, arena, type = sizes.writer, x.arena, Type(x.dtype, step.shape)
     match step:
         case Reshape():
-            return _reshape(sizes, x, step)
+            return _reshape(sizes, x, step, read)
         case Transpose():
             return writer.node("Transpose", (x,), type, perm=step.perm)
-        case Expand() if x.op is Op.CONST and x.count == 1 and writer.opset >= 9 and x.dtype.kind in "biuf":
+        case Expand() if is_fill(x, step):
             return writer.node("ConstantOfShape", (sizes.vector(step.shape),), type, value=x.reshape([1]))
         case Expand():
             whole = step.computes_sizes and step.shape in sizes.shapes
@@ -85,16 +47,16 @@ def write_step(sizes: SizeBuilder, x: UOp, step: Step) -> UOp:
             return writer.node("Slice", (x, *map(sizes.vector, operands)), type)
         case Resize():
             roi = arena.absent if writer.opset >= 13 else arena.const(np.zeros(0, np.float32))
-            sampling = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            sampling = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
             return writer.node("Resize", (x, roi, arena.const(np.array(step.factors, np.float32))), type, **sampling)
-        case DepthToSpace() if step.mode != "DCR":
+        case DepthToSpace() if writer.opset >= 11:
             return writer.node("DepthToSpace", (x,), type, blocksize=step.block, mode=step.mode)
         case DepthToSpace() | SpaceToDepth():
             return writer.node(step.operator, (x,), type, blocksize=step.block)
     raise AssertionError(step)
 
 
-def _reshape(sizes: SizeBuilder, x: UOp, step: Reshape) -> UOp:
+def _reshape(sizes: SizeBuilder, x: UOp, step: Reshape, read: AsRead | None) -> UOp:
     writer, type = sizes.writer, Type(x.dtype, step.target)
     if step.operator == "Flatten":
         return writer.node("Flatten", (x,), type, axis=step.flatten_axis)
@@ -108,4 +70,5 @@ def _reshape(sizes: SizeBuilder, x: UOp, step: Reshape) -> UOp:
         operand = tuple(-1 if axis == step.inferred else size for axis, size in enumerate(step.target))
     elif is_at_hand and step.is_literal(step.target):
         operand = step.target
-    return writer.node("Reshape", (x, sizes.vector(operand)), type)
+    attrs = {"allowzero": 0} if read and "allowzero" in read.attrs else {}
+    return writer.node("Reshape", (x, sizes.vector(operand)), type, **attrs)

@@ -1,4 +1,4 @@
-"""Turn every UOp into NODEs, which nothing folds back."""
+"""Turn every UOp into NODEs: the one that was read, unless a rule replaced it. Nothing folds them back."""
 
 from __future__ import annotations
 
@@ -6,30 +6,41 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from shapeopt.ir import dim, generate, steps
-from shapeopt.ir.args import Attrs, Conv, Ints, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
+from shapeopt.ir.args import AsRead, Attrs, Conv, Ints, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
 from shapeopt.ir.cost import nbytes
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph, Reading, Users, toposort, with_bodies
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import ELEMENTWISE, Op
+from shapeopt.ir.rewrite import Claim
 from shapeopt.ir.steps import Spelling
 from shapeopt.ir.uop import SMALL_BYTES, Arena, UOp
-from shapeopt.passes.lower.movement import Place, find_splits, write_split, write_step
+from shapeopt.passes.lower.movement import write_step
 from shapeopt.passes.lower.sizes import SizeBuilder
 from shapeopt.passes.lower.spelled_out import spelled_out
+from shapeopt.passes.lower.splits import Place, find_splits
 from shapeopt.passes.lower.writer import Writer
+from shapeopt.passes.stages import lower
+
+DROP_AXES = lower.declare("drop_reduced_axes", "A reduction drops its axes itself, where that spares a Reshape.")
+SKIP_RESHAPE = lower.declare("reshape_from_source", "A Reshape of a Reshape starts from the first one's source.")
+BLOCKED_ATTRIBUTES = lower.declare(
+    "spell_for_blocks",
+    "On the CPU, a Concat of channels and a nearest Resize get the attributes that keep them in the blocked layout.",
+)
 
 # A Shape node on another result could keep a runtime from fusing it with its reader.
 READABLE = {"Reshape", "Slice", "Expand", "Concat", "Range", "Pad", "Resize", "Tile", "ConstantOfShape"}
 
 
-def spell(graph: Graph, arena: Arena) -> Graph:
-    return Speller(graph, arena, None).run()
+def spell(graph: Graph, arena: Arena, claim: Claim = lambda *_: False) -> Graph:
+    """The rules that act on the spelling itself ask `claim` first."""
+    return Speller(graph, arena, claim, None).run()
 
 
 class Speller:
-    def __init__(self, graph: Graph, arena: Arena, parent: Speller | None) -> None:
-        self.graph, self.arena, self.parent = graph, arena, parent
+    def __init__(self, graph: Graph, arena: Arena, claim: Claim, parent: Speller | None) -> None:
+        self.graph, self.arena, self.claim, self.parent = graph, arena, claim, parent
         self.users = Users(graph)
         self.writer = Writer(arena)
         self.sizes = SizeBuilder(self.writer, self._find)
@@ -39,7 +50,7 @@ class Speller:
         self.borrowed: dict[UOp, UOp] = {}  # values of the parent that are captured only for their sizes
         self.spellings = {u: u.arg.steps for u in graph.order if isinstance(u.arg, Move)}
         self.squeezed = {u: axes for u in graph.order if u.op is Op.REDUCE and (axes := self._dropped_axes(u))}
-        self.splits = find_splits((u.src[0], spelling) for u, spelling in self.spellings.items())
+        self.splits = find_splits(self.spellings, claim)
         self.parts: dict[Place, list[UOp]] = {}  # the results of each Split, under its first slice
 
     def run(self) -> Graph:
@@ -102,11 +113,17 @@ class Speller:
         respelled = {v: generate.cheapest(v.arg_as(Move).view, shape, dialect, known[v]) or () for v in views}
         if sum(map(len, respelled.values())) >= sum(len(self.spellings[view]) for view in views):
             return None
+        added = {step.operator for steps in respelled.values() for step in steps}
+        added -= {step.operator for view in views for step in self.spellings[view]}
+        if not _is_read_as(u, axes) and not self.claim(DROP_AXES, u.origins, u, added):
+            return None
         self.spellings |= respelled
         return axes
 
     def _write(self, u: UOp, src: tuple[UOp, ...]) -> UOp:
         writer, sizes = self.writer, self.sizes
+        if u.op not in (Op.VIEW, Op.REDUCE) and (read := self._as_read(u)):
+            return writer.as_read(read, src, [u.type])[0]
         match u.arg:
             case Node() if u.arg.bodies:
                 return with_bodies(u.with_sources(src), self._body)
@@ -116,11 +133,12 @@ class Speller:
                 return self._view(u, src[0], self.spellings[u])
             case Reduce():
                 return self._reduce(u, u.arg, src[0])
-            case Pool(_, window, counts_pads):
-                attrs = _window_attrs(window) | ({"count_include_pad": 1} if counts_pads else {})
+            case Pool(kind, window, counts_pads):
+                attrs = _window_attrs(window) | ({"count_include_pad": int(counts_pads)} if kind == "Mean" else {})
                 return writer.node(operators(u)[0], src, u.type, **attrs)
             case Conv(window, group, padding):
-                attrs = _window_attrs(window) | ({"output_padding": padding} if any(padding) else {})
+                attrs = _window_attrs(window) | {"dilations": window.dilations}
+                attrs |= {"output_padding": padding} if any(padding) else {}
                 return writer.node(u.op.value, src, u.type, group=group, **attrs)
             case Pad(before, after, mode) if writer.opset < 11:
                 return writer.node(
@@ -136,49 +154,75 @@ class Speller:
                 return self._whole(u, src, dict(u.arg))
         return u.with_sources(src)
 
+    def _as_read(self, u: UOp) -> AsRead | None:
+        """The node that `u` is written as, if it is one of the model's own."""
+        read = u.as_read
+        if not read or read.operands is None or read.pieces:
+            return None
+        if any(not constant and (position or 0) >= len(u.src) for position, constant in read.operands):
+            return None  # a Gather whose indices were folded, and then became its view
+        return None if _leaves_blocks(u, read) and self.claim(BLOCKED_ATTRIBUTES, u.origins, u, ()) else read
+
     def _body(self, body: Graph, captured: tuple[UOp, ...]) -> tuple[Graph, tuple[UOp, ...]]:
-        speller = Speller(body, self.arena, self)
+        speller = Speller(body, self.arena, self.claim, self)
         return speller.run(), (*captured, *speller.borrowed)
 
     def _view(self, u: UOp, x: UOp, spelling: Spelling) -> UOp:
+        is_intact = u.src[0] not in self.squeezed
         for index, step in enumerate(spelling):
             if isinstance(step, steps.Reshape) and not index:
                 self.sizes.offer(x)
-            piece = self.splits.get((u.src[0], spelling[: index + 1])) if self.splits else None
-            if x.op is Op.CONST and nbytes(x) <= SMALL_BYTES and step.view.is_static and not step.view.broadcasts:
+            is_small = x.op is Op.CONST and nbytes(x) <= SMALL_BYTES and not u.as_read
+            if is_small and step.view.is_static and not step.view.broadcasts:
                 x = x.view(step.view)
-            elif piece:
-                slices, position = piece
-                if (key := (u.src[0], (*spelling[:index], slices[0]))) not in self.parts:
-                    self.parts[key] = write_split(self.sizes, x, slices)
-                x = self.parts[key][position]
+            elif self.splits and (split := self.splits.get((u.src[0], spelling[: index + 1]))):
+                if (key := (u.src[0], (*spelling[:index], *split.pieces))) not in self.parts:
+                    self.parts[key] = split.write(self.writer, x)
+                x = self.parts[key][split.pieces.index(step)]
             else:
-                x = self._reshape(x, step) if isinstance(step, steps.Reshape) else write_step(self.sizes, x, step)
+                x = self._step(u, x, step, is_intact=is_intact)
             _attribute(x, u)
             if step.operator in READABLE:
                 self.sizes.offer(x)
         return x
 
-    def _reshape(self, x: UOp, step: steps.Reshape) -> UOp:
-        """A Reshape of a Reshape starts from the first one's source, where that is no harder."""
-        if x in self.reshaped:
-            source, earlier = self.reshaped[x]
-            direct = steps.Reshape(earlier.source, step.target)
-            if direct.source == direct.target:
-                return source
-            if direct.is_safe(self.arena.dialect) and direct.computes_sizes <= step.computes_sizes:
-                x, step = source, direct
-        self.reshaped[result := write_step(self.sizes, x, step)] = x, step
+    def _step(self, u: UOp, x: UOp, step: steps.Step, *, is_intact: bool) -> UOp:
+        """`is_intact` says that `u` still has the steps that it was lifted with, if it was lifted."""
+        if isinstance(step, steps.Reshape) and (shortcut := self._shortcut(u, x, step)):
+            (x, step), is_intact = shortcut, False
+            if step.source == step.shape:
+                return x
+        if is_intact and (read := self._as_read(u)):
+            result = self.writer.as_read(read, (x,), [u.type])[0]
+        else:
+            result = write_step(self.sizes, x, step, u.as_read)
+        if isinstance(step, steps.Reshape):
+            self.reshaped[result] = x, step
         return result
 
+    def _shortcut(self, u: UOp, x: UOp, step: steps.Reshape) -> tuple[UOp, steps.Step] | None:
+        """A Reshape of a Reshape starts from the first one's source, where that is no harder."""
+        if x not in self.reshaped:
+            return None
+        source, earlier = self.reshaped[x]
+        direct = steps.Reshape(earlier.source, step.target)
+        is_void = direct.source == direct.target
+        if not is_void and not (direct.is_safe(self.arena.dialect) and direct.computes_sizes <= step.computes_sizes):
+            return None
+        return (
+            (source, direct) if self.claim(SKIP_RESHAPE, u.origins, u, () if is_void else [direct.operator]) else None
+        )
+
     def _reduce(self, u: UOp, reduction: Reduce, x: UOp) -> UOp:
-        if reduction.pooled:
-            return self.writer.node(operators(u)[0], (x,), u.type)
         dropped = self.squeezed.get(u)
+        type = Type(u.dtype, _without(u.shape, dropped or ()))
+        if _is_read_as(u, dropped) and (read := self._as_read(u)):
+            return self.writer.as_read(read, (x,), [type])[0]
+        if reduction.pooled:
+            return self.writer.node(operators(u)[0], (x,), type)
         axes = dropped or reduction.axes
         # onnxruntime finds a spelled-out norm only by this axis, and opsets before 11 take no negative ones.
         axes = (-1,) if axes == (u.rank - 1,) and self.writer.opset >= 11 else axes
-        type = Type(u.dtype, _without(u.shape, dropped or ()))
         return self.writer.with_list(operators(u)[0], x, "axes", axes, [type], keepdims=int(not dropped))[0]
 
     def _whole(self, u: UOp, src: tuple[UOp, ...], attrs: dict[str, Hashable]) -> UOp:
@@ -190,6 +234,20 @@ class Speller:
             attrs["axis"] = -1
         attrs.pop("op_type", None)
         return self.writer.node(operators(u)[0], src, u.type, **attrs)
+
+
+def _is_read_as(u: UOp, dropped: Ints | None) -> bool:
+    """Whether the model has this reduction, and drops just these axes."""
+    return bool(u.as_read and dropped == (None if u.as_read.attrs.get("keepdims", 1) else u.arg_as(Reduce).axes))
+
+
+def _leaves_blocks(u: UOp, read: AsRead) -> bool:
+    """Whether onnxruntime would leave the blocked layout only because of how this node is spelled."""
+    if read.op_type not in ("Concat", "Resize") or not u.arena.target.cpu or u.rank != 4:
+        return False
+    if read.op_type == "Concat":
+        return bool(read.attrs["axis"] == -3)
+    return read.attrs.get("coordinate_transformation_mode") != "asymmetric"
 
 
 def _attribute(result: UOp, u: UOp) -> None:

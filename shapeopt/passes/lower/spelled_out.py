@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import math
 
+from shapeopt.ir.operators import is_spelled_out
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.match import folded
 from shapeopt.passes.recognize.activations import TANH_CUBIC, TANH_SCALE
 
-SINCE = {Op.HARD_SWISH: 14, Op.LAYER_NORM: 17, Op.GELU: 20, Op.RMS_NORM: 23}
-
 
 def spelled_out(u: UOp) -> UOp | None:
-    if u.arena.dialect.opset >= SINCE.get(u.op, 0):
+    if not is_spelled_out(u):
         return None
     x = u.src[0]
     if u.op is Op.HARD_SWISH:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from shapeopt.ir.args import Node, Type
+from shapeopt.ir.args import AsRead, Node, Type
 from shapeopt.ir.steps import Reshape, unit_axes
 from shapeopt.ir.uop import Arena, UOp
 
@@ -24,6 +24,15 @@ class Writer:
 
     def node(self, op_type: str, inputs: Sequence[UOp], type: Type, **attrs: Hashable) -> UOp:
         return self.nodes(op_type, inputs, [type], **attrs)[0]
+
+    def as_read(self, read: AsRead, src: Sequence[UOp], types: Sequence[Type]) -> list[UOp]:
+        """The node that was read, on these sources."""
+        inputs = []
+        for position, constant in read.operands or ():
+            operand = src[position] if position is not None and position < len(src) else constant
+            assert operand
+            inputs.append(operand)
+        return self.arena.node(Node(read.op_type, tuple(types), encoded=read.encoded), tuple(inputs))
 
     def with_list(
         self, op_type: str, x: UOp, name: str, values: tuple[int, ...], types: Sequence[Type], **attrs: Hashable

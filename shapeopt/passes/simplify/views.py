@@ -37,7 +37,8 @@ def gather_as_view(u: UOp) -> UOp | None:
         step = steps.Gather(
             x.shape, axis, start, tuple((dim.typical(n), dim.typical(by)) for n, by in subs), joined=True
         )
-    return x.step(step) if np.array_equal(step.indices, at) and (at.min() >= 0 or at.max() < 0) else None
+    is_even = np.array_equal(step.indices, at) and (at.min() >= 0 or at.max() < 0)
+    return x.step(step).written_like(u) if is_even else None
 
 
 @simplify.rule(Op.VIEW)

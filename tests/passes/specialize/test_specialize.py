@@ -18,10 +18,10 @@ def groups(done):
     return [a.i for node in done.model.graph.node for a in node.attribute if a.name == "group"]
 
 
-@pytest.mark.parametrize(("also", "channels"), [("", 32), (", float[N, 18, 5, 5] d", 18)])
-def test_depthwise_channels_are_padded_unless_they_are_seen(also, channels):
+@pytest.mark.parametrize(("also", "written"), [("", [1, 32, 1]), (", float[N, 18, 5, 5] d", [18])])
+def test_depthwise_channels_are_padded_unless_they_are_seen(also, written):
     weights = {"w1": rand(18, 8, 1, 1), "b": rand(18), "w2": rand(18, 1, 3, 3), "w3": rand(8, 18, 1, 1)}
-    assert groups(Rewrite(parse(SEPARABLE.format(also), **weights), max_fold_size=4096)) == [1, channels, 1]
+    assert groups(Rewrite(parse(SEPARABLE.format(also), **weights), max_fold_size=4096)) == written
 
 
 @pytest.mark.parametrize(
