@@ -54,6 +54,7 @@ def progress(title: str, *, quiet: bool) -> Iterator[Callable[[str], None]]:
             _log(line)
 
     with _status_line() if has_color(sys.stderr) and not quiet else nullcontext(log) as draw:
+        draw(shapeopt.printable(title))
         yield lambda step: draw(shapeopt.printable(f"{title}: {step}..."))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
+from shapeopt.formats.domains import DEFAULT_DOMAIN
 from shapeopt.formats.model import inline_tensor
 from shapeopt.formats.stored import raw_size
 from shapeopt.formats.walk import subgraphs
@@ -48,12 +49,11 @@ def check_header(model: ModelProto) -> None:
 
 
 def is_utf8(path: Path | str) -> bool:
-    name = os.fsencode(path)
-    return name.decode(errors="ignore").encode() == name
+    return isinstance(_text(os.fsencode(path)), str)
 
 
 def check_names(model: ModelProto) -> None:
-    """protobuf gives bytes for text that is not UTF-8, and takes none back."""
+    """protobuf gives bytes for a name that is not UTF-8, and takes none back."""
     for names in _model_names(model):
         if bytes in map(type, names):
             name = next(name for name in names if isinstance(name, bytes))
@@ -92,8 +92,17 @@ def _node_names(nodes: Iterable[NodeProto]) -> Names:
         yield [node.name, node.op_type, node.domain, node.overload, *node.input[:], *node.output[:]]
         if attributes := node.attribute[:]:
             yield [name for attribute in attributes for name in (attribute.name, attribute.ref_attr_name)]
+            if node.domain in DEFAULT_DOMAIN and node.op_type != "Constant":  # others may keep any bytes in a string
+                yield [_text(attribute.s) for attribute in attributes]
             for body in subgraphs(node):
                 yield from _graph_names(body)
+
+
+def _text(raw: bytes) -> str | bytes:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw
 
 
 def declared_tensor(proto: TensorProto) -> Tensor:

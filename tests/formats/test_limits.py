@@ -69,9 +69,11 @@ def test_a_body_that_doubles_as_it_is_handed_down_counts():
         load(tower([branching("y")], 30, layer, body=body))
 
 
-@pytest.mark.parametrize("name", [b"NODE", b"SIZE", b"LeakyRelu", b"alpha", b"TENSOR", b"local", b"GRAPH", b"DOCS"])
+@pytest.mark.parametrize(
+    "name", [b"NODE", b"SIZE", b"LeakyRelu", b"alpha", b"TENSOR", b"local", b"GRAPH", b"MODE", b"DOCS"]
+)
 def test_a_name_must_be_utf8_but_prose_need_not(name):
-    nodes = [helper.make_node("LeakyRelu", ["x"], ["TENSOR"], "NODE", "DOCS", alpha=0.5), call(0, "TENSOR")]
+    nodes = [helper.make_node("LeakyRelu", ["x"], ["TENSOR"], "NODE", "DOCS", alpha=0.5, s="MODE"), call(0, "TENSOR")]
     model = tower(nodes, 0, None)
     model.graph.name, model.functions[0].node[1].op_type = "GRAPH", "unknown"
     damaged = onnx.load_from_string(model.SerializeToString().replace(name, b"\xff" + name[1:]))
