@@ -16,6 +16,7 @@ from shapeopt.report.data import Blame, Omission
 from shapeopt.report.labels import node_names
 
 MOST_ATTEMPTS = 48
+_NO_RULE = "it is wrong with no rewrite at all, so no rule is at fault"
 _REMEDIES = 2  # the attempts that follow a bisection: without the rewrite, and without its rule
 
 
@@ -26,6 +27,7 @@ class Plan:
     options: Options
     limit: int | None = None
     left_out: frozenset[Site] = frozenset()
+    as_read: bool = False  # the result is the original, which has not even been through the IR
     omissions: tuple[Omission, ...] = ()  # all that it leaves out, for the report
 
     def skipping(self, rule: str) -> Plan:
@@ -57,7 +59,9 @@ class Backoff:
 
     def explain(self) -> CheckFailed:
         """The error that names the first bad rewrite."""
-        if number := self._bisect():
+        if (number := self._bisect()) == 0:
+            return self._failure(_NO_RULE)
+        if number:
             site, origins = self._outcome.firings[number - 1]
             try:
                 without = self._try(self._probe, self._plan.skipping(site.rule), f"trying without {site.rule}")
@@ -76,9 +80,16 @@ class Backoff:
             exact = replace(self._plan, options=replace(self._plan.options, exact=True))
             if self._holds(exact.noting(Omission("inexact", mismatch)), "exact rules only"):
                 return
-        kept = self._longest_right.limit or 0
-        if not self._holds(self._longest_right.noting(Omission("rest", mismatch, number=kept + 1)), "fewer rewrites"):
-            raise self._unsteady() if kept else self._no_rule()
+        if kept := self._longest_right.limit:
+            if not self._holds(
+                self._longest_right.noting(Omission("rest", mismatch, number=kept + 1)), "fewer rewrites"
+            ):
+                raise self._unsteady()
+            return
+        nothing = Omission("rest", mismatch + f"; {_NO_RULE}" * (number == 0), number=1)
+        bare = replace(self._longest_right, as_read=self._plan.options.opset is None)
+        if not self._holds(bare.noting(nothing), "no rewrites"):
+            raise self._failure(_NO_RULE)
 
     def _leave_out(self, number: int) -> bool:
         """Whether it is enough to drop this rewrite, or else its rule. If not, the search goes on without the rule."""
@@ -92,7 +103,7 @@ class Backoff:
         return not self._outcome.mismatch
 
     def _bisect(self) -> int | None:
-        """The number of the first rewrite after which the result is wrong; None if that cannot be found in time.
+        """The number of the first rewrite after which the result is wrong: 0 if it takes none, None if unknown.
 
         The whole result is tried again before its last rewrite is accused: the fault may have been elsewhere.
         """
@@ -111,8 +122,6 @@ class Backoff:
             right, wrong = (right, middle) if outcome.mismatch else (middle, wrong)
             if not outcome.mismatch and middle > (self._longest_right.limit or 0):
                 self._longest_right = plan
-        if wrong == 0:
-            raise self._no_rule()
         if wrong > count:
             raise self._unsteady()
         return wrong
@@ -134,9 +143,6 @@ class Backoff:
 
     def _failure(self, cause: str) -> CheckFailed:
         return CheckFailed(f"the result is wrong: {self._first_mismatch}; {cause}")
-
-    def _no_rule(self) -> CheckFailed:
-        return self._failure("it is wrong with no rewrite at all, so no rule is at fault")
 
     def _unsteady(self) -> CannotVerify:
         return CannotVerify(

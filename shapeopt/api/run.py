@@ -15,7 +15,6 @@ from shapeopt.api.source import Source, read
 from shapeopt.errors import BadInput, CannotVerify, CheckFailed, ShapeoptError
 from shapeopt.formats import prepare, save
 from shapeopt.formats.functions import inline_functions
-from shapeopt.formats.lift.statements import opset_versions
 from shapeopt.formats.model import Model
 from shapeopt.formats.stored import File
 from shapeopt.interface import prepared
@@ -82,11 +81,9 @@ class Run:
         try:
             outcome = self._propose(plan, "")
         except CannotVerify as error:
-            if report.status != "unchanged" or opset_versions(self._result.proto) != opset_versions(
-                self._reference.proto
-            ):
+            if report.status != "unchanged" or self._options.opset is not None:
                 raise
-            self._stage(self._reference)  # the original itself needs no proof
+            self._stage_original()  # which needs no proof
             report.hints.append(f"nothing changed, so it does not matter that {error}")
             return
         if not outcome.mismatch:
@@ -104,11 +101,14 @@ class Run:
         """Make a result, stage it in place of the last, and verify it there."""
         self._report.left_out = list(plan.omissions)
         result, firings = self._rewrite(plan, task, self._describe)
-        self._stage(result)
+        if plan.as_read:
+            self._stage_original()
+        else:
+            self._stage(result)
         if not self._examiner:
             return Outcome("", firings)
         try:
-            self._report.verification = self._examiner.check(result, self._staged.path if self._staged else None)
+            self._report.verification = self._examiner.check(self._result, self._staged.path if self._staged else None)
         except CannotVerify:
             self._check_files()
             raise
@@ -163,6 +163,10 @@ class Run:
             )
             paths.check_spared(self._staged.data_files, self._options)
         self._report.after.file_bytes = self._staged.size if self._staged else measure.inline_bytes(result)
+
+    def _stage_original(self) -> None:
+        self._report.status, self._report.after = "unchanged", copy.copy(self._report.before)
+        self._stage(self._reference)
 
     def _check_files(self) -> None:
         """A file that another process has changed explains a failure better than any rule."""

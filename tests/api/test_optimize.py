@@ -96,10 +96,16 @@ def test_only_checker_errors_that_we_introduce_count(monkeypatch):
         return model
 
     monkeypatch.setattr(pipeline, "emit", emit_nameless)
-    report = shapeopt.try_optimize(model := cluttered()).report
+    report = shapeopt.try_optimize(model := cluttered(), strict=True).report
     assert "onnx's checker refuses it" in report.error
     assert report.error.endswith("so no rule is at fault")
     assert (report.blame, report.left_out, report.after.nodes) == (None, [], 2)
+    result = shapeopt.optimize(model)
+    (omission,) = result.report.left_out
+    assert (result.model, result.report.status, result.report.after.nodes) == (model, "unchanged", 4)
+    assert (str(omission), omission.mismatch.endswith("no rule is at fault")) == ("every rewrite", True)
+    with pytest.raises(shapeopt.CheckFailed, match="no rule is at fault"):
+        shapeopt.optimize(model, opset=21)
     model.graph.name = ""
     assert shapeopt.optimize(model).report.status == "optimized"
 
