@@ -8,7 +8,7 @@ from shapeopt.report.data import Figures, Report, RuleInfo
 from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.wording import counted, size, some
 from shapeopt.runtime.benchmark import Benchmark, Estimate
-from shapeopt.runtime.verification import Verification
+from shapeopt.runtime.verification import Drift, Verification
 
 Subject = Report | Verification | Benchmark | Sequence[RuleInfo]
 
@@ -80,7 +80,10 @@ def _verification(found: Verification) -> Iterator[Block]:
     feeds, coverage = counted(len(found.feeds), "feed"), found.coverage
     inner = f" and {counted(coverage.inner_tensors, 'inner tensor')}" * bool(coverage.inner_tensors)
     agreement = f"largest error {found.largest_error:.1e}" if found.largest_error else "no difference"
+    agreement += " with decisions pinned" * found.decisions_pinned
     yield Line(f"verified on {', '.join(found.providers)}: outputs{inner} on {feeds}, {agreement}", "good")
+    if found.decisions_pinned and found.end_to_end:
+        yield Line(f"end to end, with no decision pinned: {_drift(found.end_to_end)}", "warning")
     for provider, placement in found.providers.items():
         if provider != "cpu":
             yield Line(f"nodes run with {provider}: {_placement(placement)}")
@@ -88,6 +91,12 @@ def _verification(found: Verification) -> Iterator[Block]:
         cut = f"; cut at {some(coverage.cut_operators)}" * bool(coverage.cut_operators)
         yield Line(f"note: {coverage.nodes_run:,} of the original's {coverage.nodes:,} nodes ran{cut}", "warning")
     yield from (Line(f"note: {note}", "warning") for note in found.notes)
+
+
+def _drift(drift: Drift) -> str:
+    if drift.reshaped:
+        return f"output '{drift.output}' changes its shape"
+    return f"output '{drift.output}' moves by {drift.difference:.2g}, where its values reach {drift.magnitude:.3g}"
 
 
 def _placement(nodes: dict[str, int]) -> str:

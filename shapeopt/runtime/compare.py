@@ -24,10 +24,10 @@ class Difference:
 
 def compare(expected: Any, actual: Any, tolerance: Tolerance, noisy: Sequence[Any] = ()) -> Difference:
     """`noisy` holds other results of the original, which differ from `expected` by its own rounding."""
-    wanted, found = dict(_leaves(expected)), dict(_leaves(actual))
+    wanted, found = dict(leaves(expected)), dict(leaves(actual))
     if wanted.keys() != found.keys():
         return Difference("has other items or keys than the original's")
-    others = [dict(_leaves(value)) for value in noisy]
+    others = [dict(leaves(value)) for value in noisy]
     largest = 0.0
     for place, array in wanted.items():
         difference = _compare_arrays(array, found[place], tolerance, [o[place] for o in others if place in o])
@@ -37,10 +37,10 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance, noisy: Sequence[An
     return Difference(error=largest)
 
 
-def _leaves(value: Any, place: str = "") -> Iterator[tuple[str, Array]]:
+def leaves(value: Any, place: str = "") -> Iterator[tuple[str, Array]]:
     if isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _leaves(item, f"{place}item {index} ")
+            yield from leaves(item, f"{place}item {index} ")
     elif isinstance(value, dict):
         keys = sorted(value)
         yield f"{place}keys", np.array(keys, object)

@@ -1,28 +1,80 @@
 """The ways in which a model may treat empty tensors otherwise than its original."""
 
-import numpy as np
-from onnx import helper
+from bisect import bisect_left
+from dataclasses import replace
+from functools import cache
 
+import numpy as np
+from onnx import NodeProto, helper
+
+from shapeopt.runtime import repair
 from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.inputs import Shape
 from shapeopt.runtime.reference import Reference
-from shapeopt.runtime.session import Refused
+from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.session import Refused, Values
 
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "MaxPool"}
 
 
-def exempt(reference: Reference, candidate: Dataflow, index: int) -> bool:
+def exempt(reference: Reference, candidate: Rig, index: int) -> bool:
     """Is the feed at `index` one that `candidate` need not agree on?"""
     outputs = reference.results(reference.home)[index]
-    if isinstance(outputs, Refused):
+    if isinstance(outputs, Refused) or not (has_empty(reference.feeds[index]) or has_empty(outputs)):
         return False
-    shapes = [v.shape for v in (*reference.feeds[index].values(), *outputs.values()) if isinstance(v, np.ndarray)]
-    if any(0 in shape[1:] for shape in shapes) and _windows(candidate) - _windows(reference.rig.flow):
-        return True  # a window's spatial sizes are at least 1
-    return any(0 in shape for shape in shapes) and _is_unsound(reference, index)
+    return _reaches_a_new_window(reference, candidate, reference.feeds[index]) or _is_unsound(reference, index)
 
 
-def _windows(flow: Dataflow) -> set[tuple[str, str]]:
-    return {(node.op_type, node.name) for node in flow.nodes if node.op_type in _WINDOWS}
+def has_empty(values: Values) -> bool:
+    return any(isinstance(value, np.ndarray) and not value.size for value in values.values())
+
+
+def _reaches_a_new_window(reference: Reference, candidate: Rig, feed: Values) -> bool:
+    """A window's spatial sizes are at least 1. It is new if no such window of the original is given that shape."""
+    old = cache(lambda: _empty_operands(reference, reference.rig, feed, len(_windows(reference.rig.flow))) or set())
+
+    @cache
+    def new(count: int) -> set[tuple[str, Shape]] | None:
+        found = _empty_operands(reference, candidate, feed, count)
+        return found and found - old()
+
+    # What follows such a window may not run. So find the first window that is either out of reach or given one.
+    counts = range(1, len(_windows(candidate.flow)) + 1)
+    if counts and new(counts[-1]) != set():
+        return bool(new(counts[bisect_left(counts, True, key=lambda count: new(count) != set())]))
+    return _fails_in_a_nested_window(reference, candidate, feed)
+
+
+def _windows(flow: Dataflow) -> list[NodeProto]:
+    return [node for node in flow.graph.node if node.op_type in _WINDOWS]
+
+
+def _empty_operands(reference: Reference, rig: Rig, feed: Values, count: int) -> set[tuple[str, Shape]] | None:
+    """Those of the first `count` windows, from a run of only what leads to them. None if that is refused."""
+    if not (windows := {f"{node.output[0]}#operand": node for node in _windows(rig.flow)[:count]}):
+        return set()
+    needed = set(rig.flow.ancestors(node.input[0] for node in windows.values()))
+    nodes = [node for node in rig.flow.graph.node if needed.intersection(node.output)]
+    nodes += (helper.make_node("Shape", node.input[:1], [name]) for name, node in windows.items())
+    part = replace(rig.copy(), watched={})
+    graph = part.model.proto.graph
+    del graph.node[:], graph.output[:]
+    graph.node.extend(nodes)
+    (shapes,) = part.watching({name: name for name in windows}).run(reference.home, reference.settings, [feed]).results
+    if isinstance(shapes, Refused):
+        return None
+    return {(node.op_type, tuple(shapes[name])) for name, node in windows.items() if 0 in shapes[name][1:]}
+
+
+def _fails_in_a_nested_window(reference: Reference, candidate: Rig, feed: Values) -> bool:
+    """The operands in a body cannot be watched, but onnxruntime names the node that fails."""
+    if sum(node.op_type in _WINDOWS for node in candidate.flow.nodes) == len(_windows(candidate.flow)):
+        return False
+    (result,) = candidate.run(reference.home, reference.settings, [feed]).results
+    if not isinstance(result, Refused) or (index := repair.progress(result, candidate.flow)) < 0:
+        return False
+    failing = candidate.flow.nodes[index]
+    return failing.op_type in _WINDOWS and failing not in _windows(candidate.flow)
 
 
 def _is_unsound(reference: Reference, index: int) -> bool:

@@ -7,10 +7,12 @@ from shapeopt.errors import CannotVerify
 from shapeopt.runtime import damped, decisions, empties, probes, providers
 from shapeopt.runtime.baseline import Baseline
 from shapeopt.runtime.compare import MOST_NOISE, Difference
+from shapeopt.runtime.drift import drifts
 from shapeopt.runtime.inputs import summary
 from shapeopt.runtime.reference import Reference
 from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused
+from shapeopt.runtime.verification import Drift
 
 _STANDS_OUT = 4
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
@@ -24,6 +26,8 @@ class Judge:
         self.inner = probes.inner_tensors(base.rig.flow, candidate.flow, base.blind, decided)
         self.placement: dict[str, dict[str, int]] = {}
         self.notes: list[str] = []
+        self.drifts: list[Drift] = []
+        self.has_pinned = False
         self._errors: dict[int, float] = defaultdict(float)  # the largest on each feed, with optimizations off
 
     def difference(self, engine: Engine) -> Difference:
@@ -39,8 +43,12 @@ class Judge:
             self.notes.append(f"neither model runs ({engine}): {reference.results(engine)[0]}")
             return Difference()
         difference = self._first_fault(reference, runs.results, engine, _SOME_NOISE if self._grounds else MOST_NOISE)
+        self._measure_drifts(reference, runs.results, engine)
         if difference.fault and self._grounds:
-            return self._with_decisions_pinned(inner, runs.results, engine)
+            difference = self._with_decisions_pinned(inner, runs.results, engine)
+        if difference.fault and self._name_operands():
+            closer = self._with_decisions_pinned(inner, runs.results, engine)
+            return difference if closer.fault else closer
         return difference
 
     def damped_fault(self) -> str:
@@ -64,6 +72,20 @@ class Judge:
         fault = damped.fault(reference, rig, names)
         return fault and self._located(fault, reference.home, index)
 
+    def _measure_drifts(self, reference: Reference, results: Sequence[Result], engine: Engine) -> None:
+        """From the original on the same engine, if it was run there. Empty feeds may leave memory unwritten."""
+        labels = {label: label[len("output '") : -1] for label in self._base.rig.watched if label.startswith("output")}
+        wanted = reference.results(engine if engine in reference.known else reference.home)
+        for feed, want, got in zip(reference.feeds, wanted, results):
+            if not (isinstance(want, Refused) or isinstance(got, Refused) or empties.has_empty(feed)):
+                self.drifts += drifts(*({labels[k]: side[k] for k in labels if k in side} for side in (want, got)))
+
+    def _name_operands(self) -> bool:
+        """Pin each decision at its very operands from now on, if that is not so yet."""
+        if named := decisions.with_operands_named(self._candidate, self._base.rig.flow):
+            self._candidate, self._grounds = named, decisions.grounds(self._base.rig.flow, named.flow)
+        return named is not None
+
     def _pinned(self, inner: Sequence[str]) -> tuple[Reference, Rig]:
         reference = self._base.pinned_reference(inner, self._grounds)
         return reference, decisions.pinned(self._candidate.probing(inner), self._grounds, reference.feeds[0])
@@ -77,6 +99,7 @@ class Judge:
         results = [whole if isinstance(whole, Refused) else part for whole, part in zip(free, pinned, strict=True)]
         difference = self._first_fault(reference, results, engine, MOST_NOISE)
         if not difference.fault:
+            self.has_pinned = True
             self.notes.append(
                 "a rounding flipped a discrete result, so both models decided from the original's numbers"
             )
@@ -87,21 +110,26 @@ class Judge:
         largest = 0.0
         for index, result in enumerate(results):
             difference = reference.difference(index, result, engine, noise)
-            # An extreme feed can make a model chaotic, but the first one must always tell something.
-            may_be_chaotic = index > 0 and noise == MOST_NOISE and not isinstance(result, Refused)
+            may_be_chaotic = noise == MOST_NOISE and not isinstance(result, Refused)
             if not difference.fault:
                 largest = max(largest, difference.error)
                 if not engine.optimized:
                     self._errors[index] = max(self._errors[index], difference.error)
                 if reference.strays(index, engine):
                     self.notes.append(f"the original's own result changes ({engine}), and the model's changes with it")
-            elif empties.exempt(self._base.reference([]), self._candidate.flow, index):
+            elif empties.exempt(self._base.reference([]), self._candidate, index):
                 self.notes.append("the models differ on an empty tensor, where the original's result is not binding")
-            elif may_be_chaotic and reference.is_chaotic(index):
+            elif may_be_chaotic and reference.is_chaotic(index) and (index or _second_tells(reference)):
                 self.notes.append(f"feed {index + 1} tells nothing: a rounding of it changes the original's own result")
             else:
                 return Difference(self._located(difference.fault, engine, index), largest)
         return Difference(error=largest)
+
+
+def _second_tells(reference: Reference) -> bool:
+    """A feed can make a model chaotic, but one of the first two must tell something."""
+    feeds = reference.feeds
+    return len(feeds) > 1 and not empties.has_empty(feeds[1]) and not reference.is_chaotic(1)
 
 
 def _all_refused(results: Sequence[Result]) -> bool:

@@ -84,7 +84,9 @@ class Reference:
             return Difference(f"the model fails where the original runs: {actual}")
         largest = 0.0
         for label in reversed(expected):  # outputs first
-            tolerance = self.tolerances.of(self.rig.watched[label], most_noise)
+            tolerance = self.tolerances.of(name := self.rig.watched[label], most_noise)
+            if pin_name(name) in self.pins and self.tolerances.is_exact(name, expected[label]):
+                tolerance = replace(tolerance, rtol=self.settings.rtol or 0.0)  # its decision did not flip by chance
             difference = compare(expected[label], actual.get(label), tolerance, [other[label] for other in noisy])
             if difference.fault:
                 return Difference(f"{label} {difference.fault}")
@@ -110,6 +112,11 @@ class Reference:
             feeds = [nudged(self.rig.flow, feed, self.feeds[0], self.pins, rng) for feed in self.feeds]
             self._turns[turn] = self.rig.run(self.home, self.settings, feeds).results
         return self._turns[turn]
+
+
+def pin_name(name: str) -> str:
+    """The input that stands in for the tensor `name`."""
+    return f"{name}#pinned"
 
 
 def _are_far(a: Result, b: Result) -> bool:

@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import NodeProto, TensorProto
 
 from shapeopt.runtime.dataflow import MOVES, Dataflow, operands
 from shapeopt.runtime.settings import VerifySettings
 
 FLOAT32 = 1e-4
+_MOST_WHOLE = 1 << 16  # larger floats are often whole by chance
 _WEIGHT = 2e-7  # a dequantized constant is one product
 _NARROW: dict[int, float] = {TensorProto.FLOAT16: 2e-2, TensorProto.BFLOAT16: 1e-1}
 _SQUASHING = {"Sigmoid", "HardSigmoid"}  # computed as 0.5 + x, so a result near 0 has the absolute error of a half
+_PICKS = MOVES | {"Compress", "GlobalMaxPool", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMin", "TopK"}
+_SATURATING = _SQUASHING | {"Erf", "Exp", "Softmax", "Tanh"}
 _SQUASHING_ERROR = 5e-7
 
 
@@ -29,7 +33,14 @@ class Tolerances:
         self._flow, self._settings = flow, settings
         self._rtol = {v.name: _NARROW.get(v.type.tensor_type.elem_type, 0.0) for v in flow.graph.input}
         self._rtol |= {name: _NARROW.get(tensor.data_type, 0.0) for name, tensor in flow.initializers.items()}
+        self._scores: set[str] = set()  # squashed values, picked or multiplied together
+        self._saturating: set[str] = set()
         for node in flow.graph.node:
+            scores = [name in self._scores for name in node.input]
+            if node.op_type in _SQUASHING or (any(scores) if node.op_type in _PICKS else _is_product(node, scores)):
+                self._scores.update(node.output)
+            if node.op_type in _SATURATING or not self._saturating.isdisjoint(node.input):
+                self._saturating.update(node.output)
             rtol = max([self._made(node), *(self._rtol.get(name, 0.0) for name in operands(node))])
             stored = node.op_type == "Cast" and node.input[0] in flow.initializers  # a narrow weight is still exact
             self._rtol |= dict.fromkeys(node.output, self._made(node) if stored else rtol)
@@ -40,14 +51,22 @@ class Tolerances:
 
     def of(self, name: str, most_noise: float) -> Tolerance:
         rtol = self._rtol.get(name) or (_WEIGHT if self._flow.is_quantized_weight(name) else FLOAT32)
-        while (node := self._flow.maker.get(name)) and node.op_type in MOVES:
-            name = node.input[0]
-        atol = _SQUASHING_ERROR if node and node.op_type in _SQUASHING else 0.0
+        atol = _SQUASHING_ERROR if name in self._scores else 0.0
         chosen = self._settings
         rtol, atol = rtol if chosen.rtol is None else chosen.rtol, atol if chosen.atol is None else chosen.atol
         return Tolerance(rtol, atol, most_noise)
+
+    def is_exact(self, name: str, value: object) -> bool:
+        """Does the tensor hold whole numbers by construction, and not by chance or because its scores saturate?"""
+        if self._rtol.get(name) or name in self._saturating or not isinstance(value, np.ndarray):
+            return False
+        return value.dtype.kind == "f" and bool(((value == np.round(value)) & (np.abs(value) < _MOST_WHOLE)).all())
 
     @staticmethod
     def _made(node: NodeProto) -> float:
         types = (a.i if a.name in ("to", "dtype") else a.t.data_type for a in node.attribute)
         return max((_NARROW.get(code, 0.0) for code in types), default=0.0)
+
+
+def _is_product(node: NodeProto, factors: list[bool]) -> bool:
+    return node.op_type == "Mul" and all(factors)

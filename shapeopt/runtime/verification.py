@@ -17,6 +17,19 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Drift:
+    """How far an output is from the original's, on one feed."""
+
+    output: str
+    difference: float = 0.0
+    """The largest absolute difference of a finite value. Booleans and strings differ by 1."""
+    magnitude: float = 0.0
+    """The original's largest absolute value."""
+    reshaped: bool = False
+    """The shapes differ, as when a detector keeps another number of boxes."""
+
+
+@dataclass(frozen=True)
 class Verification:
     mismatch: str = ""
     """Empty if the models agree, else one line that says where and how they differ."""
@@ -28,3 +41,7 @@ class Verification:
     """For each provider that was asked for, how many nodes of the candidate it and the CPU ran."""
     coverage: Coverage = Coverage()
     notes: list[str] = field(default_factory=list)
+    decisions_pinned: bool = False
+    """A rounding flipped a decision, so `largest_error` is from runs in which both models decided alike."""
+    end_to_end: Drift | None = None
+    """The output that moved most for its size, with nothing pinned or excused. None if all are the same."""

@@ -11,6 +11,7 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.runtime import cut, given, prepare, providers
 from shapeopt.runtime.baseline import Baseline, establish
+from shapeopt.runtime.drift import severity
 from shapeopt.runtime.inputs import shapes_of
 from shapeopt.runtime.interface import interface_change
 from shapeopt.runtime.judge import Judge
@@ -68,6 +69,8 @@ class Verifier:
             providers=judge.placement,
             coverage=self._coverage(base, judge),
             notes=list(dict.fromkeys([*self._caveats(base), *judge.notes])),
+            decisions_pinned=judge.has_pinned,
+            end_to_end=max(judge.drifts, key=severity, default=None),
         )
 
     def _run_original(self) -> Baseline | ShapeoptError:

@@ -29,6 +29,36 @@ def test_a_mask_pads_all_rows_but_the_first():
     assert mask[0].tolist() == [[1, 1, 1, 1, 1], [1, 1, 1, 1, 0]]
 
 
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("int64", "b = Cast<to = 9>(x)  y = Where(b, one, big)"),
+        ("int32", "f = Cast<to = 1>(x)  b = Equal(f, one)  y = Where(b, one, big)"),
+        ("float", "off = Sub(one, x)  y = Mul(off, big)"),
+    ],
+)
+def test_a_mask_is_told_by_its_readers(kind, body):
+    text = f"g ({kind}[1, 6] x) => (float[1, 6] y) <float one = {{1}}, float big = {{-1e4}}> {{ {body} }}"
+    assert {tuple(mask[0]) for mask in values(text)} == {(1, 1, 1, 1, 1, 1), (1, 1, 1, 1, 0, 0)}
+
+
+def test_a_gate_gets_zeros_and_ones_besides_other_values():
+    found = values("g (float[40] x) => (float[40] y) <float one = {1}> { y = Sub(one, x) }")
+    assert {0, 1} in [set(value) for value in found]
+    assert len(set(found[0])) == 40
+
+
+def test_a_picture_is_fed_between_0_and_1():
+    picture = values("g (float[1, 3, 300, 300] x) => (float[1, 3, 300, 300] y) { y = Neg(x) }")[1]
+    assert 0 <= picture.min() < 0.01 and 0.99 < picture.max() <= 1
+
+
+def test_a_length_is_told_by_the_range_that_it_ends():
+    text = """g (float[B, T] x, int64[B] n) => (bool[B, T] y) <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}> {
+        s = Shape(x)  t = Gather(s, one)  r = Range(zero, t, one)  u = Unsqueeze(n, last)  y = Less(r, u) }"""
+    assert values(text, "n")[0].tolist() == [5, 4]
+
+
 def test_lengths_fit_the_sequence():
     text = (
         "g (float[B, T] x, int64[B] n) => (float[B, T] y) { y = ReverseSequence<batch_axis = 0, time_axis = 1>(x, n) }"

@@ -1,0 +1,38 @@
+"""How far the outputs really moved, whatever excuses it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from shapeopt.ir.tensor import Array
+from shapeopt.runtime.compare import leaves
+from shapeopt.runtime.session import Values
+from shapeopt.runtime.verification import Drift
+
+
+def drifts(expected: Values, actual: Values) -> Iterator[Drift]:
+    """Of each output that is not the same in both results."""
+    for name, value in expected.items():
+        found = dict(leaves(actual.get(name)))
+        for place, want in leaves(value):
+            got = found.get(place)
+            if got is None or got.shape != want.shape:
+                yield Drift(name, reshaped=True)
+            elif not np.array_equal(want, got) and (drift := _drift(name, want, got)).difference:
+                yield drift
+
+
+def severity(drift: Drift) -> tuple[bool, float]:
+    return drift.reshaped, drift.difference / (drift.magnitude or drift.difference or 1)
+
+
+def _drift(name: str, want: Array, got: Array) -> Drift:
+    if want.dtype.kind not in "fiu":
+        return Drift(name, 1.0, 1.0)
+    wide = np.promote_types(want.dtype, np.float32)
+    with np.errstate(all="ignore"):
+        return Drift(name, _largest(got.astype(wide, copy=False) - want), _largest(want.astype(wide, copy=False)))
+
+
+def _largest(values: Array) -> float:
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
