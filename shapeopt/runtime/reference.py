@@ -14,6 +14,7 @@ from shapeopt.runtime.rig import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.tolerance import Tolerance, Tolerances
+from shapeopt.runtime.wide_sums import widened
 
 _FAR = Tolerance(rtol=0.1, atol=1e-4)
 _NUDGES = 3  # of each feed: where one value holds most of the noise, a single sample is often far too small
@@ -94,16 +95,24 @@ class Reference:
         return Difference(error=largest)
 
     def _noisy(self, index: int, engine: Engine) -> Iterator[Values]:
-        """The original's results with other kernels, and with its inputs off by a few roundings."""
+        """The original's results with other kernels, with its inputs off by a few roundings, and with wider sums."""
         if self.settings.rtol is None and self.settings.atol is None:
             kernels = map(self.results, (self.home, replace(engine, optimized=True)))
-            for results in chain(kernels, map(self._nudged, range(_NUDGES))):
+            for results in chain(kernels, map(self._nudged, range(_NUDGES)), self._with_wide_sums()):
                 if not isinstance(result := results[index], Refused):
                     yield result
 
     @cached_property
     def tolerances(self) -> Tolerances:
         return Tolerances(self.rig.flow, self.settings)
+
+    def _with_wide_sums(self) -> Iterator[list[Result]]:
+        """A generator, so that it runs only if the other noise explains too little."""
+        yield from self._wide_results
+
+    @cached_property
+    def _wide_results(self) -> list[list[Result]]:
+        return [wide.run(self.home, self.settings, self.feeds).results] if (wide := widened(self.rig)) else []
 
     def _nudged(self, turn: int) -> list[Result]:
         """Each turn has a session of its own, in which random operators start from their seeds again."""

@@ -102,6 +102,17 @@ def test_a_lengthened_sum_is_found():
     assert max(np.prod(feed["x"]) for feed in verify(text, max_memory=0.01).feeds) * 4 < 0.01 * 2**30 / 4
 
 
+@pytest.mark.parametrize("mean", ["ReduceMean(x, last)", "GlobalAveragePool(x)"])
+def test_a_sum_may_be_more_accurate_than_the_original(mean):
+    text = f"""g (float[1, 1, 2000000] x) => (float[1, 1, 1] y) <int64[1] last = {{2}}, float k = {{1.05}}> {{
+        y = {mean} }}"""
+    flat = [{"x": np.full((1, 1, 2000000), 0.7, np.float32)}]
+    wide = "d = Cast<to = 11>(x)  m = ReduceMean(d, last)  f = Cast<to = 1>(m)  y = "
+    found = verify(text, text.replace(f"y = {mean}", wide + "Identity(f)"), input_data=flat)
+    assert found.mismatch == "" and found.largest_error > 1e-4
+    assert mismatch(text, f"y = {mean}", wide + "Mul(f, k)", input_data=flat)
+
+
 def test_a_flat_row_has_no_variance():
     text = "g (float[N, 96] x) => (float[N, 96] y) { BODY }"
     spelled = """m = MEAN  d = Sub(x, m)  s = Mul(d, d)  v = ReduceMean(s, last)  e = Add(v, eps)  r = Sqrt(e)
