@@ -14,7 +14,10 @@ def widened(rig: Rig) -> Rig | None:
     """None if the main graph has no sum of float32."""
     if not any(node.op_type in _SUMS for node in rig.flow.graph.node):
         return None
-    typed = shape_inference.infer_shapes(rig.model.proto).graph
+    try:
+        typed = shape_inference.infer_shapes(rig.model.proto).graph
+    except shape_inference.InferenceError:  # onnxruntime runs some models that onnx finds fault with
+        return None
     values = (*typed.input, *typed.value_info, *typed.output)
     floats = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT}
     opset = max(each.version for each in rig.model.proto.opset_import if each.domain in ("", "ai.onnx"))
