@@ -12,7 +12,7 @@ from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.opsets import convert_opset
 from shapeopt.formats.walk import all_nodes
-from shapeopt.formats.wiring import is_as_tidy, same_model
+from shapeopt.formats.wiring import gains_nothing, is_as_tidy, same_model
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.trace import Site, Trace
 from shapeopt.options import RewriteOptions
@@ -55,10 +55,10 @@ def rewrite(
     written = emit(spell(graph, rewriter.arena, rewriter.claim), model, options.keep_tensors)
     if options.contrib:
         _import_contrib(written.proto)
-    is_unchanged = same_model(given, written)
-    if is_unchanged and limit is None and is_as_tidy(given, written):
+    if limit is None and gains_nothing(given, written) and is_as_tidy(given, written):
         # Rules may have taken apart what a target's rules then put together again, under other names.
         written = given
+    is_unchanged = written is given or same_model(given, written)
     return Rewritten(written, lifted, graph, rewriter.trace, rounds, is_unchanged)
 
 

@@ -58,7 +58,8 @@ class Emitter:
         self.annotated = {t.name: t for each in graphs for t in each.initializer if t.doc_string or t.metadata_props}
         self.sizes = SizeNames(original.proto.graph, graph)
         self.descriptions = Descriptions(original, self.sizes)
-        self.shared = {u for u in graph.shared_constants if u.arg_as(Tensor).nbytes > COPIED_BYTES}
+        shared = (u for u, readers in graph.constant_readers.items() if readers > 1)
+        self.shared = {u for u in shared if u.arg_as(Tensor).nbytes > COPIED_BYTES}
         self.main = self._open(model.proto.graph, graph)
 
     def main_graph(self, keep: Sequence[str]) -> None:

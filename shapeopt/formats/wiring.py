@@ -17,33 +17,49 @@ from shapeopt.ir.tensor import Array, Tensor
 LONGEST_OPERAND = 16  # elements; a larger constant is a weight, and it matters how often it is stored
 
 
-def same_model(a: Model, b: Model) -> bool:
+SIZE_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Equal", "Where", "Cast"}
+SIZE_OPERATORS = SIZE_ARITHMETIC | {"Gather", "Slice", "Concat", "Reshape", "Squeeze", "Unsqueeze"}
+SIZES = "sizes"  # stands for any value that is computed from shapes
+
+
+def same_model(a: Model, b: Model, *, but_for_sizes: bool = False) -> bool:
     """The same operators with the same attributes and weights, connected the same way.
 
     A Constant node counts as an initializer. Weights are read only if all else is the same.
+    `but_for_sizes` also leaves aside how they compute sizes, and is for models that compute the same function.
     """
-    if opset_versions(a.proto) != opset_versions(b.proto) or _operators(a) != _operators(b):
+    ignored = {"Constant", "Shape", "Size", *SIZE_OPERATORS} if but_for_sizes else {"Constant"}
+    if opset_versions(a.proto) != opset_versions(b.proto) or _operators(a, ignored) != _operators(b, ignored):
         return False
     contents = _Contents()
-    return _same(a, b, lambda tensor: contents.number(tensor) if tensor.nbytes <= SMALL_BYTES else None) and _same(
-        a, b, contents.number
-    )
+
+    def agree(content: Callable[[Tensor], Hashable]) -> bool:
+        numbers: dict[Hashable, int] = {}
+        first, second = (_Wiring(model, numbers, content, but_for_sizes).signature() for model in (a, b))
+        return first == second
+
+    return agree(lambda tensor: tensor.nbytes <= SMALL_BYTES and contents.number(tensor)) and agree(contents.number)
 
 
 def is_as_tidy(given: Model, written: Model) -> bool:
     """Whether writing the same model had no Constant node or unused constant to drop, and nothing to correct."""
+    if _outline(given) != _outline(written):
+        return False
     old, new = (declarations(model.proto.graph) for model in (given, written))
-    is_stale = any(_contradicts(old[name], new[name]) for name in old.keys() & new.keys())
-    return not is_stale and _outline(given) == _outline(written)
+    return not any(_contradicts(old[name], new[name]) for name in old.keys() & new.keys())
 
 
-def _outline(model: Model) -> Counter[Hashable]:
+def _outline(model: Model) -> tuple[Counter[Hashable], int]:
     def of(graph: GraphProto) -> Hashable:
         names = [node.name for node in graph.node if node.name]
         outputs = tuple(value.type.SerializeToString() for value in graph.output)
-        return len(graph.node), len(graph.initializer), len(names) - len(set(names)), outputs
+        constants = sum(node.op_type == "Constant" for node in graph.node)
+        return constants, len(names) - len(set(names)), outputs
 
-    return Counter(map(of, all_graphs(model.proto.graph)))
+    graphs = list(all_graphs(model.proto.graph))
+    read = {name for node in all_nodes(model.proto.graph) for name in node.input}
+    unread = sum(tensor.name not in read for graph in graphs for tensor in graph.initializer)
+    return Counter(map(of, graphs)), unread
 
 
 def _contradicts(a: ValueInfoProto, b: ValueInfoProto) -> bool:
@@ -51,13 +67,17 @@ def _contradicts(a: ValueInfoProto, b: ValueInfoProto) -> bool:
     return any(m.HasField("dim_value") and n.HasField("dim_value") and m.dim_value != n.dim_value for m, n in sizes)
 
 
-def _operators(model: Model) -> Counter[str]:
-    return Counter(node.op_type for node in all_nodes(model.proto.graph) if node.op_type != "Constant")
+def gains_nothing(given: Model, written: Model) -> bool:
+    """Whether `written` is `given`, or only computes its sizes in another way that is no shorter.
+
+    How a size is best computed hangs on what lifting knew, and that differs from one spelling of a model to the next.
+    """
+    before, after = (_operators(model, {"Constant"}).total() for model in (given, written))
+    return before <= after and same_model(given, written, but_for_sizes=True)
 
 
-def _same(a: Model, b: Model, content: Callable[[Tensor], Hashable]) -> bool:
-    numbers: dict[Hashable, int] = {}
-    return _Wiring(a, numbers, content).signature() == _Wiring(b, numbers, content).signature()
+def _operators(model: Model, ignored: set[str]) -> Counter[str]:
+    return Counter(node.op_type for node in all_nodes(model.proto.graph) if node.op_type not in ignored)
 
 
 class _Contents:
@@ -85,8 +105,11 @@ def _bytes(tensor: Tensor) -> Array:
 
 
 class _Wiring:
-    def __init__(self, model: Model, numbers: dict[Hashable, int], content: Callable[[Tensor], Hashable]) -> None:
-        self.model, self.content = model, content
+    def __init__(
+        self, model: Model, numbers: dict[Hashable, int], content: Callable[[Tensor], Hashable], hides_sizes: bool
+    ) -> None:
+        self.model, self.content, self.hides_sizes = model, content, hides_sizes
+        self.integers: set[Hashable] = {SIZES, None}  # what sizes may be computed from
         self.numbers = numbers  # the same for nodes that compute the same
         self.weights: Counter[Hashable] = Counter()
 
@@ -103,16 +126,26 @@ class _Wiring:
             if node.op_type == "Constant" and not domain_of(node.domain):
                 own[node.output[0]] = self._constant(node.attribute[0])
                 continue
+            if self.hides_sizes and self._computes_sizes(node, values):
+                own[node.output[0]] = SIZES
+                continue
             number = self.numbers.setdefault(self._node(node, values), len(self.numbers))
             nodes[number] += 1
             own |= {name: (number, index) for index, name in enumerate(node.output) if name}
         return frozenset(nodes.items()), tuple(values.get(value.name) for value in graph.output)
 
+    def _computes_sizes(self, node: NodeProto, values: ChainMap[str, Hashable]) -> bool:
+        if node.op_type not in SIZE_OPERATORS:
+            return node.op_type in ("Shape", "Size")
+        sources = {values.get(name) for name in node.input}
+        return SIZES in sources and sources <= self.integers
+
     def _node(self, node: NodeProto, values: ChainMap[str, Hashable]) -> Hashable:
         sources = [values.get(name) for name in node.input]
         while sources and sources[-1] is None:
             sources.pop()
-        attributes = frozenset((a.name, self._attribute(a, values)) for a in node.attribute)
+        is_sized = node.op_type == "Reshape" and SIZES in sources  # its `allowzero` is part of how sizes are said
+        attributes = frozenset((a.name, self._attribute(a, values)) for a in node.attribute if not is_sized)
         return node.op_type, domain_of(node.domain), node.overload, tuple(sources), attributes
 
     def _attribute(self, attribute: AttributeProto, values: ChainMap[str, Hashable]) -> Hashable:
@@ -131,4 +164,6 @@ class _Wiring:
         key = tensor.dtype, tensor.shape, self.content(tensor)
         if tensor.size > LONGEST_OPERAND:
             self.weights[key] += 1
+        elif tensor.dtype.kind == "i":
+            self.integers.add(key)
         return key

@@ -58,10 +58,9 @@ class Graph:
         return replace(self, outputs=(*map(new, self.outputs),), effects=(*map(new, self.effects),), unknowns=unknowns)
 
     @cached_property
-    def shared_constants(self) -> set[UOp]:
-        """The constants that several of this graph and its bodies read."""
-        readers = Counter(u for graph in self.nested() for u in graph.order if u.op is Op.CONST)
-        return {u for u, count in readers.items() if count > 1}
+    def constant_readers(self) -> Counter[UOp]:
+        """For each constant, how many of this graph and its bodies read it."""
+        return Counter(u for graph in self.nested() for u in graph.order if u.op is Op.CONST)
 
     def nested(self) -> Iterator[Graph]:
         """This graph and all the bodies in it."""

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
+from shapeopt.ir.growth import Growth
 from shapeopt.ir.ledger import Ledger, Trade
 from shapeopt.ir.ops import LEAVES, Op
 from shapeopt.ir.rules import Apply, Local, Proposal, Rule, Stage
-from shapeopt.ir.tensor import Tensor
 from shapeopt.ir.trace import Firing, Refusal, Site, Trace
-from shapeopt.ir.uop import SMALL_BYTES, Arena, Declined, Origin, UOp
+from shapeopt.ir.uop import Arena, Declined, Origin, UOp
 
 MOST_SWEEPS = 64
 MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear
@@ -36,11 +36,10 @@ class Rewriter:
     def __init__(self, arena: Arena, enabled: Callable[[Rule[Any]], bool], limits: Limits) -> None:
         self.arena, self.enabled, self.limits = arena, enabled, limits
         self.trace = Trace()
-        self._grown = 0
+        self._growth = Growth(limits.growth)
         self._indexed = cache(self._index)
         self._settled: dict[Stage, set[UOp]] = defaultdict(set)  # rules are pure: what did not match never will
         self._finished: dict[Stage, Graph] = {}
-        self._shared: set[UOp] = set()
 
     def _index(self, stage: Stage) -> tuple[dict[Op, list[Rule[Any]]], dict[Op, list[Rule[Any]]]]:
         def by_root(rules: list[Rule[Apply]]) -> dict[Op, list[Rule[Apply]]]:
@@ -60,8 +59,13 @@ class Rewriter:
         """One sweep of `stage` over `graph` and its bodies. The same object comes back if nothing changed."""
         if self._finished.get(stage) is graph:
             return graph
-        self._shared = graph.shared_constants
-        result = self._run(stage, graph, {})
+        fired = len(self.trace.firings)
+        while True:
+            self._growth.start_sweep(graph)
+            result = self._run(stage, graph, {})
+            if not self._growth.deny_unfinished():
+                break
+            del self.trace.firings[fired:]
         if result is graph:
             self._finished[stage] = graph
         return result
@@ -186,8 +190,7 @@ class Rewriter:
     def _accept(self, rule: Rule[Any], root: UOp, trade: Trade, ledger: Ledger) -> bool:
         if self._is_barred(site := _site(rule, root)):
             return False
-        growth = _stored_bytes(trade.born) - _stored_bytes(u for u in trade.dead if u not in self._shared)
-        if growth > max(self.limits.growth - self._grown, SMALL_BYTES):
+        if not self._growth.allows(rule.name, growth := self._growth.of(trade)):
             return self._refuse(rule, root, f"the file would grow by {growth:,} bytes")
         if trade.adds_hazards:
             return self._refuse(rule, root, "the model's opset cannot say the result for every size")
@@ -199,7 +202,7 @@ class Rewriter:
             return self._refuse(rule, root, "an inner value is used elsewhere")
         if rule.must_pay and trade.saving <= 0:
             return False
-        self._grown = max(self._grown + growth, 0)
+        self._growth.spend(rule.name, trade, growth)
         ledger.settle(trade)
         self._record(site, trade.proposal, trade.dead[::-1], trade.born)
         return True
@@ -242,10 +245,6 @@ def _is_current(proposal: Proposal, ledger: Ledger, users: Users) -> bool:
         return False
     unused = toposort(proposal.values(), ledger.uses)
     return not any(u in ledger.forwards or (u in users and u.op not in LEAVES) for u in unused)
-
-
-def _stored_bytes(values: Iterable[UOp]) -> int:
-    return sum(u.arg.nbytes for u in values if isinstance(u.arg, Tensor))
 
 
 def _origins(values: Sequence[UOp]) -> tuple[Origin, ...]:

@@ -111,10 +111,12 @@ def test_forbidden_operators_and_ranks(stage, x):
     assert names(rewrite(stage, x, y, rank=3)[0].order) == ["Reshape", "Tanh", "Reshape"]
 
 
-def test_constants_grow_only_within_one_budget(stage, x):
+@pytest.mark.parametrize(("room", "written"), [(9000, ["Add", "Add"]), (6000, ["Exp", "Log"])])
+def test_a_rule_gets_room_for_all_its_constants_or_for_none(stage, x, room, written):
     stage.rule(Op.EXP, Op.LOG)(lambda u: u.src[0].apply(Op.ADD, u.constant(np.ones(1024))))
-    graph, trace = rewrite(stage, x, x.apply(Op.EXP).apply(Op.LOG), growth=6000)
-    assert names(graph.order) == ["Add", "Log"] and reasons(trace) == ["the file would grow by 4,096 bytes"]
+    graph, trace = rewrite(stage, x, x.apply(Op.EXP).apply(Op.LOG), growth=room)
+    assert names(graph.order) == written and len(trace.firings) == written.count("Add")
+    assert set(reasons(trace)) == (set() if trace.firings else {"the file would grow by 4,096 bytes"})
 
 
 def test_steps_that_the_opset_lacks_are_refused(stage):

@@ -32,6 +32,12 @@ class SizeBuilder:
                 if not isinstance(size, int):
                     self.readings.setdefault(size, Reading(value, axis))
 
+    def offer_flattened(self, value: UOp, count: Dim) -> None:
+        """Allow the `count` of what was reshaped to `value` to be read from it, if one axis has all the elements."""
+        axes = [axis for axis, size in enumerate(value.shape) if size != 1]
+        if len(axes) == 1 and not isinstance(count, int):
+            self.readings.setdefault(count, Reading(value, axes[0]))
+
     def tensor(self, sizes: Sizes) -> UOp:
         dtype, shape = sizes.type
         assert dtype is not None and shape is not None

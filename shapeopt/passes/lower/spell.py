@@ -198,6 +198,7 @@ class Speller:
             result = write_step(self.sizes, x, step, u.as_read)
         if isinstance(step, steps.Reshape):
             self.reshaped[result] = x, step
+            self.sizes.offer_flattened(result, dim.product(step.source))
         return result
 
     def _shortcut(self, u: UOp, x: UOp, step: steps.Reshape) -> tuple[UOp, steps.Step] | None:
