@@ -40,6 +40,8 @@ def constant(tensor: onnx.TensorProto) -> str:
 
 
 def text(value: object) -> str:
+    if isinstance(value, onnx.TypeProto):
+        return f"<{helper.printable_type(value).lower()}>"
     if isinstance(value, list):
         return f"[{', '.join(map(text, value))}]"
     return f"{value:.4g}" if isinstance(value, float) else value.decode() if isinstance(value, bytes) else str(value)
