@@ -17,6 +17,7 @@ from shapeopt.runtime.sizes import Axis, Guess
 _BROADCASTS = {
     "Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "LayerNormalization", "Less", "LessOrEqual", "Max",
     "Mean", "Min", "Mod", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum", "Where", "Xor",
+    "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "RMSNormalization", "StringConcat",
 }  # fmt: skip
 _MOST_DOUBLINGS = 20
 
@@ -117,6 +118,20 @@ def _equal_sizes(node: NodeProto, operands: Mapping[int, Array]) -> Iterator[_Pa
             yield from (_Pair(x[1], shape[0]) for position, shape in shapes.items() if position)
         case "LSTM" | "GRU" | "RNN":
             yield _Pair(x[2], shapes[1][2])
+        case "Attention" if not node.domain:
+            keys, ratio = shapes[1], attributes.get("q_num_heads", 1) // attributes.get("kv_num_heads", 1)
+            yield from map(_Pair, (x[0], *x[1:-2], x[-1]), (*keys[:-2], keys[-1] * (ratio if len(x) == 3 else 1)))
+            yield from _broadcast([x[-2:-1], shapes.get(3, ())[-2:-1]])
+        case "AffineGrid":
+            yield from (_Pair(x[1], shapes[1][0] - 2), _Pair(x[2], shapes[1][0] - 1))
+        case "DFT" | "STFT":  # a real signal
+            yield _Pair(x[-1], 1)
+        case "NonMaxSuppression":
+            yield from map(_Pair, x, (shapes[1][0], shapes[1][2], 4))
+        case "RoiAlign":
+            yield from map(_Pair, shapes[1], (shapes[2][0], 4))
+        case "GridSample":
+            yield from (_Pair(x[0], shapes[1][0]), _Pair(shapes[1][-1], len(x) - 2))
         case "Reshape":
             target = [size or x[axis] for axis, size in enumerate(operands[1].tolist())]
             yield _Pair(math.prod(x), math.prod(x if -1 in target else target))

@@ -153,10 +153,12 @@ class Search:
         def attempts(style: int) -> Iterator[tuple[Guess, Guess | None]]:
             yield from ((guess, self._repaired(guess, style, fixed, 0)) for guess in guesses)
             ranked = sorted(refused[-len(guesses) :], key=lambda pair: -self._progress(pair[1]))
-            for guess, _ in filter(None, (next((p for p in ranked if p[0].tying is t), None) for t in tyings)):
+            for guess, refusal in filter(None, (next((p for p in ranked if p[0].tying is t), None) for t in tyings)):
                 yield guess, self._fitted(guess, style, fixed)
                 if guess.tying.batch:
                     yield guess, self._fitted(guess.with_sizes({guess.tying.batch: 1}), style, fixed)
+                alike = repair.like_neighbours(guess, refusal, self._flow)
+                yield from ((each, self._repaired(each, style, fixed)) for each in alike)
             yield from ((g, self._repaired(g, style, fixed)) for g in guesses if g.elements <= _MOST_REPAIRED)
 
         for guess, accepted in itertools.chain.from_iterable(map(attempts, range(max(2, self._switches)))):

@@ -116,10 +116,11 @@ def _repeats(site: Site) -> Mapping[int, Any]:
     return {1: site.rng.integers(1, 4, len(site.x))}
 
 
-@_recipe("Split", 1)
+@_recipe("Split SplitToSequence", 1)
 def _parts(site: Site) -> Mapping[int, Any]:
     whole = np.arange(site.x[site.attribute("axis", 0)])
-    return {1: np.roll([len(part) for part in np.array_split(whole, len(site.node.output))], site.style)}
+    count = len(site.node.output) if site.node.op_type == "Split" else site.count(1)
+    return {1: np.roll([len(part) for part in np.array_split(whole, count)], site.style)}
 
 
 @_recipe("Slice", 1, 2, 3, 4)

@@ -137,3 +137,16 @@ def test_the_body_of_an_unknown_operator_is_verified():
     assert mismatch(text, "u = Identity(v)  m = Mul(u, k)", "m = Mul(k, v)") == ""
     assert mismatch(text, "Add(m, n)", "Sub(m, n)").startswith("operand 1 of Map 'y'")
     assert mismatch(text, "Neg", "Abs").startswith("operand 1 of Map 'y'")
+
+
+def test_queries_are_fitted_to_their_keys_and_mask():
+    text = """g (float[?, ?, ?, ?] q, float[3, 4, 6, 10] k, float[3, 4, 6, 10] v, float[9, 6] bias) => (float[] y) {
+        y = Attention(q, k, v, bias) }"""
+    batch, heads, *rest = trials(parse(text, opset=23))[0].feed["q"].shape
+    assert (batch, heads % 4, rest) == (3, 0, [9, 10])
+
+
+def test_an_operator_that_cannot_be_fitted_gets_its_neighbours_shape():
+    text = """g (float[?, ?, ?, ?] x, float[3, 11, 6, 13] k) => (float[] y) {
+        y = Einsum<equation = "abcd,abcd->a">(x, k) }"""
+    assert trials(text)[0].feed["x"].shape == (3, 11, 6, 13)
