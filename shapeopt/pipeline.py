@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx import ModelProto
 
@@ -13,6 +13,8 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.opsets import convert_opset
 from shapeopt.formats.walk import all_nodes
 from shapeopt.formats.wiring import gains_nothing, is_as_tidy, same_model
+from shapeopt.ir import dim
+from shapeopt.ir.args import Conv, Pool
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.trace import Site, Trace
 from shapeopt.options import RewriteOptions
@@ -36,7 +38,26 @@ def rewrite(
     model: Model, options: RewriteOptions, limit: int | None = None, left_out: frozenset[Site] = frozenset()
 ) -> Rewritten:
     """Optimize a prepared model. With a `limit`, only that many rewrites are made, and none of `left_out` is."""
-    given, model = model, inline_functions(model)
+    first = _rewrite_once(model, options, limit, left_out)
+    left = None if limit is None else limit - len(first.trace.firings)
+    if left_out or left == 0 or _dynamic_windows(first.after) <= _dynamic_windows(first.before):
+        return first
+    # A new window implies that its image is not empty, and only lifting learns that and builds on it.
+    second = _rewrite_once(first.model, options, left, left_out)
+    if second.is_unchanged:
+        return first
+    trace = Trace(first.trace.firings + second.trace.firings, second.trace.refusals)
+    return replace(second, before=first.before, trace=trace, is_unchanged=same_model(model, second.model))
+
+
+def _dynamic_windows(graph: Graph) -> int:
+    """How many pools and convolutions slide over sizes that are not known."""
+    windows = (u for each in graph.nested() for u in each.order if isinstance(u.arg, Pool | Conv))
+    return sum(dim.static(u.src[0].shape[2:]) is None for u in windows)
+
+
+def _rewrite_once(given: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site]) -> Rewritten:
+    model = inline_functions(given)
     if options.opset is not None:
         model = convert_opset(model, options.opset)
     lifted, rewriter = lift_model(model, options, limit, left_out)

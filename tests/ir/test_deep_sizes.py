@@ -82,7 +82,7 @@ def test_nests_of_pools_pads_and_crops(allow, rank, seed):
     for _ in range(24):
         x = random_step(rng, b, x, rank)
     allow(TERMS_PER_NODE * len(b.nodes))
-    Rewrite(b.model(x), sizes=[{"D": 37, "H": 12, "W": 9}, {"D": 4, "H": 5, "W": 6}], stable=False)
+    Rewrite(b.model(x), sizes=[{"D": 37, "H": 12, "W": 9}, {"D": 4, "H": 5, "W": 6}])
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -111,7 +111,7 @@ def test_a_broadcast_of_many_sizes_in_an_opset_without_where(allow):
     y = b("Shape", b("Sum", *(b.input([f"N{index}"]) for index in range(24))))
     allow(TERMS_PER_NODE * len(b.nodes))
     sizes = [{f"N{index}": size if index == 7 else 1 for index in range(24)} for size in (0, 3)]
-    Rewrite(b.model(y), sizes=sizes, stable=False)
+    Rewrite(b.model(y), sizes=sizes)
 
 
 def test_many_sums_multiplied_out(allow):
@@ -122,7 +122,7 @@ def test_many_sums_multiplied_out(allow):
         x = b("Pad", x, [1, 0], "", [axis])
     y = b("Flatten", x)
     allow(TERMS_PER_NODE * len(b.nodes))
-    Rewrite(b.model(y), sizes=[{f"{name}{axis}": int(name == "N") for name in "NP" for axis in range(8)}], stable=False)
+    Rewrite(b.model(y), sizes=[{f"{name}{axis}": int(name == "N") for name in "NP" for axis in range(8)}])
 
 
 def test_definitions_that_build_on_one_another(allow):

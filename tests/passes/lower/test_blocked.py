@@ -81,4 +81,4 @@ def test_a_single_token_needs_no_transposes():
 def test_a_second_perceptron_takes_no_tokens_too():
     """It can read its image's shape from the first one's, where a 0 must not copy a size of its source."""
     body = PLAIN.replace("y =", "p =") + "; r = Add(p, x); n = MatMul(r, gate); t = Relu(n); y = MatMul(t, back)"
-    assert perceptron(body, stable=False).ops.count("Conv") == 4
+    assert perceptron(body).ops.count("Conv") == 4

@@ -47,5 +47,5 @@ def test_random_equations():
         kept = [label for label in sizes if (label in left) != (label in right)]
         kept += [label for label in left if label in right and rng.random() < 0.4]
         shapes = (", ".join(str(sizes[label]) for label in term) for term in (left, right))
-        fired += RULE in einsum(f"{left},{right}->{''.join(rng.permutation(kept))}", *shapes, stable=False).fired
+        fired += RULE in einsum(f"{left},{right}->{''.join(rng.permutation(kept))}", *shapes).fired
     assert fired > 25

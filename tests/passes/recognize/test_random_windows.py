@@ -16,7 +16,7 @@ def rewritten(image, result):
     tolerance = 0 if image.kind in ("Max", "Min") else 1e-5
     target = "gpu" if image.dynamic else "portable"  # the portable one may not reshape with `allowzero`
     # A second run learns from the pool that the image is not empty, and may then compute sizes more simply.
-    return Rewrite(image.op.model(result), image.sizes, tolerance=tolerance, stable=not image.dynamic, target=target)
+    return Rewrite(image.op.model(result), image.sizes, tolerance=tolerance, target=target)
 
 
 def assert_pooled(seed, spelling, dynamic):
