@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 from onnx import NodeProto, helper
@@ -20,6 +21,8 @@ _MOVES = {
     "ArrayFeatureExtractor", "Cast", "Concat", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze",
     "Transpose", "Unsqueeze",
 }  # fmt: skip
+_CLAMPS = {"Abs", "Clip", "Max", "Min", "Relu", "Where"}  # they leave the values of interest as they are
+_CURVES = {"Log": np.exp, "Exp": np.log, "Sqrt": np.square}  # with their inverses
 _MOST_CENTRES = 3  # of one element
 
 
@@ -32,20 +35,39 @@ class Centre:
     """The distance from `value` that the model scales to 1."""
 
 
-@dataclass(frozen=True)
-class _Affine:
-    """A tensor that is `scale * inputs[origin] + shift`, where `inputs` is all inputs laid end to end."""
+class _Affine(NamedTuple):
+    """A tensor that is `scale * curve(gain * inputs[origin] + bias) + shift`, with all inputs laid end to end.
+
+    The arrays have the tensor's shape. `curve` counts from 1 in `_CURVES`, and 0 is none.
+    """
 
     origin: Array
+    gain: Array
+    bias: Array
+    curve: Array
     scale: Array
     shift: Array
 
-    def then(self, scale: Array | float, shift: Array | float) -> "_Affine":
-        return _Affine(*np.broadcast_arrays(self.origin, self.scale * scale, self.shift * scale + shift))
+    @staticmethod
+    def of(origin: Array) -> "_Affine":
+        return _Affine(*np.broadcast_arrays(origin, 1.0, 0.0, 0, 1.0, 0.0))
 
-    @property
-    def parts(self) -> tuple[Array, Array, Array]:
-        return self.origin, self.scale, self.shift
+    def then(self, scale: Array | float, shift: Array | float) -> "_Affine":
+        return _Affine(*np.broadcast_arrays(*self[:4], self.scale * scale, self.shift * scale + shift))
+
+    def curved(self, op_type: str) -> "_Affine":
+        if self.curve.any():
+            raise ValueError("a second curve")
+        curve = list(_CURVES).index(op_type) + 1
+        return _Affine(*np.broadcast_arrays(self.origin, self.scale, self.shift, curve, 1.0, 0.0))
+
+    def solved(self, value: float) -> Array:
+        """The inputs that make each element `value`."""
+        inner: Array = (value - self.shift) / self.scale
+        if not self.curve.any():
+            return inner
+        inner = np.choose(self.curve, [inner, *(inverse(inner) for inverse in _CURVES.values())])
+        return np.asarray((inner - self.bias) / self.gain)
 
 
 def centres(flow: Dataflow, feed: Mapping[str, object]) -> list[dict[str, Centre]]:
@@ -66,7 +88,7 @@ def centres(flow: Dataflow, feed: Mapping[str, object]) -> list[dict[str, Centre
 
 
 def _front(flow: Dataflow, inputs: set[str]) -> list[NodeProto]:
-    """The nodes that only move, scale and shift the inputs, as far as they lead to a shift or scale its result."""
+    """The nodes that `_Affine` can follow from the inputs, as far as they lead to a shift or scale its result."""
     reached, shifted, nodes = set(inputs), set[str](), []
     for node in flow.nodes:
         varying = [name for name in node.input if name in reached]
@@ -74,10 +96,10 @@ def _front(flow: Dataflow, inputs: set[str]) -> list[NodeProto]:
         if arithmetic and all(_is_stored_float(flow, name) for name in node.input if name not in reached):
             if node.op_type in _SHIFTS or varying[0] in shifted:
                 shifted.update(node.output)
-        elif node.op_type not in _MOVES or node.input[0] not in reached:
+        elif node.op_type in _MOVES and node.input[0] in reached:
+            shifted.update(node.output if shifted.intersection(varying) else ())
+        elif node.op_type not in (*_CLAMPS, *_CURVES) or not varying:
             continue
-        elif node.input[0] in shifted:
-            shifted.update(node.output)
         reached.update(node.output)
         nodes.append(node)
     ends = [node.output[0] for node in nodes if node.op_type not in _MOVES and node.output[0] in shifted]
@@ -87,16 +109,18 @@ def _front(flow: Dataflow, inputs: set[str]) -> list[NodeProto]:
 
 def _affines(flow: Dataflow, nodes: list[NodeProto], places: Mapping[str, Array]) -> Iterator[_Affine]:
     """The result of each scale and shift."""
-    known = {name: _Affine(*np.broadcast_arrays(at, 1.0, 0.0)) for name, at in places.items()}
+    known = {name: _Affine.of(at) for name, at in places.items()}
     for node in nodes:
         with suppress(LookupError, ValueError, TypeError):  # an operand is computed, or the sizes do not fit
             if node.op_type in _MOVES:
-                data = [known[name].parts for name in (node.input if node.op_type == "Concat" else node.input[:1])]
+                data = [known[name] for name in (node.input if node.op_type == "Concat" else node.input[:1])]
                 moved = [_moved(flow, node, list(arrays)) for arrays in zip(*data)]
                 known |= {name: _Affine(*parts) for name, *parts in zip(node.output, *moved)}
                 continue
             position = [name in known for name in node.input].index(True)
             affine = known[node.input[position]]
+            if node.op_type in _CURVES:
+                affine = affine.curved(node.op_type)
             for scale, shift in _steps(flow, node, position, affine.origin.ndim):
                 yield (affine := affine.then(scale, shift))
             known[node.output[0]] = affine
@@ -104,6 +128,8 @@ def _affines(flow: Dataflow, nodes: list[NodeProto], places: Mapping[str, Array]
 
 def _steps(flow: Dataflow, node: NodeProto, position: int, rank: int) -> list[tuple[Array | float, Array | float]]:
     """The scales and shifts that `node` applies to its operand at `position`."""
+    if node.op_type not in _SHIFTS | _SCALES:
+        return []
     others = [_stored(flow, name).astype(np.float64) for i, name in enumerate(node.input) if i != position]
     attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     match node.op_type, position:
@@ -173,7 +199,8 @@ def _stored(flow: Dataflow, name: str) -> Array:
 
 def _record(layers: list[tuple[Array, Array]], affine: _Affine, size: int) -> None:
     """Put each element's root in the first layer that is free or has it already. A later scale sets its spread."""
-    root, spread = (-affine.shift / affine.scale).reshape(-1), np.abs(1 / affine.scale).reshape(-1)
+    root = affine.solved(0).reshape(-1)
+    spread = np.abs(affine.solved(1).reshape(-1) - root)
     origin, left = affine.origin.reshape(-1), np.isfinite(root) & (root != 0) & np.isfinite(spread)
     for turn in range(_MOST_CENTRES):
         if not left.any():

@@ -74,16 +74,16 @@ def _compare_arrays(expected: Array, actual: Array, tolerance: Tolerance, noisy:
 def magnitudes(values: Array) -> Array:
     """What `rtol` applies to, for each of these finite values."""
     sizes: Array = np.abs(values)
-    sizes += _typical(sizes)
+    sizes += typical(sizes)
     return sizes
 
 
-def _typical(sizes: Array) -> float:
+def typical(sizes: Array) -> float:
     """The mean of the values that are not zero, leaving out the huge ones that masks are made of."""
     sample = sizes.reshape(-1)[:: sizes.size // 16381 | 1]
     sample = sample[sample > 0]
     if not sample.size:
-        return float(sizes.max())
+        return float(sizes.max(initial=0))
     ordinary = sample[sample < 1e3]
     return float((ordinary if 20 * ordinary.size > sample.size else sample).mean(dtype=np.float64))
 

@@ -11,11 +11,16 @@ from shapeopt.runtime.dataflow import MOVES, Dataflow, moves
 from shapeopt.runtime.inputs import Shape
 from shapeopt.runtime.session import Values
 
+_Passes = Callable[[NodeProto, int], bool]
+
 _SUMS = {"AveragePool", "GlobalAveragePool", "ReduceL1", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 _NORMS = {
     "GroupNormalization", "InstanceNormalization", "LayerNormalization", "MeanVarianceNormalization", "ReduceMean",
 }  # fmt: skip
 _KEEPS_SUMS = MOVES | {"Div", "Mul", "Neg"}
+_KEEPS_ZERO = _KEEPS_SUMS | {"Abs", "Add", "Gemm", "MatMul", "Relu", "Sub"}
+_STEEP = {"Ceil", "Floor", "Log", "Pow", "Reciprocal", "Sign", "Sqrt"}
+_THRESHOLDS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _GREY = 100.3
 _BRIGHT = 201  # whole and odd: a short sum of it is exact, and a long one rounds every term the same way
 
@@ -25,16 +30,21 @@ def around_centres(flow: Dataflow, feed: Values, free: Collection[str], rng: np.
     for layer in centres(flow, feed):
         layer = {name: centre for name, centre in layer.items() if name in free}
         yield {name: _around(centre, feed[name], rng) for name, centre in layer.items()}
+        rows = {n: c for n, c in layer.items() if c.value.ndim < 3 and _reaches(flow, n, _STEEP, _keeps_zero(flow))}
+        yield {name: _at(centre, feed[name]) for name, centre in rows.items()}  # a product needs a whole row there
         gates = [name for name, centre in layer.items() if (centre.value == 1).all()]
         yield {name: _like(feed[name], rng.random(feed[name].shape) < 0.7) for name in gates}
 
 
 def flat(flow: Dataflow, feed: Values, free: Collection[str], rng: np.random.Generator) -> Iterator[Values]:
-    """A flat half, which has no variance for a norm; and ones, whose mean is exactly 1."""
+    """A flat half, which has no variance for a norm; and values whose mean, or share above a threshold, is 1."""
     floats = {name: feed[name] for name in free if feed[name].dtype.kind == "f"}
     if any(node.op_type in _NORMS for node in flow.nodes):
         yield {name: _like(v, _halved(_GREY, rng.uniform(0, 2 * _GREY, v.shape))) for name, v in floats.items()}
-    yield {name: np.ones_like(v) for name, v in floats.items() if _is_summed(flow, name, _keeps_ones)}
+    yield {name: np.ones_like(feed[name]) for name in free if _reaches(flow, name, _SUMS, _keeps_ones)}
+    counted = [name for name in floats if _is_counted(flow, name)]
+    for level in (_BRIGHT, -_BRIGHT):
+        yield {name: np.full_like(feed[name], level) for name in counted}
 
 
 def bright(feed: Values, shapes: Mapping[str, Shape]) -> Values:
@@ -48,15 +58,28 @@ def sums_a_sum(flow: Dataflow) -> bool:
     def keeps_sum(node: NodeProto, position: int) -> bool:
         return node.op_type in _KEEPS_SUMS and sum(name in flow.varying for name in node.input) == 1
 
-    return any(_is_summed(flow, node.output[0], keeps_sum) for node in flow.nodes if node.op_type in _SUMS)
+    return any(_reaches(flow, node.output[0], _SUMS, keeps_sum) for node in flow.nodes if node.op_type in _SUMS)
 
 
 def _keeps_ones(node: NodeProto, position: int) -> bool:
     return moves(node, position) or node.op_type in ("Abs", "Relu")
 
 
-def _is_summed(flow: Dataflow, name: str, passes: Callable[[NodeProto, int], bool]) -> bool:
-    return any(node.op_type in _SUMS for node, _ in flow.uses(name, passes))
+def _keeps_zero(flow: Dataflow) -> _Passes:
+    return lambda node, _: node.op_type in _KEEPS_ZERO and sum(name in flow.varying for name in node.input) == 1
+
+
+def _is_counted(flow: Dataflow, name: str) -> bool:
+    tests = (node for node, _ in flow.uses(name, moves) if node.op_type in _THRESHOLDS)
+    return any(_reaches(flow, node.output[0], _SUMS, moves) for node in tests)
+
+
+def _reaches(flow: Dataflow, name: str, op_types: Collection[str], passes: _Passes) -> bool:
+    return any(node.op_type in op_types for node, _ in flow.uses(name, passes))
+
+
+def _at(centre: Centre, usual: Array) -> Array:
+    return _like(usual, np.where(np.isnan(centre.value), usual, centre.value))
 
 
 def _around(centre: Centre, usual: Array, rng: np.random.Generator) -> Array:
@@ -70,11 +93,13 @@ def _halved(exact: Array | float, others: Array) -> Array:
     shape = np.shape(others)
     axes = [axis for axis in (*range(len(shape) - 2, 0, -1), 0, -1) if shape and shape[axis] > 1]
     if not axes:
-        return np.broadcast_to(exact, shape)
+        return np.asarray(others)
     return np.where(np.indices(shape, sparse=True)[axes[0]] < (shape[axes[0]] + 1) // 2, exact, others)
 
 
 def _like(usual: Array, values: Array) -> Array:
+    if usual.dtype.kind == "b":
+        return values.astype(bool)
     if usual.dtype.kind == "f":
         limit = float(np.finfo(usual.dtype).max)
         return np.asarray(

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from shapeopt.runtime.compare import Difference, compare
+from shapeopt.runtime.compare import Difference, compare, typical
 from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.nudges import nudged
 from shapeopt.runtime.rig import Result, Rig
@@ -17,6 +17,7 @@ from shapeopt.runtime.tolerance import Tolerance, Tolerances
 from shapeopt.runtime.wide_sums import widened
 
 _FAR = Tolerance(rtol=0.1, atol=1e-4)
+_ZERO = 0.01  # of its usual tolerance is left to a tensor that is all zeros
 _NUDGES = 3  # of each feed: where one value holds most of the noise, a single sample is often far too small
 
 
@@ -88,11 +89,18 @@ class Reference:
             tolerance = self.tolerances.of(name := self.rig.watched[label], most_noise)
             if pin_name(name) in self.pins and self.tolerances.is_exact(name, expected[label]):
                 tolerance = replace(tolerance, rtol=self.settings.rtol or 0.0)  # its decision did not flip by chance
+            elif self.settings.atol is None and _is_all_zero(expected[label]):
+                tolerance = replace(tolerance, atol=max(tolerance.atol, _ZERO * tolerance.rtol * self._usual(label)))
             difference = compare(expected[label], actual.get(label), tolerance, [other[label] for other in noisy])
             if difference.fault:
                 return Difference(f"{label} {difference.fault}")
             largest = max(largest, difference.error)
         return Difference(error=largest)
+
+    def _usual(self, label: str) -> float:
+        """The tensor's magnitude on the first feed, for a feed on which it has none."""
+        first = self.results(self.home)[0]
+        return 0.0 if isinstance(first, Refused) else typical(np.nan_to_num(np.abs(first[label]), posinf=0))
 
     def _noisy(self, index: int, engine: Engine) -> Iterator[Values]:
         """The original's results with other kernels, with its inputs off by a few roundings, and with wider sums."""
@@ -126,6 +134,10 @@ class Reference:
 def pin_name(name: str) -> str:
     """The input that stands in for the tensor `name`."""
     return f"{name}#pinned"
+
+
+def _is_all_zero(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size > 0 and not value.any()
 
 
 def _are_far(a: Result, b: Result) -> bool:

@@ -115,7 +115,7 @@ class Search:
 
     def _try_delicate_values(self, guess: Guess, light: bool) -> None:
         """Each feed differs from an ordinary one in the inputs whose values are ours to choose."""
-        numbers = (spec for spec in self._inputs if spec.container == "tensor" and spec.dtype.kind in "fiu")
+        numbers = (spec for spec in self._inputs if spec.container == "tensor" and spec.dtype.kind in "fiub")
         free = [spec.name for spec in numbers if self._hints[spec.name] == Hint()]
         if not free:
             return

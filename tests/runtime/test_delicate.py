@@ -26,6 +26,8 @@ def standardized(mean, spread, head="float[N, 4] x", front="t = Identity(x)"):
         ("float[N, 4] x", "t = Identity(x)"),
         ("float[1, 4] x", "t = Identity(x)"),
         ("double[4, N] x", "f = Cast<to = 1>(x)  t = Transpose(f)"),
+        ("float[N, 4] x", "bad = IsNaN(x)  r = Where(bad, mean, x)  t = Relu(r)"),
+        ("float[N, 4] x", "t = Sqrt(x)"),
         ("float[N, 2, 2] x", "t = Flatten(x)"),
         ("float[N, 1] x, float[N, 3] z", "t = Concat<axis = 1>(z, x)"),
         ("float[N, 8] x", "u, t = Split<axis = 1, num_outputs = 2>(x)"),
@@ -34,6 +36,11 @@ def standardized(mean, spread, head="float[N, 4] x", front="t = Identity(x)"):
 def test_a_mean_that_cancels_is_fed(head, front):
     assert verify(*standardized([0.2, -0.1, 0.4, 2021.3], [1.1, 0.7, 0.3, 3e-3], head, front)).mismatch
     assert not verify(*standardized([123.7, 116.3, 103.5, 0.485], [58.4, 57.1, 57.4, 0.229], head, front)).mismatch
+
+
+def test_a_single_number_is_fed_near_its_mean():
+    assert verify(*standardized(2021.3, 3e-3, "float[1, 1] x")).mismatch
+    assert not verify(*standardized(116.3, 57.1, "float[1, 1] x")).mismatch
 
 
 def test_a_given_feed_near_the_mean_is_not_excused_as_noise():
@@ -92,6 +99,23 @@ def test_a_black_pixel_stays_zero_under_a_root():
         f = Cast<to = 1>(x)  d = Sub(f, black)  s = Mul(d, gain)  y = Sqrt(s) }"""
     regrouped = "d = Mul(f, gain)  b = Constant<value_float = 5.100001>()  s = Sub(d, b)"
     assert "nan for 0.0" in mismatch(text, "d = Sub(f, black)  s = Mul(d, gain)", regrouped)
+
+
+def test_a_single_row_is_put_at_its_centre_before_a_root():
+    text = "g (float[1, 4] x) => (float[1, 2] y) { d = Sub(x, low)  p = MatMul(d, w)  y = Sqrt(p) }"
+    weights = floats(low=[0.3] * 4, w=np.ones((4, 2)), total=1.2000002)
+    regrouped = text.replace("d = Sub(x, low)  p = MatMul(d, w)", "d = MatMul(x, w)  p = Sub(d, total)")
+    assert "nan for 0.0" in verify(parse(text, **weights), parse(regrouped, **weights)).mismatch
+
+
+@pytest.mark.parametrize(
+    ("kind", "test"), [("bool", "Identity(x)"), ("float", "Less(x, level)"), ("float", "Greater(x, level)")]
+)
+def test_the_share_of_all_is_one(kind, test):
+    text = f"""g ({kind}[2, 41] x) => (bool[2, 1] y) <int64[1] last = {{1}}, float level = {{0.4}}, float one = {{1}},
+        float share = {{0.024390243}}> {{
+        b = {test}  f = Cast<to = 1>(b)  m = ReduceMean(f, last)  y = Equal(m, one) }}"""
+    assert mismatch(text, "m = ReduceMean(f, last)", "s = ReduceSum(f, last)  m = Mul(s, share)")
 
 
 def test_a_lengthened_sum_is_found():
