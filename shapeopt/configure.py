@@ -28,14 +28,6 @@ from shapeopt.passes import stages
 from shapeopt.passes.lower.spell import spell
 
 FOLD_SHARE = 0.015
-# One rounding before these can flip a branch of a tree, or a whole step of a quantizer.
-THRESHOLDING = {
-    "TreeEnsemble",
-    "TreeEnsembleClassifier",
-    "TreeEnsembleRegressor",
-    "QuantizeLinear",
-    "DynamicQuantizeLinear",
-}
 
 
 def lift_model(
@@ -45,7 +37,7 @@ def lift_model(
     weights = sum(tensor.nbytes for tensor in set(model.weights.values()))
     growth = int(FOLD_SHARE * weights) if options.max_fold_size is None else options.max_fold_size
     limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out)
-    start = partial(Rewriter, _arena(model, options), _chosen_rules(model, options), limits)
+    start = partial(Rewriter, _arena(model, options), _chosen_rules(options), limits)
     return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names)
 
 
@@ -81,10 +73,9 @@ def _arena(model: Model, options: RewriteOptions) -> Arena:
     return arena
 
 
-def _chosen_rules(model: Model, options: RewriteOptions) -> Callable[[Rule[Any]], bool]:
+def _chosen_rules(options: RewriteOptions) -> Callable[[Rule[Any]], bool]:
     names = {*RULES, *(rule.stage for rule in RULES.values())}
     for name in set(options.skip) - names:
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
         raise BadInput(f"--skip: there is no rule {name!r}{hint}")
-    exact = options.exact or not THRESHOLDING.isdisjoint(node.op_type for node in all_nodes(model.proto.graph))
-    return lambda rule: (rule.exact or not exact) and {rule.name, rule.stage}.isdisjoint(options.skip)
+    return lambda rule: (rule.exact or not options.exact) and {rule.name, rule.stage}.isdisjoint(options.skip)

@@ -3,7 +3,7 @@
 from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Conv, Move
 from shapeopt.ir.ops import LEAVES, Op, Role
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, memoized
 
 LAUNCH = 4096  # starting a kernel takes about as long as moving this much
 PRODUCTS_PER_BYTE = 8
@@ -47,13 +47,8 @@ def products(u: UOp) -> int:
     return 0
 
 
+@memoized
 def cost(u: UOp) -> int:
-    if (key := ("cost", u)) not in u.arena.memo:
-        u.arena.memo[key] = _cost(u)
-    return int(u.arena.memo[key])
-
-
-def _cost(u: UOp) -> int:
     if u.is_constant:  # the runtime computes it once, as it loads the model
         return 0
     if isinstance(u.arg, Move):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.ops import COMPARISONS, ELEMENTWISE, ROUNDINGS, Op
+from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 
 
@@ -38,18 +38,6 @@ class Graph:
     def order(self) -> list[UOp]:
         return toposort(self.roots)
 
-    @cached_property
-    def brittle(self) -> set[UOp]:
-        """The floats that lead straight to a Floor, a comparison or the like, where one rounding is a whole step."""
-
-        def operands(u: UOp) -> list[UOp]:
-            passes_on = u.op in ELEMENTWISE or u.op in (Op.VIEW, Op.CONCAT, Op.GATHER)
-            return [x for x in u.src if x.is_typed and x.dtype.kind == "f"] if passes_on else []
-
-        steps = (u for u in self.order if u.op in (Op.CAST, Op.MAP, Op.MOD) or u.op in COMPARISONS)
-        reached = toposort((x for u in steps if _is_step(u) for x in operands(u)), sources=operands)
-        return {u for u in reached if u.op in ELEMENTWISE}
-
     def mapped(self, new: Callable[[UOp], UOp]) -> Graph:
         roots = self.roots
         if all(new(root) is root for root in roots):
@@ -69,10 +57,6 @@ class Graph:
             if isinstance(u.arg, Node):
                 for body in u.arg.bodies:
                     yield from body.graph.nested()
-
-
-def _is_step(u: UOp) -> bool:
-    return u.dtype.kind in "biu" or u.op is Op.MOD or u.attrs.get("op_type") in ROUNDINGS
 
 
 def toposort(

@@ -13,12 +13,15 @@ from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
 from shapeopt.ir.growth import Growth
 from shapeopt.ir.ledger import Ledger, Trade
 from shapeopt.ir.ops import LEAVES, Op
+from shapeopt.ir.rounding.sensitivity import Need, Sensitivity
+from shapeopt.ir.rounding.sums import lengthens_sum
 from shapeopt.ir.rules import Apply, Local, Proposal, Rule, Stage
 from shapeopt.ir.trace import Firing, Refusal, Site, Trace
 from shapeopt.ir.uop import Arena, Declined, Origin, UOp
 
 MOST_SWEEPS = 64
 MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear
+Objection = Callable[[Trade], str | None]
 
 
 Claim = Callable[[Rule[Any], tuple[Origin, ...], UOp, Iterable[str]], bool]  # `Rewriter.claim`
@@ -62,7 +65,7 @@ class Rewriter:
         fired = len(self.trace.firings)
         while True:
             self._growth.start_sweep(graph)
-            result = self._run(stage, graph, {})
+            result = self._run(stage, graph, {}, lambda: Need.NOTHING)
             if not self._growth.deny_unfinished():
                 break
             del self.trace.firings[fired:]
@@ -97,10 +100,11 @@ class Rewriter:
         self.trace.firings.append(Firing(rule.name, origins, [], [], result.type, site))
         return True
 
-    def _run(self, stage: Stage, graph: Graph, given: Proposal) -> Graph:
-        return self._sweep_regions(stage, self._sweep(stage, graph, given))
+    def _run(self, stage: Stage, graph: Graph, given: Proposal, need: Callable[[], Need]) -> Graph:
+        graph = self._sweep(stage, graph, given, Sensitivity(graph, need))
+        return self._sweep_regions(stage, graph, Sensitivity(graph, need))
 
-    def _sweep(self, stage: Stage, graph: Graph, given: Proposal) -> Graph:
+    def _sweep(self, stage: Stage, graph: Graph, given: Proposal, needs: Sensitivity) -> Graph:
         rules, settled = self._indexed(stage)[0], self._settled[stage]
         pending, users = _use_counts(graph), cache(partial(Users, graph))
         ledger = Ledger({})
@@ -116,16 +120,14 @@ class Rewriter:
                 new[old] = u
                 continue
             uses[u] = pending[old]
-            if (
-                isinstance(u.arg, Node)
-                and u.arg.bodies
-                and (entered := with_bodies(u, partial(self._enter, stage))) is not u
-            ):
-                ledger.settle(ledger.weigh({u: entered}))
-                u = entered
+            if isinstance(u.arg, Node) and u.arg.bodies:
+                entered = with_bodies(u, partial(self._enter, stage, partial(needs.of_bodies, old)))
+                if entered is not u:
+                    ledger.settle(ledger.weigh({u: entered}))
+                    u = entered
             while u.op in rules and u not in settled:
-                usable = [rule for rule in rules[u.op] if _may_fire(rule, old, graph, users)]
-                better, matched = self._improve(u, usable, ledger)
+                usable = [rule for rule in rules[u.op] if not (rule.outermost and _is_inner(old, users()))]
+                better, matched = self._improve(u, usable, ledger, partial(needs.objection, [old]))
                 if not better:
                     if not matched and len(usable) == len(rules[u.op]):
                         settled.add(u)
@@ -137,12 +139,14 @@ class Rewriter:
             new[old] = u
         return graph.mapped(new.__getitem__)
 
-    def _improve(self, u: UOp, rules: list[Rule[Local]], ledger: Ledger) -> tuple[UOp | None, bool]:
+    def _improve(
+        self, u: UOp, rules: list[Rule[Local]], ledger: Ledger, objection: Objection
+    ) -> tuple[UOp | None, bool]:
         """The first replacement that is accepted, and whether any was offered."""
         matched = False
         for rule in rules:
             if new := self._attempt(rule, u):
-                if self._accept(rule, u, ledger.weigh({u: new}), ledger):
+                if self._accept(rule, u, ledger.weigh({u: new}), ledger, objection):
                     return new, True
                 matched = True
         return None, matched
@@ -155,27 +159,30 @@ class Rewriter:
             return None
         return None if new is u else new
 
-    def _enter(self, stage: Stage, body: Graph, captured: tuple[UOp, ...]) -> tuple[Graph, tuple[UOp, ...]]:
+    def _enter(
+        self, stage: Stage, need: Callable[[], Need], body: Graph, captured: tuple[UOp, ...]
+    ) -> tuple[Graph, tuple[UOp, ...]]:
         """Sweep a body. Constants need no capture, and captures that nothing reads go."""
-        body = self._run(stage, body, {param: u for param, u in zip(body.captures, captured) if u.op is Op.CONST})
+        constants = {param: u for param, u in zip(body.captures, captured) if u.op is Op.CONST}
+        body = self._run(stage, body, constants, need)
         live = set(body.order)
         kept = {param: u for param, u in zip(body.captures, captured) if param in live}
         return body if len(kept) == len(captured) else replace(body, captures=tuple(kept)), tuple(kept.values())
 
-    def _sweep_regions(self, stage: Stage, graph: Graph) -> Graph:
+    def _sweep_regions(self, stage: Stage, graph: Graph, needs: Sensitivity) -> Graph:
         rules = self._indexed(stage)[1]
         if not (roots := [u for u in graph.order if u.op in rules]):
             return graph
         users, ledger = Users(graph), Ledger(_use_counts(graph))
         for u in roots:
             for rule in rules[u.op]:
-                if u not in ledger.uses or (not rule.exact and u in graph.brittle):
+                if u not in ledger.uses:
                     continue
                 try:
                     for proposal in rule.apply(u, users):
                         proposal = {old: new for old, new in proposal.items() if old is not new}
-                        is_current = _is_current(proposal, ledger, users)
-                        if is_current and self._accept(rule, u, ledger.weigh(proposal), ledger):
+                        is_current, objection = _is_current(proposal, ledger, users), partial(needs.objection, proposal)
+                        if is_current and self._accept(rule, u, ledger.weigh(proposal), ledger, objection):
                             ledger.forwards |= proposal
                             break
                 except Declined as reason:
@@ -187,7 +194,7 @@ class Rewriter:
             new[u] = u.with_sources(tuple(new[ledger.resolve(source)] for source in u.src))
         return graph.mapped(lambda u: new[ledger.resolve(u)])
 
-    def _accept(self, rule: Rule[Any], root: UOp, trade: Trade, ledger: Ledger) -> bool:
+    def _accept(self, rule: Rule[Any], root: UOp, trade: Trade, ledger: Ledger, objection: Objection) -> bool:
         if self._is_barred(site := _site(rule, root)):
             return False
         if not self._growth.allows(rule.name, growth := self._growth.of(trade)):
@@ -202,6 +209,10 @@ class Rewriter:
             return self._refuse(rule, root, "an inner value is used elsewhere")
         if rule.must_pay and trade.saving <= 0:
             return False
+        if lengthens_sum(trade):
+            return self._refuse(rule, root, "it would add up more terms in a row")
+        if not rule.exact and (reason := objection(trade)):
+            return self._refuse(rule, root, reason)
         self._growth.spend(rule.name, trade, growth)
         ledger.settle(trade)
         self._record(site, trade.proposal, trade.dead[::-1], trade.born)
@@ -227,10 +238,9 @@ def _site(rule: Rule[Any], root: UOp) -> Site:
     return Site(rule.name, root.name, root.origins)
 
 
-def _may_fire(rule: Rule[Any], u: UOp, graph: Graph, users: Callable[[], Users]) -> bool:
-    if rule.outermost and (user := users().only(u)) and {u.op, user.op} in ({u.op}, {Op.ADD, Op.SUM}):
-        return False
-    return rule.exact or u not in graph.brittle
+def _is_inner(u: UOp, users: Users) -> bool:
+    """Whether `u` lies inside a tree of one operator."""
+    return bool((user := users.only(u)) and {u.op, user.op} in ({u.op}, {Op.ADD, Op.SUM}))
 
 
 def _use_counts(graph: Graph) -> dict[UOp, int]:

@@ -22,6 +22,7 @@ class Tensor:
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], array: Callable[[], Array]) -> None:
         self.dtype, self.shape, self.array = dtype, shape, array
+        self._basis: Tensor | None = None
 
     @staticmethod
     def of(values: Array) -> Tensor:
@@ -37,7 +38,14 @@ class Tensor:
 
         tensor = Tensor(dtype, shape, array)
         tensor.work = 1 + sum(source.work for source in sources)
+        largest = max(sources, key=lambda source: source.size, default=tensor)
+        tensor._basis = largest.basis if 2 * largest.size >= tensor.size else None
         return Tensor.of(array()) if tensor.nbytes <= EAGER_BYTES or tensor.work > MOST_WORK else tensor
+
+    @property
+    def basis(self) -> Tensor:
+        """The stored tensor that most of this one is computed from, or else this one."""
+        return self._basis or self
 
     @property
     def size(self) -> int:

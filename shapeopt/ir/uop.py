@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -248,6 +249,19 @@ class Arena:
             return [self.make(Op.NODE, src, node, node.outputs[0] or Type())]
         made = self.make(Op.NODE, src, node, Type())
         return [self.make(Op.PICK, (made,), index, type or Type()) for index, type in enumerate(node.outputs)]
+
+
+def memoized(function: Callable[[UOp], Arg]) -> Callable[[UOp], Arg]:
+    """Remember the answers in the arena, so that they go when it does."""
+
+    @wraps(function)
+    def remembered(u: UOp) -> Arg:
+        known: dict[UOp, Arg] = u.arena.memo.setdefault(function, {})
+        if u not in known:
+            known[u] = function(u)
+        return known[u]
+
+    return remembered
 
 
 def _is_constant(op: Op, src: tuple[UOp, ...], arg: Hashable) -> bool:

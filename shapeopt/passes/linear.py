@@ -11,8 +11,9 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.tensor import Array
+from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.algebra import guards
 from shapeopt.passes.match import along, either_order, folded
 
 LINEAR = (Op.CONV, Op.CONV_TRANSPOSE, Op.GEMM, Op.MATMUL)
@@ -106,11 +107,21 @@ class Linear:
 
     def _blocks(self, weight: Array) -> Array:
         """As [groups, weight axis 0, weight axis 1, taps]."""
-        groups = self.conv.group if self.conv else 1
-        return weight.reshape(groups, weight.shape[0] // groups, weight.shape[1], -1)
+        groups, (first, second) = self.conv.group if self.conv else 1, self.weight.arg_as(Tensor).shape[:2]
+        return weight.reshape(groups, first // groups, second, -1)
 
     def _spread(self, vector: Array, axis: int) -> Array:
         return np.expand_dims(vector.reshape(self.conv.group if self.conv else 1, -1), (2 - axis, 3))
+
+    def rows(self, weight: Array) -> Array:
+        """Values in the shape of the weights, as [output channels, terms]."""
+        blocks = np.moveaxis(self._blocks(weight), 1 + self.output_axis, 1)
+        return blocks.reshape(blocks.shape[0] * blocks.shape[1], -1)
+
+    def per_term(self, vector: Array) -> Array:
+        """One value for each input channel, placed as in `rows`."""
+        blocks = self._blocks(np.broadcast_to(0, self.weight.arg_as(Tensor).shape))
+        return self.rows(np.broadcast_to(self._spread(vector, 1 - self.output_axis), blocks.shape))
 
     def _scaled(self, vector: UOp, axis: int) -> UOp:
         def compute(weight: Array, scale: Array) -> Array:
@@ -138,6 +149,11 @@ class Linear:
         outputs = (dim.typical(self.product.shape[self.axis]),)
         key = "response", axis, self.conv and self.conv.group
         return self.shift_outputs(self.weight.arena.derive(compute, (self.weight, vector), outputs, key))
+
+    def after_shift(self, vector: UOp) -> Linear:
+        """`shift_inputs`, if the bias then cancels nothing large."""
+        guards.require_small_response(self.rows(self.weight.values), self.per_term(vector.values))
+        return self.shift_inputs(vector)
 
     def absorb_bias(self, unit: UOp) -> Linear:
         """Without a bias, for inputs whose product with the vector `unit` is always 1."""

@@ -51,7 +51,7 @@ def multiply_weights(u: UOp, users: Users) -> Iterator[Proposal]:
     shape = tuple(u.shape[outer.axis] if axis == axes[0] else size for axis, size in enumerate(inner.weight.shape))
     if dim.typical(dim.product(shape)) <= elements(inner.weight) + elements(outer.weight):
         weight = u.arena.derive(compute, (inner.weight, outer.weight), shape, ("product", axes))
-        bias = (outer.shift_inputs(inner.bias) if inner.bias else outer).bias
+        bias = (outer.after_shift(inner.bias) if inner.bias else outer).bias
         yield {outer.result: replace(inner, weight=weight, bias=bias).build()}
 
 

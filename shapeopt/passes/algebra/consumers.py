@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +13,7 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.rules import Proposal
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.algebra.lines import AFFINE, Line, is_tame_shift, line_of
 from shapeopt.passes.algebra.producers import scaled_for_free
 from shapeopt.passes.linear import Linear
@@ -27,6 +28,11 @@ def fold_into_consumers(u: UOp, users: Users) -> Iterator[Proposal]:
         return
     inner = line_of(line.x) if not line.scale and users.only(line.x) else None
     whole = inner.then(line) if inner and not inner.shift else line
+    # A mean goes in together with the scale after it, which shows how small it is beside the values.
+    if line.scale and not line.shift and (mean := line_of(line.x)) and mean.shift and users.only(line.x):
+        with suppress(Declined):
+            if proposal := _absorbed(u, mean.then(line), users, FURTHEST):
+                yield proposal
     for candidate in dict.fromkeys((whole, line)):
         if proposal := _absorbed(u, candidate, users, FURTHEST):
             yield proposal
@@ -60,7 +66,7 @@ def _absorbed_by(user: UOp, u: UOp, line: Line, users: Users, depth: int) -> Pro
         vectors = [vector for part in constants if (vector := along(part, u, linear.axis))]
         if len(vectors) < len(constants) or (line.shift and not linear.sees_whole_windows):
             return None
-        linear = linear.shift_inputs(vectors[-1]) if line.shift else linear
+        linear = linear.after_shift(vectors[-1]) if line.shift else linear
         linear = linear.scale_inputs(vectors[0]) if line.scale else linear
         return {linear.result: replace(linear, x=line.x).build()}
     if user.op in (Op.RELU, Op.LEAKY_RELU) and line.scale and not line.shift and (line.scale.values > 0).all():

@@ -8,7 +8,11 @@ import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.ops import Op
+from shapeopt.ir.rounding.constants import peak
+from shapeopt.ir.rounding.exactness import Exactness, exactness
+from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.algebra import guards
 from shapeopt.passes.match import either_order, folded, is_close, is_counted, is_wide_float
 from shapeopt.passes.stages import algebra
 
@@ -28,6 +32,10 @@ class Line(NamedTuple):
         return u.apply(Op.ADD, self.shift) if self.shift else u
 
     def then(self, outer: Line) -> Line:
+        if self.shift and (outer.scale or outer.shift):
+            guards.require_small_offset(self.shift, outer.scale)
+        if self.shift and outer.shift and exactness(self.x) is Exactness.ALL:
+            guards.require_unabsorbed(self.shift, outer.scale, outer.shift)
         shift = self.shift and _join(Op.MUL, self.shift, outer.scale)
         scale = _join(Op.MUL, self.scale, outer.scale)
         if self.scale and outer.scale and scale and scale.uniform and is_close(scale.uniform, 1, scale):
@@ -39,18 +47,12 @@ def _join(op: Op, a: UOp | None, b: UOp | None) -> UOp | None:
     return folded(a.apply(op, b)) if a and b else a or b
 
 
-def _peak(constant: UOp) -> float:
-    if (key := ("peak", constant)) not in constant.arena.memo:
-        constant.arena.memo[key] = float(np.abs(constant.values).max(initial=0))
-    return float(constant.arena.memo[key])
-
-
 def is_tame_shift(constant: UOp) -> bool:
-    return constant.op is Op.CONST and _peak(constant) <= LARGEST_SHIFT
+    return constant.op is Op.CONST and peak(constant) <= LARGEST_SHIFT
 
 
 def is_tame_scale(constant: UOp) -> bool:
-    return constant.op is Op.CONST and 1 / LARGEST_SCALE <= _peak(constant) <= LARGEST_SCALE
+    return constant.op is Op.CONST and 1 / LARGEST_SCALE <= peak(constant) <= LARGEST_SCALE
 
 
 def line_of(u: UOp, *, constant: bool = True) -> Line | None:
@@ -60,7 +62,8 @@ def line_of(u: UOp, *, constant: bool = True) -> Line | None:
     if u.op is Op.NEG:
         return Line(u.src[0], u.constant(-1))
     if u.op is Op.BATCH_NORM:
-        return _batch_norm(u)
+        found = batch_norm_constants(u)
+        return found and Line(u.src[0], *map(u.constant, found))
     for x, other in either_order(u, u.op):
         if x.shape != u.shape or x.is_constant:
             continue
@@ -82,14 +85,15 @@ def _with_constant(u: UOp, x: UOp, constant: UOp) -> Line | None:
     return Line(x, None, folded(constant.apply(Op.NEG))) if x is u.src[0] else Line(x, u.constant(-1), constant)
 
 
-def _batch_norm(u: UOp) -> Line | None:
+def batch_norm_constants(u: UOp) -> tuple[Array, Array] | None:
+    """The scale and the shift of a BatchNormalization, in float64."""
     if any(parameter.op is not Op.CONST for parameter in u.src[1:]):
         return None
     gamma, beta, mean, variance = (p.values.astype(np.float64).reshape(-1, *[1] * (u.rank - 2)) for p in u.src[1:])
     with np.errstate(all="ignore"):
         scale = gamma / np.sqrt(variance + u.attrs["epsilon"])
-        line = Line(u.src[0], u.constant(scale), u.constant(beta - mean * scale))
-    return line if all(part and _peak(part) <= LARGEST_SCALE for part in line[1:]) else None
+        shift = beta - mean * scale
+    return (scale, shift) if (np.abs([scale, shift]) <= LARGEST_SCALE).all() else None
 
 
 def _longest_line(u: UOp) -> Line | None:

@@ -9,8 +9,10 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Ints, Reduce
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
+from shapeopt.ir.rounding.constants import peak
+from shapeopt.ir.rounding.sensitivity import MOST_CANCELLED
 from shapeopt.ir.rules import Proposal
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import either_order, is_level, is_wide_float
 from shapeopt.passes.stages import algebra
@@ -25,6 +27,8 @@ def average_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
     for term, residual in ((x, None), *either_order(x, Op.ADD)):
         linear = Linear.ending_in(term, users)
         if linear and _commutes(linear, reduction.axes) and all(t.shape == x.shape for t in (term, residual or x)):
+            if linear.bias and peak(linear.bias) > MOST_CANCELLED:
+                raise Declined("the bias would cancel a long sum")
             mean = replace(linear, x=u.redo(linear.x)).build()
             yield {u: mean.apply(Op.ADD, u.redo(residual)) if residual else mean}
 

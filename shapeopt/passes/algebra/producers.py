@@ -7,7 +7,10 @@ from functools import cache
 
 from shapeopt.ir.args import Move, Node, Pool, Reduce
 from shapeopt.ir.ops import Op
+from shapeopt.ir.rounding.constants import is_trained
+from shapeopt.ir.rounding.exactness import NORMS, Exactness, exactness
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.algebra import guards
 from shapeopt.passes.algebra.lines import AFFINE, is_tame_scale, is_tame_shift, line_of
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import (
@@ -22,7 +25,6 @@ from shapeopt.passes.match import (
 )
 from shapeopt.passes.stages import algebra
 
-NORMS = (Op.LAYER_NORM, Op.RMS_NORM, Op.INSTANCE_NORM, Op.BATCH_NORM)
 Absorb = Callable[[UOp, UOp, int], UOp | None]
 
 
@@ -78,14 +80,19 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
         return u.apply(Op.MUL, scale.reshape(())) if scale.count == 1 else None
     if linear := Linear.of(u):
         vector = along(scale.reshape(()) if scale.count == 1 else scale, u, linear.axis)
+        if vector and linear.bias and not is_trained(linear.weight):
+            guards.require_small_offset(linear.bias, vector)
         return vector and linear.scale_outputs(vector).build()
     match u.op:
         case Op.VIEW:
             before = _before_view(u, scale)
             source = before and absorb(u.src[0], before, depth)
             return source and u.redo(source)
-        case Op.ADD | Op.SUB | Op.NEG:
+        case Op.NEG:
             return each(*u.src)
+        case Op.ADD | Op.SUB:
+            result = each(*u.src)
+            return result if result and _distributes(u, scale) else None
         case Op.CONCAT if is_level(scale, u, [u.attrs["axis"]]):
             return each(*u.src)
         case Op.MUL | Op.MATMUL if u.op is Op.MUL or scale.count == 1:
@@ -101,6 +108,16 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
             parameters = (p if p.op is Op.ABSENT else folded(p.apply(Op.MUL, vector)) for p in u.src[1:3])
             return u.redo(u.src[0], *parameters, *u.src[3:])
     return each(u.src[0]) if _commutes(u, scale) else None
+
+
+def _distributes(total: UOp, scale: UOp) -> bool:
+    """Whether the terms of a sum can be scaled one by one. Those that may be exact could cancel exactly."""
+    terms = [x for x in total.src if x.op is not Op.CONST]
+    if any(exactness(x) is not Exactness.ALL for x in terms):
+        return True
+    for shift in set(total.src) - set(terms):
+        guards.require_small_offset(shift, scale)
+    return len(terms) == 1
 
 
 def _broadcasts_to(scale: UOp, u: UOp) -> bool:
@@ -128,6 +145,8 @@ def _commutes(u: UOp, scale: UOp) -> bool:
 def _shifted(u: UOp, shift: UOp, depth: int) -> UOp | None:
     result = None
     if (linear := Linear.of(u)) and u.op is not Op.MATMUL and (vector := along(shift, u, linear.axis)):
+        if linear.bias and not is_trained(linear.weight):
+            guards.require_unabsorbed(linear.bias, None, vector)
         result = linear.shift_outputs(vector).build()
     elif u.op in NORMS and u.op is not Op.RMS_NORM and (vector := _parameter(u, shift)):
         bias = vector if u.src[2].op is Op.ABSENT else folded(u.src[2].apply(Op.ADD, vector))
@@ -136,5 +155,8 @@ def _shifted(u: UOp, shift: UOp, depth: int) -> UOp | None:
         source = _shifted(u.src[0], before, depth - 1)
         result = source and u.redo(source)
     elif (line := line_of(u)) and line.shift and not line.scale and shift.count in (1, line.shift.count):
+        if exactness(line.x) is Exactness.ALL:
+            guards.require_small_offset(line.shift, None)
+            guards.require_unabsorbed(line.shift, None, shift)
         result = line.x.apply(Op.ADD, folded(line.shift.apply(Op.ADD, shift)))
     return result and result.from_nodes_of(u)

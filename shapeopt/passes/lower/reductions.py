@@ -7,13 +7,18 @@ outer axis among threads and vectorize along the inner one, so both should be lo
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Reduce
+from shapeopt.ir.args import Pool, Reduce, Window
 from shapeopt.ir.dim import Dim, Shape, product
+from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, FLOAT32, INT32, INT64, Op
+from shapeopt.ir.rounding.sums import LONGEST, SHORT
+from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.target import Splitting
 from shapeopt.ir.uop import Declined, UOp
@@ -24,7 +29,7 @@ from shapeopt.passes.stages import lower
 FAST = ("Sum", "Mean", "Max", "Min")  # the others are scalar loops
 # What the first stage computes, and the second.
 STAGES = {"L1": ("L1", "Sum"), "SumSquare": ("SumSquare", "Sum"), "LogSum": ("Sum", "LogSum")}
-JOINS = {"Sum": Op.ADD, "Mean": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
+JOINS = {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
 
 LEAST_ELEMENTS = 1 << 15
 MOST_CACHED = 1 << 22  # past this, a further pass goes to memory
@@ -59,31 +64,46 @@ def mean_as_global_pool(u: UOp) -> UOp | None:
     if not u.arena.target.cpu or (reduction.kind, reduction.axes, u.rank) != ("Mean", (2, 3), 4) or u.dtype != FLOAT32:
         return None
     is_able = follows_conv(x) and all(dim.at_most(1, size) for size in x.shape[1:])
-    return u.arena.make(Op.REDUCE, u.src, replace(reduction, pooled=True)) if is_able else None
+    if not is_able:
+        return None
+    if (sizes := dim.static(x.shape[2:])) and math.prod(sizes) > LONGEST and max(sizes) <= SHORT:
+        # A pool adds its terms one after another, so each row gets a sum of its own.
+        x = u.arena.make(Op.POOL, (x,), Pool("Mean", Window.plain((1, sizes[1])), whole=True))
+    return u.arena.make(Op.REDUCE, (x,), replace(reduction, pooled=True))
 
 
-@lower.rule(Op.REDUCE, exact=False)
-def split_reduction(u: UOp) -> UOp | None:
+@lower.regional_rule(Op.REDUCE, exact=False, must_pay=False)
+def split_reduction(u: UOp, users: Users) -> Iterator[Proposal]:
     """A large reduction that would run on one thread, or element by element, becomes stages that do not."""
     x, reduction, target = u.src[0], u.arg_as(Reduce), u.arena.target
     kind, runs = reduction.kind, _runs(x.shape, reduction.axes)
     lengths = dim.static(run.length for run in runs if run.is_reduced)
     if not target.splitting or reduction.pooled or not lengths or dim.typical(x.count) < LEAST_ELEMENTS:
-        return None
+        return
     is_choice = kind in ("Max", "Min") and u.dtype in (FLOAT16, INT32, INT64)
     if not (is_wide_float(u) or is_choice):  # onnxruntime sums integers as doubles, and clamps each result
         raise Declined(f"partial results in {u.dtype} could overflow or round")
-    if not target.cpu:
-        return _classic(u, runs, target.splitting)
+    if staged := _staged(u, runs, target.splitting):
+        yield {u: staged}
+    # Partial means round where partial sums of whole numbers do not.
+    if kind == "Mean" and (total := _staged(x.reduce("Sum", reduction.axes), runs, target.splitting)):
+        yield {u: total.apply(Op.DIV, math.prod(lengths))}
+
+
+def _staged(u: UOp, runs: list[Run], settings: Splitting) -> UOp | None:
+    x, reduction = u.src[0], u.arg_as(Reduce)
+    kind, lengths = reduction.kind, [dim.typical(run.length) for run in runs if run.is_reduced]
+    if not u.arena.target.cpu:
+        return _classic(u, runs, settings)
     if len(runs) == 1:
-        return _whole(u, lengths[0], target.splitting)
+        return _whole(u, lengths[0], settings)
     is_strided = not runs[-1].is_reduced and max(lengths) >= LONG
     if kind in ("L1", "L2", "SumSquare") and is_strided and LEAST_FOR_COPY <= dim.typical(x.count) <= MOST_CACHED:
         terms = x.apply(Op.ABS) if kind == "L1" else x.apply(Op.MUL, x)
-        summed = _in_stages(terms, "Sum", runs, target.splitting) or terms.reduce("Sum", reduction.axes)
+        summed = _in_stages(terms, "Sum", runs, settings) or terms.reduce("Sum", reduction.axes)
         total = summed.reshape(u.shape)
         return total.apply(Op.SQRT) if kind == "L2" else total
-    result = _in_stages(x, kind, runs, target.splitting)
+    result = _in_stages(x, kind, runs, settings)
     return result and result.reshape(u.shape)
 
 
@@ -116,6 +136,10 @@ def _around(runs: list[Run], index: int) -> tuple[Dim, int, Dim]:
 
 def _stage(x: UOp, kind: str, outer: Dim, length: int, inner: Dim) -> UOp:
     """An axis of length 1 would take the kernel off its path, so there is none."""
+    for start, end in itertools.combinations(range(x.rank + 1), 2):
+        is_bare = (outer != 1 or start == 0) and (inner != 1 or end == x.rank) and 1 not in x.shape[start:end]
+        if is_bare and (product(x.shape[:start]), product(x.shape[start:end])) == (outer, length):
+            return x.reduce(kind, range(start, end))
     return x.reshape([size for size in (outer, length, inner) if size != 1]).reduce(kind, [int(outer != 1)])
 
 
@@ -188,10 +212,9 @@ def _body_and_tail(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, setti
     is_joinable = kind in JOINS and (is_wide_float(x) or x.arena.dialect.opset >= 12)
     if not is_joinable or length < LEAST_PIECE * unit or not length % unit or dim.typical(x.count) < LEAST_FOR_COPY:
         return None
-    cut, partial = length - length % unit, "Sum" if kind == "Mean" else kind
+    cut = length - length % unit
     whole, axis = x.reshape([size for size in (outer, length, inner) if size != 1]), int(outer != 1)
     body, tail = (whole.step(Slice(whole.shape, (Cut(axis, *span),))) for span in ((0, cut), (cut, length)))
-    if not (head := _split(body, partial, outer, cut, inner, settings)):
+    if not (head := _split(body, kind, outer, cut, inner, settings)):
         return None
-    result = head.apply(JOINS[kind], tail.reduce(partial, [axis] * (length - cut > 1)))
-    return result.apply(Op.MUL, 1 / length) if kind == "Mean" else result
+    return head.apply(JOINS[kind], tail.reduce(kind, [axis] * (length - cut > 1)))

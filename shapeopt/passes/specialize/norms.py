@@ -7,9 +7,11 @@ import numpy as np
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.rounding.constants import is_trained
+from shapeopt.ir.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.linear import pointwise
+from shapeopt.passes.linear import Linear, pointwise
 from shapeopt.passes.lower.blocked import CHANNELS_LAST, can_block, follows_conv
 from shapeopt.passes.match import has_row_constants, traced
 from shapeopt.passes.stages import specialize
@@ -37,6 +39,8 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
         return None
     if norm.attrs["epsilon"] < LEAST_EPSILON or not all(dim.at_most(1, size) for size in x.shape[2:]):
         return None
+    if not _has_unlike_channels(x):
+        raise Declined("the channels of a pixel may be nearly equal, where the rounding of their mean would show")
 
     average = u.constant(np.full((1, channels), 1 / channels))
     centred = pointwise(pointwise(x, average), u.constant(np.full((channels, 1), -1))).apply(Op.ADD, x)
@@ -44,3 +48,17 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
     factors = pointwise(variance.apply(Op.SQRT).apply(Op.RECIPROCAL), scale.reshape((channels, 1)))
     result = centred.apply(Op.MUL, factors)
     return result if shift.op is Op.ABSENT else result.apply(Op.ADD, shift.reshape((channels, 1, 1)))
+
+
+def _has_unlike_channels(x: UOp, depth: int = 3) -> bool:
+    """Whether a term of `x` is a trained Conv whose filters and biases differ about as much as they agree."""
+    if x.op is Op.ADD and depth:
+        return any(_has_unlike_channels(term, depth - 1) for term in x.src) and not any(t.is_constant for t in x.src)
+    if not (linear := Linear.of(x)) or not is_trained(linear.weight):
+        return False
+    rows = linear.rows(linear.weight.values)
+    spread = np.linalg.norm(rows.std(axis=0))
+    bias = linear.bias.values if linear.bias else np.zeros(1)
+    return bool(
+        np.hypot(np.linalg.norm(rows.mean(axis=0)), bias.mean()) <= MOST_CANCELLED * np.hypot(spread, bias.std())
+    )

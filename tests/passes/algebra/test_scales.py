@@ -15,7 +15,9 @@ W = {
     }
 }
 TIED = {"weights": {"w": rand(32, 32), "v": rand(32)}}
-HALF = {"weights": {"w": rand(4, 4).astype(np.float16), "v": np.float16(8)}, "tolerance": 1e-3}
+HALVES = {name: values.astype(np.float16) for name, values in W["weights"].items()}
+HALF = {"weights": HALVES | {"huge": np.float16(3e4), "tiny": np.float16(1e-5)}, "tolerance": 4e-3}
+HALF_X, HALF_IMAGE = X.replace("float", "float16"), IMAGE.replace("float", "float16")
 NORMALIZE = "y = BatchNormalization(a, v, v, v, p)"
 SCORES = (
     "q = Tanh(x); a = Add(x, {}); t = Transpose<perm = [0, 2, 1]>(a); s = MatMul(q, t); m = Mul(s, $0.5); "
@@ -58,7 +60,6 @@ test_producers = table(
         "a = MatMul(x, w); b = Add(a, $12582912.0); d = Sub(b, $12582912.0); y = Mul(d, $0.1)",
         **W,
     ),
-    stays("fold_into_producer", "float16[N, 4] x", "a = MatMul(x, w); y = Mul(a, v)", **HALF),
     stays(
         "fold_into_producer",
         "float[N, 32] x",
@@ -84,6 +85,16 @@ test_consumers = table(
     fires("drop_key_bias", TOKENS, SCORES.format("v", 2), "Tanh Transpose MatMul Mul Softmax", **W),
     stays("drop_key_bias", TOKENS, SCORES.format("v", 1), **W),
     stays("drop_key_bias", TOKENS, SCORES.format("rows", 2), **W),
+)
+
+test_float16 = table(
+    fires("fold_in_float16", HALF_X, "a = MatMul(x, w); y = Mul(a, v)", "MatMul", **HALF),
+    fires("fold_in_float16", HALF_X, "a = MatMul(x, w); b = Add(a, v); y = Div(b, p)", "MatMul Add", **HALF),
+    fires("fold_in_float16", HALF_X, "a = Mul(x, v); y = MatMul(a, w)", "MatMul", **HALF),
+    fires("fold_in_float16", HALF_IMAGE, "a = Conv<group = 2>(x, k, v); " + NORMALIZE, "Conv", **HALF),
+    stays("fold_in_float16", HALF_X, "a = MatMul(x, w); y = Mul(a, huge)", "range", feeds=[], **HALF),
+    stays("fold_in_float16", HALF_X, "a = Mul(x, tiny); y = MatMul(a, w)", "range", feeds=[], **HALF),
+    stays("fold_in_float16", HALF_X, "a = MatMul(x, w); y = Div(v, a)", feeds=[], **HALF),
 )
 
 test_products = table(

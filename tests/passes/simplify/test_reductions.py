@@ -14,9 +14,8 @@ test_reductions = table(
     fires("merge_choices", X, twice("Max", "Max"), "ReduceMax"),
     stays("merge_choices", X, twice("Max", "Min")),
     fires("merge_totals", X, twice("Mean", "Mean"), "ReduceMean"),
-    fires(
-        "merge_totals", "float[2, N, M] x", twice("Sum", "Sum"), "ReduceSum", sizes=[{"N": 0, "M": 2}, {"N": 2, "M": 0}]
-    ),
+    fires("merge_totals", X, twice("Sum", "Sum"), "ReduceSum", sizes=[{"N": 0}, {"N": 2}]),
+    stays("merge_totals", "float[2, N, M] x", twice("Sum", "Sum"), "more terms in a row"),
     stays("merge_totals", X, twice("SumSquare", "SumSquare")),
     stays("merge_totals", "int64[N, 4, 6] x", twice("Mean", "Mean")),
     stays("merge_totals", X, twice("Sum", "Sum"), exact=True),

@@ -78,7 +78,7 @@ def test_rounding_stays_near_the_originals(body, spread, mean, bias):
         run(m, {"x": v})
         for m, v in ((original, x), (original, np.nextafter(x, rand(*x.shape, seed=1) * np.inf)), (done.model, x))
     )
-    assert RULE in done.fired or bias == 900
+    assert RULE in done.fired or bias == 900 or "magnify one rounding" in done.refusals[RULE]
     assert np.abs(actual - expected).max() <= 16 * max(np.abs(nudged - expected).max(), 1e-7 * np.abs(expected).max())
 
 
@@ -89,5 +89,5 @@ def test_a_bias_that_dwarfs_the_product_would_magnify_the_rounding_of_the_mean()
 def test_an_old_gemm_cannot_go_without_its_bias():
     body = """m = ReduceMean<axes = [1]>(x); d = Sub(x, m); s = Mul(d, d); v = ReduceMean<axes = [1]>(s);
         e = Add(v, $1e-5); r = Sqrt(e); n = Div(d, r); y = Gemm<transB = 1>(n, w, b)"""
-    done = Rewrite(model("float[40, 64] x", body, 9, w=rand(96, 64), b=rand(96)))
+    done = Rewrite(model("float[40, 64] x", body, 9, w=rand(96, 64) / 8, b=rand(96)))
     assert (RULE in done.fired, done.ops[-1]) == (True, "MatMul")

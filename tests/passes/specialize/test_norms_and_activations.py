@@ -16,10 +16,10 @@ def test_a_norm_over_few_channels_of_many_pixels_is_done_by_convs(channels, back
     assert ("LayerNormalization" not in done.ops) == fires
 
 
-def test_a_norm_by_convs_takes_a_large_mean_off_first():
+def test_a_norm_over_nearly_equal_channels_stays():
     weights = {"w": 1 + rand(16, 1, 1, 1) / 100, "scale": rand(16), "shift": rand(16, seed=1)}
     done = Rewrite(model("float[1, 1, 16, 16] x", CHANNEL_NORM.format([0, 3, 1, 2]), **weights))
-    assert "normalize_channels_in_blocks" in done.fired
+    assert "nearly equal" in done.refusals["normalize_channels_in_blocks"]
 
 
 @pytest.mark.parametrize("approximate", ["none", "tanh"])
@@ -33,10 +33,10 @@ def test_the_largest_gelu_is_at_an_extreme_input(approximate, kind, fires):
 
 @pytest.mark.parametrize(("skip", "contrib", "fused"), [("B, T", True, 2), ("B, T", False, 0), ("T", True, 1)])
 def test_contrib_fuses_an_rms_norm_with_an_add_that_does_not_broadcast(skip, contrib, fused):
-    body = (
-        "a = Add(x, skip); n = RMSNormalization(a, scale); t = Tanh(n); b = Add(a, t); y = RMSNormalization(b, scale)"
+    body = "p = MatMul(x, w); m = Add(p, scale); " + (
+        "a = Add(m, skip); n = RMSNormalization(a, scale); t = Tanh(n); b = Add(a, t); y = RMSNormalization(b, scale)"
     )
-    original = model(f"float[B, T, 8] x, float[{skip}, 8] skip", body, 23, scale=rand(8))
+    original = model(f"float[B, T, 8] x, float[{skip}, 8] skip", body, 23, scale=rand(8), w=rand(8, 8))
     done = Rewrite(original, sizes=[{"B": 2, "T": 3}, {"B": 2, "T": 0}], contrib=contrib, trust_dim_names=True)
     assert done.ops.count("SkipSimplifiedLayerNormalization") == fused
 

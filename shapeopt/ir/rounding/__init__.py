@@ -1,0 +1,1 @@
+"""When a rewrite may round differently from the model."""

@@ -1,0 +1,64 @@
+"""What the values of a constant say about the arithmetic that reads it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shapeopt.ir.args import Conv
+from shapeopt.ir.ops import Op
+from shapeopt.ir.tensor import Array, Tensor
+from shapeopt.ir.uop import UOp, memoized
+
+PRODUCTS = (Op.CONV, Op.CONV_TRANSPOSE, Op.GEMM, Op.MATMUL)
+LEAST_TRAINED = 16  # fewer weights are a formula, such as that of a colour space
+LEAST_BIAS = 1e-3  # a smaller one is an epsilon
+
+
+@memoized
+def peak(constant: UOp) -> float:
+    values = constant.values
+    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+
+
+def _is_round(values: Array) -> bool:
+    return bool((values.astype(np.float64) * 256 % 1 == 0).all())
+
+
+def _is_varied(values: Array) -> bool:
+    magnitudes = np.unique(np.abs(values[np.isfinite(values)]))
+    return len(magnitudes) >= LEAST_TRAINED / 2 and not _is_round(magnitudes)
+
+
+@memoized
+def is_trained(constant: UOp) -> bool:
+    """Whether the values are so arbitrary that no sum of their products comes out exact."""
+    if not isinstance(tensor := constant.arg, Tensor) or tensor.size < LEAST_TRAINED or tensor.dtype.kind != "f":
+        return False
+    basis = tensor.basis  # its first values can be read without computing the rest
+    is_plain_to_see = basis.dtype.kind == "f" and _is_varied(np.frombuffer(basis.head(), basis.dtype))
+    return is_plain_to_see or _is_varied(constant.values)
+
+
+@memoized
+def is_trained_bias(constant: UOp) -> bool:
+    """Whether adding it takes a zero to no value in particular."""
+    if constant.op is not Op.CONST or constant.dtype.kind != "f" or not LEAST_BIAS <= peak(constant) < np.inf:
+        return False
+    values = constant.values
+    return constant.uniform is None and 2 * int(np.count_nonzero(values)) > values.size and not _is_round(values)
+
+
+def weight_of(u: UOp) -> UOp | None:
+    """The constant operand of a product."""
+    operands = u.src[1:2] if isinstance(u.arg, Conv) else u.src[:2] if u.op in PRODUCTS else ()
+    return next((x for x in operands if x.op is Op.CONST), None)
+
+
+def is_stencil(u: UOp) -> bool:
+    """Whether `u` is a product whose terms can cancel exactly, as a Sobel filter's do on a flat picture."""
+    if not (weight := weight_of(u)) or weight.dtype.kind != "f" or is_trained(weight):
+        return False
+    values = weight.values
+    gains, losses = values[values > 0], -values[values < 0]
+    is_sum = not isinstance(u.arg, Conv) or values.size > u.arg.group
+    return bool(is_sum and gains.size and losses.size and (_is_round(values) or np.isin(gains, losses).any()))

@@ -1,0 +1,37 @@
+"""How long a sum is. onnxruntime adds from left to right in the sum's own type, so the error grows with the length."""
+
+from __future__ import annotations
+
+import math
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Pool, Reduce
+from shapeopt.ir.dim import Dim
+from shapeopt.ir.ledger import Trade
+from shapeopt.ir.rounding.exactness import is_float
+from shapeopt.ir.uop import UOp
+
+LANES = 16  # partial sums that a Sum or a Mean over the last axes keeps
+SHORT = 256  # terms
+LONGEST = 4096  # terms, which can be off by 6e-5
+
+
+def lengthens_sum(trade: Trade) -> bool:
+    """Whether it adds up more terms in a row than before. A sum that stays short may grow by a factor of LANES."""
+    if not (new := [steps for u in trade.born if (steps := _steps(u))]):
+        return False
+    old = [steps for u in trade.dead if (steps := _steps(u))]
+    allowed = [SHORT * LANES, *old, *(min(LANES * steps, LONGEST * LANES) for steps in map(dim.low, old))]
+    return not all(any(dim.at_most(steps, most) for most in allowed) for steps in new)
+
+
+def _steps(u: UOp) -> Dim:
+    """The additions in a row, times LANES."""
+    if not isinstance(u.arg, Pool | Reduce) or u.arg.kind in ("Max", "Min") or not is_float(u):
+        return 0
+    if isinstance(u.arg, Pool):
+        return LANES * math.prod(u.arg.window.kernel)
+    shape, axes = u.src[0].shape, u.arg.axes
+    is_last = all(axis in axes or shape[axis] == 1 for axis in range(axes[0], u.rank))
+    is_vectorized = is_last and u.arg.kind in ("Sum", "Mean") and not u.arg.pooled
+    return dim.product(shape[axis] for axis in axes) * (1 if is_vectorized else LANES)

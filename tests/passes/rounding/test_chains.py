@@ -1,0 +1,32 @@
+"""Against float64, a result is off by at most 16 times the original's error plus one rounding."""
+
+import pytest
+from passes.rounding.chains import fault
+
+from shapeopt.ir import rewrite
+from shapeopt.ir.rounding import sensitivity
+from shapeopt.passes.algebra import guards, producers
+
+SEEDS = range(1000)
+GUARDS = {
+    "offsets": (guards, "require_small_offset", lambda *_: None),
+    "absorption": (guards, "require_unabsorbed", lambda *_: None),
+    "responses": (guards, "require_small_response", lambda *_: None),
+    "distribution": (producers, "_distributes", lambda *_: True),
+    "long sums": (rewrite, "lengthens_sum", lambda _: False),
+    "magnifiers": (sensitivity, "magnified", lambda _: ()),
+    "stencils": (sensitivity, "is_stencil", lambda _: False),
+    "cancelled biases": (sensitivity.Sensitivity, "_shifted", set()),
+    "gains": (sensitivity.Sensitivity, "_gain", lambda *_: 1),
+}
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_no_chain_rounds_much_worse(part):
+    assert list(filter(None, map(fault, SEEDS[part::4]))) == []
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+def test_some_chain_needs_each_guard(guard, monkeypatch):
+    monkeypatch.setattr(*GUARDS[guard])
+    assert any(map(fault, SEEDS))
