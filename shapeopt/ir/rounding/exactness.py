@@ -19,6 +19,7 @@ from shapeopt.ir.uop import UOp
 Fact = TypeVar("Fact")
 NORMS = (Op.LAYER_NORM, Op.RMS_NORM, Op.INSTANCE_NORM, Op.BATCH_NORM)
 MOVES = (Op.VIEW, Op.EXPAND, Op.GATHER, Op.CONCAT, Op.IDENTITY)
+GATES = (Op.RELU, Op.LEAKY_RELU, Op.GELU, Op.HARD_SWISH, Op.ABS)
 MAGNITUDES = ("L1", "L2", "SumSquare")
 
 
@@ -58,7 +59,7 @@ def _carried(u: UOp) -> list[UOp]:
         return [] if _is_layer(u) else [x for x in u.src[:2] if not x.is_constant]
     if u.op in NORMS or u.op in (Op.POOL, Op.REDUCE, Op.GATHER, Op.CAST):
         return floats(u)[:1]
-    return floats(u) if u.op in (*MOVES, Op.ADD, Op.SUB, Op.SUM, Op.MUL, Op.DIV, Op.NEG) else []
+    return floats(u) if u.op in (*MOVES, Op.ADD, Op.SUB, Op.SUM, Op.MUL, Op.DIV, Op.NEG, *GATES) else []
 
 
 def _exactness(u: UOp, known: dict[UOp, Exactness]) -> Exactness:
@@ -77,6 +78,8 @@ def _exactness(u: UOp, known: dict[UOp, Exactness]) -> Exactness:
         and (shifts := [x for x in u.src if x.is_constant])
     ):
         return Exactness.NONE if any(map(is_trained_bias, shifts)) else Exactness.ALL
+    if u.op in GATES:
+        return max(least, Exactness.ZEROS)
     if u.op is Op.MUL and any(known[x] and not x.is_constant for x in _carried(u)):
         return max(least, Exactness.ZEROS)  # one factor may be a mask
     return least

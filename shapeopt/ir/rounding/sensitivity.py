@@ -64,7 +64,7 @@ class Sensitivity:
 
     @cached_property
     def _shifted(self) -> set[UOp]:
-        """What a constant is taken off straight before a step or a pole: a layer without input gives just its bias."""
+        """The chains of scales and shifts that end in a step or a pole. A shift there may cancel a layer's bias."""
 
         def operands(u: UOp) -> list[UOp]:
             varying = [x for x in floats(u) if not x.is_constant]
@@ -73,8 +73,11 @@ class Sensitivity:
 
         steps = (u for u in self._graph.order if not u.is_constant and _need_at_step(u))
         before = toposort((x for u in steps for x in floats(u)), sources=operands)
-        shifts = (u for u in before if u.op in (Op.ADD, Op.SUB) and _cancels(u))
-        return set(toposort((x for u in shifts for x in operands(u)), sources=operands))
+        shifted: set[UOp] = set()
+        for u in before:
+            if any(x in shifted or (u.op in (Op.ADD, Op.SUB) and _cancels(u)) for x in operands(u)):
+                shifted.add(u)
+        return set(toposort(shifted, sources=operands))
 
     def __getitem__(self, u: UOp) -> Need:
         return self._needs.get(u, Need.NOTHING)
@@ -92,7 +95,7 @@ class Sensitivity:
         if need is Need.BITS:
             return "a quantizer, a tree or a large phase after it would magnify one rounding"
         if not self._shifted.isdisjoint(roots) and not _only_splits_sum(trade):
-            return "a shift after it may cancel it, and the next operator would magnify what is left"
+            return "a shift may cancel it, and the next operator would magnify what is left"
         dead = set(trade.dead)
         operands = [x for u in trade.dead for x in u.src if x not in dead and not x.is_constant]
         given = max(map(exactness, operands), default=Exactness.NONE)
