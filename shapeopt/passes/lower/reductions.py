@@ -136,11 +136,16 @@ def _around(runs: list[Run], index: int) -> tuple[Dim, int, Dim]:
 
 def _stage(x: UOp, kind: str, outer: Dim, length: int, inner: Dim) -> UOp:
     """An axis of length 1 would take the kernel off its path, so there is none."""
+    return x.reshape([size for size in (outer, length, inner) if size != 1]).reduce(kind, [int(outer != 1)])
+
+
+def _in_place(x: UOp, kind: str, outer: Dim, length: int, inner: Dim) -> UOp | None:
+    """The same stage without a Reshape, if its run is whole axes of `x`."""
     for start, end in itertools.combinations(range(x.rank + 1), 2):
         is_bare = (outer != 1 or start == 0) and (inner != 1 or end == x.rank) and 1 not in x.shape[start:end]
         if is_bare and (product(x.shape[:start]), product(x.shape[start:end])) == (outer, length):
             return x.reduce(kind, range(start, end))
-    return x.reshape([size for size in (outer, length, inner) if size != 1]).reduce(kind, [int(outer != 1)])
+    return None
 
 
 def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp | None:
@@ -160,7 +165,7 @@ def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp |
         staged = _split(x, kind, outer, length, inner, settings)
         if dim.typical(x.count) == elements and not (_worth(length, inner)[0] and (staged or outer != 1)):
             return None
-        x = staged or _stage(x, kind, outer, length, inner)
+        x = staged or _in_place(x, kind, outer, length, inner) or _stage(x, kind, outer, length, inner)
         runs = runs[:index] + runs[index + 1 :]
     return x
 

@@ -28,7 +28,7 @@ class Chain:
         self.shape = (150, 200, WIDTH) if is_long else (6, 5, WIDTH)
         self.value, self.start = self.node.input(("H", "W", WIDTH) if is_long else self.shape), self.constant()
         self.centre = self.start
-        for _ in range(rng.integers(0, 3) if is_long else rng.integers(3, 6)):
+        for _ in range(rng.integers(0, 3) if is_long else rng.integers(2, 6)):
             rng.choice(kinds, p=[1, 0, 0] if is_long else [0.38, 0.42, 0.2])()
         if is_long or rng.random() < 0.1:
             self.reduce()
@@ -62,10 +62,10 @@ class Chain:
         self.gain = self.gain * abs(factor)
 
     def shift(self):
-        if self.rng.random() < 0.55 and abs(self.centre).max() < 1e9:
+        if self.rng.random() < 0.5 and abs(self.centre).max() < 1e9:
             self.add("Sub", np.subtract, single(self.centre))
         else:
-            self.add("Add", np.add, self.constant())
+            self.add("Add", np.add, self.constant() * self.rng.choice([1, 1e-3]))
 
     def product(self):
         trained = self.rng.standard_normal((WIDTH, WIDTH)) / WIDTH**0.5
