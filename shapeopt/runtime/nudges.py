@@ -11,6 +11,7 @@ from shapeopt.runtime.session import Values
 
 _NUDGE = {"float16": 1e-3, "float32": 4e-6, "float64": 4e-6}  # about what regrouping a long sum does to each term
 _ROUNDINGS = 32  # in a nudge
+_SPREADS = 8  # added to the distance from a centre: a mean of some hundred spreads, as a picture's is, may be folded
 _DRAWS = 65521  # a prime, so that every bit of a value counts in choosing one
 
 
@@ -30,7 +31,8 @@ def _moved(value: Array, usual: Array, around: Sequence[Centre], rng: np.random.
     share = _NUDGE[value.dtype.name] * min(max(1, smallness / _ROUNDINGS), _ROUNDINGS)
     size = np.abs(value)
     for centre in around:  # near its centre a subtraction is exact, so only the difference is ever rounded
-        size = np.fmin(size, np.abs(value - centre.value.astype(value.dtype)))
+        distance = np.abs(value - centre.value.astype(value.dtype))
+        size = np.fmin(size, np.where(distance == 0, 0, distance + _SPREADS * centre.spread))
     # Equal values round alike, so what is flat stays flat.
     draws = rng.standard_normal(_DRAWS)[value.view(f"u{value.itemsize}") % _DRAWS]
     with np.errstate(all="ignore"):

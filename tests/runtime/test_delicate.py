@@ -38,6 +38,16 @@ def test_a_mean_that_cancels_is_fed(head, front):
     assert not verify(*standardized([123.7, 116.3, 103.5, 0.485], [58.4, 57.1, 57.4, 0.229], head, front)).mismatch
 
 
+def test_a_pictures_mean_may_be_folded_before_norms():
+    text = """g (float[N, 27] x) => (float[N, 8] y) { FRONT
+        a = LayerNormalization(h, gain)  r = Relu(a)  p = MatMul(r, w2)  y = LayerNormalization(p, gain) }"""
+    w, b, mean = rand(27, 8), rand(8), np.full(27, 117.0)
+    weights = floats(w=w, b=b, mean=mean, folded=b - mean @ w, w2=rand(8, 8), gain=np.ones(8))
+    fronts = "d = Sub(x, mean)  h = Gemm(d, w, b)", "h = Gemm(x, w, folded)"
+    near = {"x": np.float32(117 + rand(500, 27))}
+    assert verify(*(parse(text.replace("FRONT", each), **weights) for each in fronts), input_data=[near]).mismatch == ""
+
+
 def test_a_single_number_is_fed_near_its_mean():
     assert verify(*standardized(2021.3, 3e-3, "float[1, 1] x")).mismatch
     assert not verify(*standardized(116.3, 57.1, "float[1, 1] x")).mismatch
