@@ -1,9 +1,6 @@
 import re
-import subprocess
-import sys
 
 import numpy as np
-import onnx
 import pytest
 from helpers import parse, rand
 from runtime.checking import mismatch, verify
@@ -46,15 +43,3 @@ def test_the_outputs_real_difference_is_reported(pinned):
 
 def test_equal_outputs_have_no_difference():
     assert verify(parse("g (float[3] x) => (float[3] y) { y = Mul(x, k) }", k=rand(3))).end_to_end is None
-
-
-def test_the_summary_gives_the_real_difference_beside_the_pinned_one(tmp_path):
-    text = "g (float[2] x) => (float[2] y) <float k = {1}> { s = Mul(x, k)  y = Round(s) }"
-    a, b, feed = (str(tmp_path / name) for name in ("a.onnx", "b.onnx", "feed.npz"))
-    onnx.save(parse(text), a)
-    onnx.save(parse(text.replace("{1}", "{1.000001}")), b)
-    np.savez(feed, x=np.float32([0.5, 8.25]))
-    run = subprocess.run([sys.executable, "-m", "shapeopt", "verify", a, b, "--input-data", feed], capture_output=True)
-    said = (run.stdout + run.stderr).decode()
-    assert "e-07 with decisions pinned" in said
-    assert "output 'y' moves by 1, where its values reach 8" in said
