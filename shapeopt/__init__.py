@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from shapeopt.api.optimize import Result, inspect, optimize, try_optimize
     from shapeopt.api.options import Options
     from shapeopt.api.paths import check_paths
-    from shapeopt.api.registry import rules
+    from shapeopt.api.rules import rules
     from shapeopt.report.data import Report, RuleInfo
     from shapeopt.report.html import as_html
     from shapeopt.report.json import as_json
@@ -57,7 +57,7 @@ else:
         "api.optimize": ("Result", "inspect", "optimize", "try_optimize"),
         "api.options": ("Options",),
         "api.paths": ("check_paths",),
-        "api.registry": ("rules",),
+        "api.rules": ("rules",),
         "report.data": ("Report", "RuleInfo"),
         "report.wording": ("printable",),
         "report.html": ("as_html",),

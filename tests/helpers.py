@@ -8,8 +8,8 @@ from onnx import helper, numpy_helper
 from shapeopt import pipeline
 from shapeopt.formats.load import load
 from shapeopt.formats.walk import all_nodes
-from shapeopt.interface import prepared
-from shapeopt.options import RewriteOptions
+from shapeopt.pipeline.requested import prepared
+from shapeopt.rewrite.options import RewriteOptions
 
 import onnxruntime as ort  # isort: skip (after shapeopt, which turns its telemetry off)
 

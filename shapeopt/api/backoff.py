@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from shapeopt.api.options import Options
 from shapeopt.errors import CannotVerify, CheckFailed
-from shapeopt.ir.rules import RULES
-from shapeopt.ir.trace import Site
 from shapeopt.ir.uop import Origin
 from shapeopt.report.data import Blame, Omission
 from shapeopt.report.labels import node_names
+from shapeopt.rewrite.registry import RULES
+from shapeopt.rewrite.trace import Site
 
 MOST_ATTEMPTS = 48
 _NO_RULE = "it is wrong with no rewrite at all, so no rule is at fault"

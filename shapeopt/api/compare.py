@@ -6,7 +6,7 @@ from typing import Any
 from shapeopt.api.options import Options, Progress
 from shapeopt.api.source import Source, read
 from shapeopt.errors import CheckFailed
-from shapeopt.interface import prepared
+from shapeopt.pipeline.requested import prepared
 from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.timing import benchmark

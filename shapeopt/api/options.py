@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from shapeopt.errors import BadInput
 from shapeopt.formats.layout import Layout
-from shapeopt.options import RewriteOptions
 from shapeopt.report.request import Request
+from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.runtime.settings import VerifySettings
 
 if TYPE_CHECKING:

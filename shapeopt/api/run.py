@@ -17,7 +17,7 @@ from shapeopt.formats import prepare, save
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.stored import File
-from shapeopt.interface import prepared
+from shapeopt.pipeline.requested import prepared
 from shapeopt.report import measure
 from shapeopt.report.data import Report
 from shapeopt.runtime.settings import VerifySettings

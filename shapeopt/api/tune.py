@@ -8,8 +8,8 @@ from shapeopt import pipeline
 from shapeopt.api.options import Options, Progress
 from shapeopt.formats.model import Model
 from shapeopt.formats.wiring import same_model
-from shapeopt.ir.rules import RULES
 from shapeopt.report.data import Report
+from shapeopt.rewrite.registry import RULES
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.timing import benchmark
 

@@ -1,1 +1,1 @@
-"""The intermediate representation: UOps, sizes, views and the rewrite driver."""
+"""The intermediate representation: UOps, sizes, views and the operator table."""

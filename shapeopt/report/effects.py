@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from shapeopt.ir.args import Move, Type
-from shapeopt.ir.cost import traffic
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
-from shapeopt.ir.trace import Firing
 from shapeopt.ir.uop import UOp
 from shapeopt.report.data import Box, Rewrite, RuleEffect
 from shapeopt.report.labels import node_names, type_name
+from shapeopt.rewrite.cost import traffic
+from shapeopt.rewrite.trace import Firing
 
 _LEAVES = {Op.CONST: "constant", Op.SIZES: "sizes"}
 

@@ -6,13 +6,13 @@ from typing import Any
 from shapeopt.errors import BadInput
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.printing import format_graph
-from shapeopt.ir.trace import Firing, Refusal
 from shapeopt.ir.uop import UOp
 from shapeopt.report import why
 from shapeopt.report.data import Report
 from shapeopt.report.effects import effects
 from shapeopt.report.request import Request
 from shapeopt.report.selection import Selection
+from shapeopt.rewrite.trace import Firing, Refusal
 from shapeopt.schedule.listing import kernel_listing
 from shapeopt.schedule.policy import POLICIES, Fused, Policy
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from shapeopt.errors import BadInput
-from shapeopt.ir.rules import RULES
 from shapeopt.ir.uop import Origin
 from shapeopt.report.request import Request
+from shapeopt.rewrite.registry import RULES
 
 
 class Selection:

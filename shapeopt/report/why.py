@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from shapeopt.ir.args import Move
-from shapeopt.ir.cost import traffic
 from shapeopt.ir.graph import Graph, Users
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
-from shapeopt.ir.trace import Firing, Refusal
 from shapeopt.ir.uop import UOp
 from shapeopt.report.data import Movement, NearMiss
 from shapeopt.report.labels import node_names, type_name
 from shapeopt.report.selection import Selection
 from shapeopt.report.wording import some
+from shapeopt.rewrite.cost import traffic
+from shapeopt.rewrite.trace import Firing, Refusal
 
 _COPIES = {
     *("Transpose", "Expand", "Tile", "Slice", "Split", "Concat", "Pad", "Resize", "DepthToSpace", "SpaceToDepth"),

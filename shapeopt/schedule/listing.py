@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shapeopt.ir.args import Node
-from shapeopt.ir.cost import nbytes
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.operators import operators
 from shapeopt.ir.printing import format_type
+from shapeopt.rewrite.cost import nbytes
 from shapeopt.schedule.build import schedule
 from shapeopt.schedule.code import format_code
 from shapeopt.schedule.kernel import Buffer, Kernel, Range, Schedule, inner_ranges

@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shapeopt.ir.cost import elements, nbytes
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.cost import elements, nbytes
 from shapeopt.schedule.indexing import ACCUMULATING, is_indexed
 from shapeopt.schedule.storage import Storage, is_alias
 

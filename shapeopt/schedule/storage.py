@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container
 
-from shapeopt.ir import cost
 from shapeopt.ir.args import Move, Node
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import LEAVES, Op
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite import cost
 
 RESHAPES = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 

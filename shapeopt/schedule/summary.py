@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-from shapeopt.ir.cost import nbytes
 from shapeopt.ir.graph import Graph
+from shapeopt.rewrite.cost import nbytes
 from shapeopt.schedule.storage import Storage, bodies
 
 

@@ -4,8 +4,8 @@ import onnx
 from helpers import parse, rand
 
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rules import RULES, Stage
-from shapeopt.passes import stages
+from shapeopt.rewrite import stages
+from shapeopt.rewrite.registry import RULES, Stage
 
 
 def named(model):

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from helpers import Rewrite, parse, rand, random_feed, run
 
-from shapeopt.configure import lift_model
 from shapeopt.formats.load import load
 from shapeopt.ir import dim
-from shapeopt.options import RewriteOptions
+from shapeopt.pipeline.configure import lift_model
+from shapeopt.rewrite.options import RewriteOptions
 
 MS = "com.microsoft."
 BYTES = np.arange(128, dtype=np.uint8).reshape(8, 1, 16)

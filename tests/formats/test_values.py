@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from shapeopt import pipeline
 from shapeopt.formats.load import load
-from shapeopt.options import RewriteOptions
+from shapeopt.rewrite.options import RewriteOptions
 
 
 def rewritten(model):

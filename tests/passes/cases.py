@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from passes.building import portable
 
-from shapeopt.ir.rules import RULES
+from shapeopt.rewrite.registry import RULES
 
 EXTREMES = [{"x": np.array([np.nan, np.inf, -np.inf, -7, -0.5, 0, 0.5, 7], np.float32)}]
 

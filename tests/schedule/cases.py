@@ -6,10 +6,10 @@ from functools import reduce
 import numpy as np
 from helpers import parse, rand
 
-from shapeopt.configure import lift_model
 from shapeopt.formats.load import load
 from shapeopt.ir.graph import Graph
-from shapeopt.options import RewriteOptions
+from shapeopt.pipeline.configure import lift_model
+from shapeopt.rewrite.options import RewriteOptions
 
 
 def ints(*values):

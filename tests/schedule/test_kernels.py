@@ -15,7 +15,7 @@ from shapeopt import pipeline
 from shapeopt.formats.load import load
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
-from shapeopt.options import RewriteOptions
+from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.schedule.policy import Fused, PerOperator
 
 POLICIES = [PerOperator(), Fused(level=0), Fused(), Fused(level=2, most_buffers=99, ratio=0)]

@@ -7,7 +7,7 @@ from schedule.cases import CASES, graph_of, model
 
 from shapeopt import pipeline
 from shapeopt.formats.load import load
-from shapeopt.options import RewriteOptions
+from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.schedule.build import schedule
 from shapeopt.schedule.listing import kernel_listing
 from shapeopt.schedule.order import CycleError, in_dependency_order

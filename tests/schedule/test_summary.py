@@ -12,7 +12,7 @@ from schedule.cases import CASES, graph_of, lifted, long_chain, model
 from shapeopt import pipeline
 from shapeopt.formats.load import load
 from shapeopt.ir.ops import Op
-from shapeopt.options import RewriteOptions
+from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.schedule.listing import kernel_listing
 from shapeopt.schedule.summary import Figures, figures
 

@@ -22,9 +22,9 @@ from shapeopt.formats.model import Model
 from shapeopt.ir.facts import Facts
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rewrite import Rewriter
-from shapeopt.ir.rules import Stage
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.driver import Rewriter
+from shapeopt.rewrite.registry import Stage
 
 INLINE_IF = LIFT.declare(
     "inline_constant_if", "An If is the branch that it takes, if its condition is known or the other branch cannot run."

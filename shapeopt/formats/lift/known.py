@@ -12,9 +12,9 @@ from shapeopt.ir.dim import tangled_axes
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rewrite import Rewriter
-from shapeopt.ir.rules import Stage
 from shapeopt.ir.uop import Declined, UOp
+from shapeopt.rewrite.driver import Rewriter
+from shapeopt.rewrite.registry import Stage
 
 LIFT = Stage("lift")
 READ_SIZES = LIFT.declare("read_sizes", "Shape and Size are the sizes that a tensor is known to have.")

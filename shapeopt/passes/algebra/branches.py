@@ -9,16 +9,16 @@ import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Window
-from shapeopt.ir.cost import elements
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.algebra.lines import Line, line_of
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import along, either_order, is_wide_float
-from shapeopt.passes.stages import algebra
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import algebra
 
 
 @algebra.regional_rule(Op.ADD, Op.SUB, exact=False)

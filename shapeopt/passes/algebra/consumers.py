@@ -12,13 +12,13 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Move
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.algebra.lines import AFFINE, Line, is_tame_shift, line_of
 from shapeopt.passes.algebra.producers import scaled_for_free
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import FURTHEST, along, folded, is_level, is_wide_float, scaling, through
-from shapeopt.passes.stages import algebra
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import algebra
 
 
 @algebra.regional_rule(*AFFINE, exact=False)

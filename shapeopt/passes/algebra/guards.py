@@ -8,10 +8,10 @@ from __future__ import annotations
 import numpy as np
 
 from shapeopt.ir.ops import FLOAT16, Op
-from shapeopt.ir.rounding.constants import peak
-from shapeopt.ir.rounding.sensitivity import MOST_CANCELLED
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
+from shapeopt.rewrite.rounding.constants import peak
+from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
 
 LEAST_OFFSET, LARGEST_OFFSET = 1e-3, 256
 HALF = np.finfo(FLOAT16)

@@ -8,13 +8,13 @@ import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rounding.constants import peak
-from shapeopt.ir.rounding.exactness import Exactness, exactness
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.algebra import guards
 from shapeopt.passes.match import either_order, folded, is_close, is_counted, is_wide_float
-from shapeopt.passes.stages import algebra
+from shapeopt.rewrite.rounding.constants import peak
+from shapeopt.rewrite.rounding.exactness import Exactness, exactness
+from shapeopt.rewrite.stages import algebra
 
 AFFINE = (Op.MUL, Op.DIV, Op.ADD, Op.SUB, Op.NEG, Op.BATCH_NORM)
 # A constant beyond these is there for what it does to rounding or range, as in (x + 2**23) - 2**23.

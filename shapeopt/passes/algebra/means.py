@@ -9,13 +9,13 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Ints, Reduce
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rounding.constants import peak
-from shapeopt.ir.rounding.sensitivity import MOST_CANCELLED
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import either_order, is_level, is_wide_float
-from shapeopt.passes.stages import algebra
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.rounding.constants import peak
+from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.rewrite.stages import algebra
 
 
 @algebra.regional_rule(Op.REDUCE, exact=False)

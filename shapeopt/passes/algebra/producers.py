@@ -7,8 +7,6 @@ from functools import cache
 
 from shapeopt.ir.args import Move, Node, Pool, Reduce
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rounding.constants import is_trained
-from shapeopt.ir.rounding.exactness import NORMS, Exactness, exactness
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.algebra import guards
 from shapeopt.passes.algebra.lines import AFFINE, is_tame_scale, is_tame_shift, line_of
@@ -23,7 +21,9 @@ from shapeopt.passes.match import (
     through,
     without_leading_ones,
 )
-from shapeopt.passes.stages import algebra
+from shapeopt.rewrite.rounding.constants import is_trained
+from shapeopt.rewrite.rounding.exactness import NORMS, Exactness, exactness
+from shapeopt.rewrite.stages import algebra
 
 Absorb = Callable[[UOp, UOp, int], UOp | None]
 

@@ -10,11 +10,11 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Pool, Type
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import is_wide_float, standard_type
-from shapeopt.passes.stages import algebra, simplify
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import algebra, simplify
 
 
 @algebra.rule(Op.POOL, exact=False, must_pay=True)

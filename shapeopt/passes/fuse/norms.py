@@ -8,9 +8,9 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.stages import fuse
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import fuse
 
 
 @fuse.regional_rule(Op.RMS_NORM, exact=False, must_pay=False)

@@ -13,7 +13,7 @@ from shapeopt.ir.steps import DepthToSpace, Resize, SpaceToDepth, Spelling
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Axes, Range, Sub, View, strides_of
 from shapeopt.passes.match import traced
-from shapeopt.passes.stages import layout, simplify
+from shapeopt.rewrite.stages import layout, simplify
 
 
 def is_strict(u: UOp) -> bool:

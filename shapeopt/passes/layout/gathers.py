@@ -13,11 +13,11 @@ from shapeopt.ir.dim import Dim
 from shapeopt.ir.generate import SHORTEST_BLOCK
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View, fits, lattice, merged, regroup
-from shapeopt.passes.stages import layout
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import layout
 
 MOVES = (Op.VIEW, Op.CONCAT)
 MOST_BLOCKS = 1 << 16

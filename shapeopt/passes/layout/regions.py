@@ -11,7 +11,6 @@ from shapeopt.ir.args import Attrs, Move, Pad, Reduce
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.relayout import Relayout
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import unit_axes
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
@@ -19,7 +18,8 @@ from shapeopt.passes.infinities import may_hold_nan
 from shapeopt.passes.layout.broadcasts import is_strict
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import folded, through, without_leading_ones
-from shapeopt.passes.stages import layout
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import layout
 
 Rebuild = Callable[..., UOp]  # from the data sources in the new layout
 Neighbours = Callable[[UOp], Sequence[UOp]]

@@ -9,11 +9,11 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Move
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import IndexMap, View, strides_of
 from shapeopt.passes.linear import Linear
-from shapeopt.passes.stages import layout
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import layout
 
 
 def _views_of(u: UOp, users: Users) -> dict[UOp, View] | None:

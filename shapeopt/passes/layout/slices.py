@@ -11,11 +11,11 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, RELATIONS, Op
 from shapeopt.ir.relayout import Relayout
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import Cut, Gather, Slice, Step
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.match import is_level
-from shapeopt.passes.stages import layout
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import layout
 
 SMALLER_BY = 4  # a slice that keeps more does not pay for the copies at the region's edge
 

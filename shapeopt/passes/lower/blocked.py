@@ -10,13 +10,13 @@ from shapeopt.ir.args import Conv, Move, Reduce, Window
 from shapeopt.ir.dim import Shape
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import Resize, Spelling, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.algebra.lines import line_of
 from shapeopt.passes.match import along, either_order, folded, moves_rows, traced
-from shapeopt.passes.stages import lower
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import lower
 
 BLOCK = 16  # channels
 UNBLOCKED_UNLESS_MULTIPLE_OF = 4

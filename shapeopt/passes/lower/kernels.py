@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from shapeopt.ir import dim
-from shapeopt.ir.cost import elements
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.stages import lower
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.stages import lower
 
 LEAST_FLATTENED = 1024  # elements
 

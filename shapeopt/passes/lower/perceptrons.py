@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Ints
-from shapeopt.ir.cost import elements
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import Reshape, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.lower.blocked import BLOCK, CHANNELS_FIRST, CHANNELS_LAST, channelwise
-from shapeopt.passes.stages import lower
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import lower
 
 WEIGHTS = range(3 << 18, (1 << 22) + 1)  # of one product
 MOST_TOKENS = 512  # with more, the weights' way from memory no longer counts

@@ -9,12 +9,12 @@ import math
 
 from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Move, Pool
-from shapeopt.ir.cost import elements
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.lower.blocked import BLOCK
+from shapeopt.rewrite.cost import elements
 
 NODE = 150
 WAKING_THREADS = 2000

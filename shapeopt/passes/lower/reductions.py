@@ -17,14 +17,14 @@ from shapeopt.ir.args import Pool, Reduce, Window
 from shapeopt.ir.dim import Dim, Shape, product
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, FLOAT32, INT32, INT64, Op
-from shapeopt.ir.rounding.sums import LONGEST, SHORT
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.target import Splitting
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.lower.blocked import follows_conv
 from shapeopt.passes.match import is_wide_float
-from shapeopt.passes.stages import lower
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.rounding.sums import LONGEST, SHORT
+from shapeopt.rewrite.stages import lower
 
 FAST = ("Sum", "Mean", "Max", "Min")  # the others are scalar loops
 # What the first stage computes, and the second.

@@ -7,14 +7,14 @@ from itertools import accumulate, pairwise
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv
-from shapeopt.ir.cost import elements
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import FURTHEST
-from shapeopt.passes.stages import lower
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import lower
 
 FEW_ROWS = 4
 LARGEST_PART = 1 << 19  # weights; a larger product keeps every thread busy on its own

@@ -7,12 +7,10 @@ from dataclasses import replace
 
 from shapeopt.ir import dim, generate, steps
 from shapeopt.ir.args import AsRead, Attrs, Conv, Ints, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
-from shapeopt.ir.cost import nbytes
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph, Reading, Users, toposort, with_bodies
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import ELEMENTWISE, Op
-from shapeopt.ir.rewrite import Claim
 from shapeopt.ir.steps import Spelling
 from shapeopt.ir.uop import SMALL_BYTES, Arena, UOp
 from shapeopt.passes.lower.movement import write_step
@@ -20,7 +18,9 @@ from shapeopt.passes.lower.sizes import SizeBuilder
 from shapeopt.passes.lower.spelled_out import spelled_out
 from shapeopt.passes.lower.splits import Place, find_splits
 from shapeopt.passes.lower.writer import Writer
-from shapeopt.passes.stages import lower
+from shapeopt.rewrite.cost import nbytes
+from shapeopt.rewrite.driver import Claim
+from shapeopt.rewrite.stages import lower
 
 DROP_AXES = lower.declare("drop_reduced_axes", "A reduction drops its axes itself, where that spares a Reshape.")
 SKIP_RESHAPE = lower.declare("reshape_from_source", "A Reshape of a Reshape starts from the first one's source.")

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import AsRead, Type
-from shapeopt.ir.rewrite import Claim
 from shapeopt.ir.steps import Slice, Spelling, Step
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.lower.writer import Writer
-from shapeopt.passes.stages import lower
+from shapeopt.rewrite.driver import Claim
+from shapeopt.rewrite.stages import lower
 
 SLICES_AS_SPLIT = lower.declare("slices_as_split", "Slices that partition one value along one axis are one Split.")
 SPLIT_AS_SLICES = lower.declare("split_as_slices", "A Split whose outputs are not all read copies only those that are.")

@@ -12,7 +12,7 @@ from shapeopt.ir.steps import Dialect, Reshape, Spelling, Step, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View, tiling
 from shapeopt.passes.match import traced
-from shapeopt.passes.stages import lower
+from shapeopt.rewrite.stages import lower
 
 LEAST_ELEMENTS = 1 << 13
 SMALL_MATRIX = 1024  # each matrix of a batch costs as much as moving this many elements

@@ -23,7 +23,7 @@ from shapeopt.passes.match import (
     with_number,
 )
 from shapeopt.passes.simplify.clamps import clamp_of
-from shapeopt.passes.stages import recognize
+from shapeopt.rewrite.stages import recognize
 
 ERF_SCALE = math.sqrt(0.5)
 TANH_SCALE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715

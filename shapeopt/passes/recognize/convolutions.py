@@ -9,7 +9,7 @@ from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import Sub, View, regroup, strides_of
 from shapeopt.passes.match import traced
 from shapeopt.passes.recognize.windows import Walk, Windows, regrouped, window_over
-from shapeopt.passes.stages import recognize
+from shapeopt.rewrite.stages import recognize
 
 
 def _is_convolution(windows: Windows, channel: int) -> bool:

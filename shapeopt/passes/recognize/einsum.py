@@ -11,7 +11,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.match import is_wide_float, standard_type
-from shapeopt.passes.stages import recognize
+from shapeopt.rewrite.stages import recognize
 
 
 @recognize.rule(Op.NODE, exact=False)

@@ -21,7 +21,7 @@ from shapeopt.passes.lower.pool_speed import is_faster
 from shapeopt.passes.match import is_counted, scaled, traced
 from shapeopt.passes.recognize.windows import Axis, Walk, Windows, regrouped, window_over
 from shapeopt.passes.simplify.pads import pad_into_window
-from shapeopt.passes.stages import recognize
+from shapeopt.rewrite.stages import recognize
 
 # For each kind of window, the element types that have a kernel, and from which opset.
 KERNELS: dict[str, dict[DType, int]] = {

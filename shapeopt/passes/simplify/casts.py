@@ -7,7 +7,7 @@ import numpy as np
 from shapeopt.ir.ops import BOOL, Op
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.stages import fold, simplify
+from shapeopt.rewrite.stages import fold, simplify
 
 
 def _holds(wide: DType, narrow: DType) -> bool:

@@ -9,13 +9,13 @@ import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Node, Ramp
-from shapeopt.ir.cost import nbytes
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT16, INT32, INT64, LEAVES, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.ir.uop import SMALL_BYTES, UOp
-from shapeopt.passes.stages import fold, share, simplify
+from shapeopt.rewrite.cost import nbytes
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import fold, share, simplify
 
 LARGEST_PEEK = 1 << 20
 LARGEST_SCRATCH = 1 << 26  # no step of a fold makes more bytes than this, unless it reads as many

@@ -8,7 +8,7 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.ops import BOOL, ELEMENTWISE, ROUNDINGS, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.match import folded, operand_pairs, without_leading_ones
-from shapeopt.passes.stages import fold, simplify
+from shapeopt.rewrite.stages import fold, simplify
 
 NEUTRAL = {
     **dict.fromkeys((Op.ADD, Op.SUB, Op.OR, Op.XOR), 0),

@@ -8,7 +8,6 @@ import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Ramp
-from shapeopt.ir.cost import nbytes
 from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
 from shapeopt.ir.steps import Cut, Reshape, Slice
 from shapeopt.ir.tensor import Array
@@ -16,7 +15,8 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.match import folded, standard_type, traced
 from shapeopt.passes.simplify.constants import constant_value
-from shapeopt.passes.stages import algebra, simplify
+from shapeopt.rewrite.cost import nbytes
+from shapeopt.rewrite.stages import algebra, simplify
 
 LARGEST_TABLE = 1 << 22
 

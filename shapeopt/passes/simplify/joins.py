@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Pad
-from shapeopt.ir.cost import nbytes
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import SMALL_BYTES, UOp
 from shapeopt.ir.view import IndexMap, Sub, View, fits, lattice, strides_of
 from shapeopt.passes.match import folded, traced
-from shapeopt.passes.stages import fold, simplify
+from shapeopt.rewrite.cost import nbytes
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import fold, simplify
 
 
 @fold.rule(Op.CONCAT, Op.PAD)

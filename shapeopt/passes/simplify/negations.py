@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from shapeopt.ir.args import Node
-from shapeopt.ir.cost import nbytes
 from shapeopt.ir.ops import INT32, INT64, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.match import either_order, folded, operand_pairs
-from shapeopt.passes.stages import simplify
+from shapeopt.rewrite.cost import nbytes
+from shapeopt.rewrite.stages import simplify
 
 OPPOSITE = {Op.LESS: Op.GREATER_EQUAL, Op.GREATER_EQUAL: Op.LESS, Op.GREATER: Op.LESS_EQUAL, Op.LESS_EQUAL: Op.GREATER}
 OTHER_BRANCH = {"then_branch": "else_branch", "else_branch": "then_branch"}

@@ -9,7 +9,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.match import standard_type
 from shapeopt.passes.simplify.identities import NEUTRAL
-from shapeopt.passes.stages import simplify
+from shapeopt.rewrite.stages import simplify
 
 VARIADIC = ("Concat", "Sum", "Mean", "Max", "Min")
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor")

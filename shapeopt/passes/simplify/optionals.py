@@ -7,7 +7,7 @@ import numpy as np
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.match import standard_type
-from shapeopt.passes.stages import fold
+from shapeopt.rewrite.stages import fold
 
 
 @fold.rule(Op.NODE)

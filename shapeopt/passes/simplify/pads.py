@@ -11,7 +11,7 @@ from shapeopt.ir.args import Conv, Pad, Pool, Window
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.infinities import require_poolable_values
-from shapeopt.passes.stages import simplify
+from shapeopt.rewrite.stages import simplify
 
 
 @simplify.rule(Op.PAD)

@@ -6,7 +6,7 @@ from shapeopt.ir.args import Node
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.stages import simplify
+from shapeopt.rewrite.stages import simplify
 
 INITIAL_STATES = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
 # These hold only elements of their first input, as UOps or as opaque nodes.

@@ -10,7 +10,7 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Range, Sub, View, strides_of
 from shapeopt.passes.infinities import require_no_nan, require_poolable_values
 from shapeopt.passes.match import is_close, is_wide_float, reduced, scaling
-from shapeopt.passes.stages import simplify
+from shapeopt.rewrite.stages import simplify
 
 PLAIN = ("Sum", "Mean", "Max", "Min", "Prod")  # of one element, these are that element
 CHOOSING = ("Max", "Min")

@@ -9,7 +9,7 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import lattice
-from shapeopt.passes.stages import fold, simplify
+from shapeopt.rewrite.stages import fold, simplify
 
 
 @fold.rule(Op.IDENTITY, Op.VIEW)

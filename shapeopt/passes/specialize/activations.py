@@ -8,7 +8,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Reduce
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.stages import specialize
+from shapeopt.rewrite.stages import specialize
 
 LEAST_REDUCED = 64
 

@@ -9,7 +9,7 @@ from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.match import scalings
-from shapeopt.passes.stages import specialize
+from shapeopt.rewrite.stages import specialize
 
 CACHE_BYTES = 1 << 25
 MOST_HEADS = 32

@@ -13,16 +13,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapeopt.ir.cost import elements
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.algebra.lines import is_tame_shift
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.match import FURTHEST, has_row_constants, keeps_rows
-from shapeopt.passes.stages import specialize
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import specialize
 
 LEAST_ELEMENTS = 1024
 MOST_NOISE = 8  # the factor by which rounding errors may grow

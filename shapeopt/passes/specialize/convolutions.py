@@ -12,12 +12,12 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Pool
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.lower.blocked import BLOCK, UNBLOCKED_UNLESS_MULTIPLE_OF
-from shapeopt.passes.stages import specialize
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import specialize
 
 ACTIVATIONS = (Op.RELU, Op.LEAKY_RELU, Op.HARD_SWISH, Op.CLIP, Op.GELU)
 

@@ -7,14 +7,14 @@ import numpy as np
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rounding.constants import is_trained
-from shapeopt.ir.rounding.sensitivity import MOST_CANCELLED
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.linear import Linear, pointwise
 from shapeopt.passes.lower.blocked import CHANNELS_LAST, can_block, follows_conv
 from shapeopt.passes.match import has_row_constants, traced
-from shapeopt.passes.stages import specialize
+from shapeopt.rewrite.rounding.constants import is_trained
+from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.rewrite.stages import specialize
 
 MOST_CHANNELS = 96
 LEAST_POSITIONS_PER_CHANNEL = 16

@@ -13,7 +13,6 @@ from shapeopt.ir.args import Node
 from shapeopt.ir.generate import SHORTEST_BLOCK
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import END, Cut, Slice
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
@@ -21,7 +20,8 @@ from shapeopt.passes.linear import Linear
 from shapeopt.passes.lower.siblings import is_step, products_like
 from shapeopt.passes.match import FURTHEST, either_order, is_level, keeps_rows, traced
 from shapeopt.passes.specialize.attention import HEADS_LAST
-from shapeopt.passes.stages import specialize
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import specialize
 
 
 class Rotary(NamedTuple):

@@ -12,15 +12,15 @@ from itertools import pairwise
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Type
-from shapeopt.ir.cost import elements
 from shapeopt.ir.generate import SHORTEST_BLOCK
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.match import FURTHEST, is_level, moves_rows, standard_type, traced
-from shapeopt.passes.stages import specialize
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import specialize
 
 LEAST_ELEMENTS = 1024
 

@@ -11,7 +11,6 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Ints, Window
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.steps import Resize
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
@@ -19,7 +18,8 @@ from shapeopt.passes.layout.broadcasts import upsampling_factors
 from shapeopt.passes.linear import Linear
 from shapeopt.passes.lower.blocked import CHANNELS_FIRST, CHANNELS_LAST, can_block, channelwise
 from shapeopt.passes.specialize.convolutions import ACTIVATIONS
-from shapeopt.passes.stages import specialize
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import specialize
 
 POINTWISE = Window.plain((1, 1))
 SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))

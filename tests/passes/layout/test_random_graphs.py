@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from helpers import Rewrite, parse, rand
 
-from shapeopt.ir.cost import cost
+from shapeopt.rewrite.cost import cost
 
 SIZES = {"N": 7, "T": 11}  # primes that no static size is, so that a shape tells which axes are dynamic
 

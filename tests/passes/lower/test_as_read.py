@@ -11,7 +11,7 @@ from passes.cases import fires, stays, table
 
 from shapeopt.formats.load import load
 from shapeopt.formats.wiring import same_model
-from shapeopt.ir.rules import RULES
+from shapeopt.rewrite.registry import RULES
 
 IMAGE = "float[N, 4, 6, 6] x"
 HALVES = "a = Slice(x, $[0], $[2], $[1]); b = Slice(x, $[2], $[4], $[1]); y = Sub(a, b)"

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from onnx import ModelProto
 
-from shapeopt.configure import lift_model
 from shapeopt.formats.emit import emit
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
@@ -16,10 +15,11 @@ from shapeopt.formats.wiring import gains_nothing, is_as_tidy, same_model
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Pool
 from shapeopt.ir.graph import Graph
-from shapeopt.ir.trace import Site, Trace
-from shapeopt.options import RewriteOptions
-from shapeopt.passes import stages
 from shapeopt.passes.lower.spell import spell
+from shapeopt.pipeline.configure import lift_model
+from shapeopt.rewrite import stages
+from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.rewrite.trace import Site, Trace
 
 MOST_ROUNDS = 32
 

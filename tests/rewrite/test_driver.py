@@ -6,18 +6,18 @@ import numpy as np
 import pytest
 from ir.graphs import names, new_input
 
-from shapeopt.ir import rules
 from shapeopt.ir.args import Body, Node
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rewrite import Limits, Rewriter
 from shapeopt.ir.uop import Declined, Origin
+from shapeopt.rewrite import registry
+from shapeopt.rewrite.driver import Limits, Rewriter
 
 
 @pytest.fixture
 def stage(monkeypatch):
-    monkeypatch.setattr(rules, "RULES", {})  # the real registry never sees the toys
-    return rules.Stage("toys")
+    monkeypatch.setattr(registry, "RULES", {})  # the real registry never sees the toys
+    return registry.Stage("toys")
 
 
 @pytest.fixture

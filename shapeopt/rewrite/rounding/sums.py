@@ -7,9 +7,9 @@ import math
 from shapeopt.ir import dim
 from shapeopt.ir.args import Pool, Reduce
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.ledger import Trade
-from shapeopt.ir.rounding.exactness import is_float
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.ledger import Trade
+from shapeopt.rewrite.rounding.exactness import is_float
 
 LANES = 16  # partial sums that a Sum or a Mean over the last axes keeps
 SHORT = 256  # terms

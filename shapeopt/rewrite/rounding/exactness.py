@@ -13,8 +13,8 @@ from typing import TypeVar
 from shapeopt.ir.args import Pool, Reduce
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import Op
-from shapeopt.ir.rounding.constants import PRODUCTS, is_trained, is_trained_bias, weight_of
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.rounding.constants import PRODUCTS, is_trained, is_trained_bias, weight_of
 
 Fact = TypeVar("Fact")
 NORMS = (Op.LAYER_NORM, Op.RMS_NORM, Op.INSTANCE_NORM, Op.BATCH_NORM)

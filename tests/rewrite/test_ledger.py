@@ -5,10 +5,10 @@ from collections import Counter
 from ir.graphs import new_input
 from ir.sizes import seeded
 
-from shapeopt.ir.cost import cost
 from shapeopt.ir.graph import toposort
-from shapeopt.ir.ledger import Ledger
 from shapeopt.ir.ops import Op
+from shapeopt.rewrite.cost import cost
+from shapeopt.rewrite.ledger import Ledger
 
 
 def use_counts(roots, resolve=lambda u: u):

@@ -1,8 +1,8 @@
 """`rules`: the registry, as plain data."""
 
 import shapeopt.pipeline  # noqa: F401 (importing the passes registers their rules)
-from shapeopt.ir.rules import RULES
 from shapeopt.report.data import RuleInfo
+from shapeopt.rewrite.registry import RULES
 
 
 def rules() -> list[RuleInfo]:

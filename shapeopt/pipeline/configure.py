@@ -16,16 +16,16 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph
-from shapeopt.ir.rewrite import Limits, Rewriter
-from shapeopt.ir.rules import RULES, Rule
 from shapeopt.ir.steps import Dialect
 from shapeopt.ir.target import TARGETS, Target
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.trace import Site
 from shapeopt.ir.uop import Arena, UOp
-from shapeopt.options import RewriteOptions
-from shapeopt.passes import stages
 from shapeopt.passes.lower.spell import spell
+from shapeopt.rewrite import stages
+from shapeopt.rewrite.driver import Limits, Rewriter
+from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.rewrite.registry import RULES, Rule
+from shapeopt.rewrite.trace import Site
 
 FOLD_SHARE = 0.015
 

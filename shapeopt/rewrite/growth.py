@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from shapeopt.ir.graph import Graph
-from shapeopt.ir.ledger import Trade
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Tensor
 from shapeopt.ir.uop import SMALL_BYTES, UOp
+from shapeopt.rewrite.ledger import Trade
 
 
 class Growth:

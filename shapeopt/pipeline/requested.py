@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from onnx import ValueInfoProto
 
-from shapeopt.configure import lift_model
 from shapeopt.errors import BadInput
 from shapeopt.formats import prepare
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.names import SizeNames
-from shapeopt.options import RewriteOptions
+from shapeopt.pipeline.configure import lift_model
+from shapeopt.rewrite.options import RewriteOptions
 
 
 def prepared(model: Model, options: RewriteOptions) -> tuple[Model, list[str]]:

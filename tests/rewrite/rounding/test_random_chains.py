@@ -1,11 +1,11 @@
 """Against float64, a result is off by at most 16 times the original's error plus one rounding."""
 
 import pytest
-from passes.rounding.chains import fault
+from rewrite.rounding.chains import fault
 
-from shapeopt.ir import rewrite
-from shapeopt.ir.rounding import sensitivity
 from shapeopt.passes.algebra import guards, producers
+from shapeopt.rewrite import driver
+from shapeopt.rewrite.rounding import sensitivity
 
 SEEDS = range(1000)
 GUARDS = {
@@ -13,7 +13,7 @@ GUARDS = {
     "absorption": (guards, "require_unabsorbed", lambda *_: None),
     "responses": (guards, "require_small_response", lambda *_: None),
     "distribution": (producers, "_distributes", lambda *_: True),
-    "long sums": (rewrite, "lengthens_sum", lambda _: False),
+    "long sums": (driver, "lengthens_sum", lambda _: False),
     "magnifiers": (sensitivity, "magnified", lambda _: ()),
     "stencils": (sensitivity, "is_stencil", lambda _: False),
     "cancelled biases": (sensitivity.Sensitivity, "_shifted", set()),

@@ -10,11 +10,19 @@ from functools import cached_property
 
 from shapeopt.ir.args import Node, Reduce
 from shapeopt.ir.graph import Graph, Users, toposort
-from shapeopt.ir.ledger import Trade
 from shapeopt.ir.ops import COMPARISONS, ELEMENTWISE, LEAVES, ROUNDINGS, Op
-from shapeopt.ir.rounding.constants import is_stencil, is_trained, peak, weight_of
-from shapeopt.ir.rounding.exactness import MOVES, NORMS, Exactness, exactness, floats, is_float, keeps_relative_error
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.ledger import Trade
+from shapeopt.rewrite.rounding.constants import is_stencil, is_trained, peak, weight_of
+from shapeopt.rewrite.rounding.exactness import (
+    MOVES,
+    NORMS,
+    Exactness,
+    exactness,
+    floats,
+    is_float,
+    keeps_relative_error,
+)
 
 MOST_CANCELLED = 8  # a term may be this many times as large as the values that it is added to
 MOST_GAIN = 64

@@ -1,6 +1,6 @@
 """The stages that rules register with."""
 
-from shapeopt.ir.rules import Stage
+from shapeopt.rewrite.registry import Stage
 
 fold = Stage("fold")  # also applied to each UOp as it is lifted, because shapes hang on its results
 simplify = Stage("simplify")

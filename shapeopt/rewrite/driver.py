@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
-from shapeopt.ir.growth import Growth
-from shapeopt.ir.ledger import Ledger, Trade
 from shapeopt.ir.ops import LEAVES, Op
-from shapeopt.ir.rounding.sensitivity import Need, Sensitivity
-from shapeopt.ir.rounding.sums import lengthens_sum
-from shapeopt.ir.rules import Apply, Local, Proposal, Rule, Stage
-from shapeopt.ir.trace import Firing, Refusal, Site, Trace
 from shapeopt.ir.uop import Arena, Declined, Origin, UOp
+from shapeopt.rewrite.growth import Growth
+from shapeopt.rewrite.ledger import Ledger, Trade
+from shapeopt.rewrite.registry import Apply, Local, Proposal, Rule, Stage
+from shapeopt.rewrite.rounding.sensitivity import Need, Sensitivity
+from shapeopt.rewrite.rounding.sums import lengthens_sum
+from shapeopt.rewrite.trace import Firing, Refusal, Site, Trace
 
 MOST_SWEEPS = 64
 MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear

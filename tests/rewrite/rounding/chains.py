@@ -6,7 +6,7 @@ from passes.building import Builder
 
 from shapeopt import pipeline
 from shapeopt.formats.load import load
-from shapeopt.options import RewriteOptions
+from shapeopt.rewrite.options import RewriteOptions
 
 WIDTH = 8
 PIXELS = 64  # the most by which an input is taken to vary

@@ -9,12 +9,12 @@ from functools import cached_property
 
 from shapeopt.ir import steps
 from shapeopt.ir.args import Move
-from shapeopt.ir.cost import cost
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import LEAVES
-from shapeopt.ir.rules import Proposal
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.cost import cost
+from shapeopt.rewrite.registry import Proposal
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""The rewrite driver, and what it weighs and records."""
