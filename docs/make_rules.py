@@ -63,7 +63,12 @@ def examples() -> dict[str, tuple[onnx.ModelProto, onnx.ModelProto]]:
                 best[rule] = plainness, self.original, self.model
 
     helpers.Rewrite.__init__ = recording
-    assert pytest.main([str(ROOT / "tests" / folder) for folder in ("passes", "formats")] + ["-k", "not random"]) == 0
+    assert (
+        pytest.main(
+            [str(ROOT / "tests" / folder) for folder in ("passes", "targets", "formats")] + ["-k", "not random"]
+        )
+        == 0
+    )
     return {rule: (before, after) for rule, (_, before, after) in best.items()}
 
 

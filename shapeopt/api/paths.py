@@ -13,9 +13,9 @@ from shapeopt.api.options import Options
 from shapeopt.api.source import PathLike
 from shapeopt.errors import BadInput
 from shapeopt.formats.external import entries_of
-from shapeopt.formats.layout import INTERIM_SUFFIX, possible_locations
 from shapeopt.formats.model import SMALL_BYTES, Model
 from shapeopt.formats.replacement import files_of
+from shapeopt.formats.shards import INTERIM_SUFFIX, possible_locations
 
 _SHARD_ENDING = re.compile(rf"(_\d+)?({re.escape(INTERIM_SUFFIX)})?$")
 Roles = dict[Hashable, str]  # what each file is to the run, by its identity

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from shapeopt.errors import BadInput
 from shapeopt.formats.external import entries_of, stays_inside
-from shapeopt.formats.layout import INTERIM_SUFFIX
 from shapeopt.formats.model import is_external
 from shapeopt.formats.parse import parse
+from shapeopt.formats.shards import INTERIM_SUFFIX
 from shapeopt.formats.stored import File
 from shapeopt.formats.validate import MODEL_START, Malformed, check_header
 from shapeopt.formats.walk import all_tensors

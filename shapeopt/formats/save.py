@@ -15,9 +15,9 @@ from onnx.checker import MAXIMUM_PROTOBUF
 
 from shapeopt.errors import BadInput
 from shapeopt.formats import serialize, wire
-from shapeopt.formats.layout import INTERIM_SUFFIX, Layout, Shard, plan_shards
 from shapeopt.formats.model import Model
 from shapeopt.formats.replacement import Move, Replacement
+from shapeopt.formats.shards import INTERIM_SUFFIX, Layout, Shard, plan_shards
 from shapeopt.formats.validate import NOT_UTF8, is_utf8
 
 __all__ = ["Layout", "Staged", "check_writable", "stage"]

@@ -8,8 +8,8 @@ from typing import BinaryIO
 from onnx import TensorProto
 
 from shapeopt.formats import wire
-from shapeopt.formats.layout import Shard
 from shapeopt.formats.model import SMALL_BYTES, Model, clear_location, is_external, make_external
+from shapeopt.formats.shards import Shard
 from shapeopt.formats.stored import raw_chunks, raw_size
 from shapeopt.formats.wire import Piece
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from onnx import ModelProto
 
-from shapeopt.formats.emit import emit
+from shapeopt.emit.spell import spell
+from shapeopt.formats.export import emit
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.opsets import convert_opset
@@ -15,7 +16,6 @@ from shapeopt.formats.wiring import gains_nothing, is_as_tidy, same_model
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Pool
 from shapeopt.ir.graph import Graph
-from shapeopt.passes.lower.spell import spell
 from shapeopt.pipeline.configure import lift_model
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.options import RewriteOptions

@@ -8,8 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from shapeopt import passes, targets  # noqa: F401 (importing them registers their rules)
+from shapeopt.emit.spell import spell
 from shapeopt.errors import BadInput
-from shapeopt.formats.emit import standalone
+from shapeopt.formats.export import standalone
 from shapeopt.formats.lift.graphs import lift
 from shapeopt.formats.lift.statements import opset_versions
 from shapeopt.formats.model import Model
@@ -20,7 +22,6 @@ from shapeopt.ir.steps import Dialect
 from shapeopt.ir.target import TARGETS, Target
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Arena, UOp
-from shapeopt.passes.lower.spell import spell
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.driver import Limits, Rewriter
 from shapeopt.rewrite.options import RewriteOptions

@@ -13,9 +13,9 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.algebra.lines import Line, line_of
-from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import along, either_order, is_wide_float
+from shapeopt.passes.patterns.affine import Line, line_of
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import along, either_order, is_wide_float
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import algebra

@@ -13,10 +13,10 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.algebra.lines import AFFINE, Line, is_tame_shift, line_of
 from shapeopt.passes.algebra.producers import scaled_for_free
-from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import FURTHEST, along, folded, is_level, is_wide_float, scaling, through
+from shapeopt.passes.patterns.affine import AFFINE, Line, is_tame_shift, line_of
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import FURTHEST, along, folded, is_level, is_wide_float, scaling, through
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import algebra
 

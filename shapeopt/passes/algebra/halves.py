@@ -10,10 +10,10 @@ import numpy as np
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, FLOAT64, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.algebra import guards
-from shapeopt.passes.algebra.lines import batch_norm_constants
-from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import along, operand_pairs
+from shapeopt.passes.patterns import guards
+from shapeopt.passes.patterns.affine import batch_norm_constants
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import along, operand_pairs
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import algebra
 

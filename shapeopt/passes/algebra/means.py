@@ -10,8 +10,8 @@ from shapeopt.ir.args import Ints, Reduce
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import either_order, is_level, is_wide_float
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import either_order, is_level, is_wide_float
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED

@@ -8,10 +8,10 @@ from functools import cache
 from shapeopt.ir.args import Move, Node, Pool, Reduce
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.algebra import guards
-from shapeopt.passes.algebra.lines import AFFINE, is_tame_scale, is_tame_shift, line_of
-from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import (
+from shapeopt.passes.patterns import guards
+from shapeopt.passes.patterns.affine import AFFINE, is_tame_scale, is_tame_shift, line_of
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import (
     FURTHEST,
     along,
     folded,

@@ -6,7 +6,7 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.match import either_order, is_wide_float
+from shapeopt.passes.patterns.match import either_order, is_wide_float
 from shapeopt.rewrite.stages import algebra
 
 PLAIN_GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}

@@ -11,10 +11,11 @@ from shapeopt.ir.args import Node, Pool, Type
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import is_wide_float, standard_type
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import is_wide_float, standard_type
+from shapeopt.passes.patterns.resizes import resized_sizes
 from shapeopt.rewrite.registry import Proposal
-from shapeopt.rewrite.stages import algebra, simplify
+from shapeopt.rewrite.stages import algebra
 
 
 @algebra.rule(Op.POOL, exact=False, must_pay=True)
@@ -48,16 +49,6 @@ def convolve_before_resizing(u: UOp, users: Users) -> Iterator[Proposal]:
         yield {u: reduce(lambda a, b: a.apply(Op.ADD, b), terms)}
 
 
-@simplify.rule(Op.NODE)
-def drop_same_size_resize(u: UOp) -> UOp | None:
-    """A Resize to the sizes that a value has already is that value."""
-    if standard_type(u) != "Resize" or not u.src[0].is_typed or _sizes(u) != u.src[0].shape or u.type != u.src[0].type:
-        return None
-    given = u.arg_as(Node).given
-    is_shifted = given.get("coordinate_transformation_mode", "").startswith("tf_")
-    return None if is_shifted or "axes" in given else u.src[0]
-
-
 def _enlarges(u: UOp, conv: UOp) -> bool:
     """Whether `u` makes each pixel a weighted mean of others, and would not get more channels after `conv`."""
     if standard_type(u) != "Resize" or not u.src[0].is_typed or u.src[0].shape[:2] != u.shape[:2]:
@@ -65,7 +56,7 @@ def _enlarges(u: UOp, conv: UOp) -> bool:
     given = u.arg_as(Node).given
     if given.get("coordinate_transformation_mode") == "tf_crop_and_resize" or "axes" in given:
         return False
-    if _sizes(u) is None:  # a scale a little above 1 would keep the number of channels, and yet mix them
+    if resized_sizes(u) is None:  # a scale a little above 1 would keep the number of channels, and yet mix them
         scales = u.src[2 if u.arena.dialect.opset >= 11 else 1]
         is_spatial = scales.op is Op.CONST and scales.values[:2].tolist() == [1, 1]
     else:
@@ -74,13 +65,9 @@ def _enlarges(u: UOp, conv: UOp) -> bool:
     return is_spatial and is_filled and dim.at_most(conv.shape[1], u.shape[1])
 
 
-def _sizes(resize: UOp) -> dim.Shape | None:
-    return (resize.src[3].dims or None) if len(resize.src) > 3 else None
-
-
 def _resized(x: UOp, like: UOp) -> UOp:
     operands = list(like.src[1:])
-    if sizes := _sizes(like):
+    if sizes := resized_sizes(like):
         operands[2] = x.arena.sizes((sizes[0], x.shape[1], *sizes[2:]))
     node = replace(like.arg_as(Node), outputs=(Type(x.dtype, (*x.shape[:2], *like.shape[2:])),))
     return x.arena.node(node, (x, *operands))[0].from_nodes_of(like)

@@ -4,61 +4,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Move
 from shapeopt.ir.dim import Dim, Shape, product
 from shapeopt.ir.generate import PORTABLE_RANK
-from shapeopt.ir.ops import ELEMENTWISE, FLOAT16, FLOAT32, Op
-from shapeopt.ir.steps import DepthToSpace, Resize, SpaceToDepth, Spelling
+from shapeopt.ir.ops import ELEMENTWISE, Op
+from shapeopt.ir.steps import Resize
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Axes, Range, Sub, View, strides_of
-from shapeopt.passes.match import traced
-from shapeopt.rewrite.stages import layout, simplify
-
-
-def is_strict(u: UOp) -> bool:
-    """Whether `u` may need an operand in its full shape: PRelu does, and so do Max, Min, Sum and Mean in opset 7."""
-    return u.attrs.get("op_type") == "PRelu" or u.arena.dialect.opset < 8
-
-
-def _can_repeat(u: UOp, spelling: Spelling = ()) -> bool:
-    """Whether onnxruntime can repeat the element type of `u`, which may differ from its source's, by these steps."""
-    if any(isinstance(step, Resize | DepthToSpace | SpaceToDepth) for step in spelling):
-        return u.dtype in (u.src[0].dtype, FLOAT16, FLOAT32)
-    return u.dtype.kind in "biuf"  # not bfloat16
-
-
-def _narrowed(u: UOp, kept: int = 0) -> UOp:
-    """`u` with length 1 along each axis that only repeats, the last `kept` axes aside."""
-    if u.op is Op.EXPAND and not kept:
-        return u.src[0]
-    if not isinstance(u.arg, Move) or not (view := u.arg.view).broadcasts or view.axes is None:
-        return u
-    axes = [
-        subs if index >= u.rank - kept or any(s.stride for s in subs) else () for index, subs in enumerate(view.axes)
-    ]
-    return u.src[0].view(View.of_axes(view.extent, axes, view.offset)) if tuple(axes) != view.axes else u
-
-
-def _renames_expansion(u: UOp) -> bool:
-    """Whether `u` reshapes an EXPAND to the very sizes that it was asked for."""
-    if not isinstance(u.arg, Move) or not u.arg.view.is_reshape or (wide := u.src[0]).op is not Op.EXPAND:
-        return False
-    asked = (1,) * (wide.rank - len(wide.attrs["shape"])) + wide.attrs["shape"]
-    return u.rank == wide.rank and all(size in pair for size, *pair in zip(u.shape, wide.shape, asked))
-
-
-@simplify.rule(*ELEMENTWISE - {Op.IDENTITY}, Op.MATMUL, must_pay=True)
-def leave_broadcast_implicit(u: UOp) -> UOp | None:
-    """An operator that broadcasts by itself needs no Expand before it, and works on less."""
-    if is_strict(u) or u.is_constant or not _can_repeat(u) or (u.op is Op.MATMUL and min(x.rank for x in u.src) < 2):
-        return None
-    for index, x in enumerate(u.src if u.op is not Op.MATMUL else ()):
-        if _renames_expansion(x) and x.shape == u.shape:
-            wide = u.redo(*u.src[:index], x.src[0].src[0], *u.src[index + 1 :]).from_nodes_of(u)
-            return x.redo(wide) if wide.shape == x.src[0].shape else None
-    sources = tuple(_narrowed(x, 2 * (u.op is Op.MATMUL)) for x in u.src)
-    return u.redo(*sources).from_nodes_of(u).expand(u.shape) if sources != u.src else None
+from shapeopt.passes.patterns.broadcasts import can_repeat
+from shapeopt.passes.patterns.match import traced
+from shapeopt.passes.patterns.resizes import upsampling_factors
+from shapeopt.rewrite.stages import layout
 
 
 @layout.rule(*ELEMENTWISE - {Op.IDENTITY}, Op.CONV, must_pay=True)
@@ -69,7 +25,7 @@ def compute_before_repeating(u: UOp) -> UOp | None:
         return None
     if not isinstance(u.arg, Conv):
         is_alike = x.shape == u.shape and all(other.count == 1 and other.rank <= x.src[0].rank for other in u.src[1:])
-        if not is_alike or not _can_repeat(u, x.arg.steps):
+        if not is_alike or not can_repeat(u, x.arg.steps):
             return None
         return x.redo(u.redo(x.src[0], *u.src[1:]).from_nodes_of(u))
     factors = upsampling_factors(x)
@@ -78,14 +34,6 @@ def compute_before_repeating(u: UOp) -> UOp | None:
     small = u.redo(x.src[0], *u.src[1:]).from_nodes_of(u)
     step = Resize(small.shape, factors)
     return small.step(step) if step.is_safe(u.arena.dialect) and view.covers else None
-
-
-def upsampling_factors(u: UOp) -> tuple[int, ...] | None:
-    """The factor for each axis, where `u` repeats each position of an image."""
-    if not isinstance(u.arg, Move) or (source := u.src[0].shape)[:2] != u.shape[:2] or len(source) != u.rank:
-        return None
-    factors = dim.static(dim.divide(new, old) or 0 for new, old in zip(u.shape, source))
-    return factors if factors and min(factors) > 0 and Resize(source, factors).view == u.arg.view else None
 
 
 class Operand(NamedTuple):

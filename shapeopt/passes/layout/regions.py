@@ -14,10 +14,10 @@ from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.steps import unit_axes
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.infinities import may_hold_nan
-from shapeopt.passes.layout.broadcasts import is_strict
-from shapeopt.passes.linear import Linear
-from shapeopt.passes.match import folded, through, without_leading_ones
+from shapeopt.passes.patterns.broadcasts import is_strict
+from shapeopt.passes.patterns.infinities import may_hold_nan
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import folded, through, without_leading_ones
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import layout
 

@@ -11,7 +11,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import IndexMap, View, strides_of
-from shapeopt.passes.linear import Linear
+from shapeopt.passes.patterns.linear import Linear
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import layout
 

@@ -13,7 +13,7 @@ from shapeopt.ir.ops import ELEMENTWISE, RELATIONS, Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.steps import Cut, Gather, Slice, Step
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import is_level
+from shapeopt.passes.patterns.match import is_level
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import layout
 

@@ -11,7 +11,8 @@ from numpy.polynomial import polynomial as poly
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import (
+from shapeopt.passes.patterns.gelu import ERF_SCALE, TANH_CUBIC, TANH_SCALE
+from shapeopt.passes.patterns.match import (
     either_order,
     is_close,
     is_counted,
@@ -24,9 +25,6 @@ from shapeopt.passes.match import (
 )
 from shapeopt.passes.simplify.clamps import clamp_of
 from shapeopt.rewrite.stages import recognize
-
-ERF_SCALE = math.sqrt(0.5)
-TANH_SCALE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 
 def coefficients(u: UOp, x: UOp, depth: int = 6) -> Array | None:

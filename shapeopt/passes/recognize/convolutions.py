@@ -7,7 +7,7 @@ from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import Sub, View, regroup, strides_of
-from shapeopt.passes.match import traced
+from shapeopt.passes.patterns.match import traced
 from shapeopt.passes.recognize.windows import Walk, Windows, regrouped, window_over
 from shapeopt.rewrite.stages import recognize
 

@@ -10,7 +10,7 @@ from shapeopt.ir.equations import Labels, einsum_labels
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.match import is_wide_float, standard_type
+from shapeopt.passes.patterns.match import is_wide_float, standard_type
 from shapeopt.rewrite.stages import recognize
 
 

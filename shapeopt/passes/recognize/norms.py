@@ -12,7 +12,15 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Ints, Move
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.match import either_order, inverse_of, is_close, operand_pairs, reduced, scaling, with_number
+from shapeopt.passes.patterns.match import (
+    either_order,
+    inverse_of,
+    is_close,
+    operand_pairs,
+    reduced,
+    scaling,
+    with_number,
+)
 from shapeopt.rewrite.stages import recognize
 
 LONGEST_SCALE = 1 << 14  # a norm without a scale gets one of ones

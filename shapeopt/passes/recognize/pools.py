@@ -16,12 +16,12 @@ from shapeopt.ir.ops import FLOAT16, FLOAT32, FLOAT64, Op
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View, lattice
-from shapeopt.passes.infinities import require_poolable_values
-from shapeopt.passes.lower.pool_speed import is_faster
-from shapeopt.passes.match import is_counted, scaled, traced
+from shapeopt.passes.patterns.infinities import require_poolable_values
+from shapeopt.passes.patterns.match import is_counted, scaled, traced
 from shapeopt.passes.recognize.windows import Axis, Walk, Windows, regrouped, window_over
 from shapeopt.passes.simplify.pads import pad_into_window
 from shapeopt.rewrite.stages import recognize
+from shapeopt.targets.ort_cpu.cost import is_faster
 
 # For each kind of window, the element types that have a kernel, and from which opset.
 KERNELS: dict[str, dict[DType, int]] = {

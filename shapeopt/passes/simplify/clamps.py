@@ -9,7 +9,7 @@ import numpy as np
 
 from shapeopt.ir.ops import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import with_number
+from shapeopt.passes.patterns.match import with_number
 from shapeopt.rewrite.stages import simplify
 
 CLIP_SINCE = {FLOAT16: 1, FLOAT32: 1, FLOAT64: 12, INT32: 12, INT64: 12}  # the opset from which there is a kernel

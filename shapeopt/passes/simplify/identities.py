@@ -7,7 +7,7 @@ import math
 from shapeopt.ir.args import Move
 from shapeopt.ir.ops import BOOL, ELEMENTWISE, ROUNDINGS, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import folded, operand_pairs, without_leading_ones
+from shapeopt.passes.patterns.match import folded, operand_pairs, without_leading_ones
 from shapeopt.rewrite.stages import fold, simplify
 
 NEUTRAL = {

@@ -13,8 +13,8 @@ from shapeopt.ir.steps import Cut, Reshape, Slice
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
-from shapeopt.passes.match import folded, standard_type, traced
-from shapeopt.passes.simplify.constants import constant_value
+from shapeopt.passes.patterns.evaluation import constant_value
+from shapeopt.passes.patterns.match import folded, standard_type, traced
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.stages import algebra, simplify
 

@@ -11,7 +11,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import SMALL_BYTES, UOp
 from shapeopt.ir.view import IndexMap, Sub, View, fits, lattice, strides_of
-from shapeopt.passes.match import folded, traced
+from shapeopt.passes.patterns.match import folded, traced
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import fold, simplify

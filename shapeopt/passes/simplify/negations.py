@@ -7,7 +7,7 @@ from dataclasses import replace
 from shapeopt.ir.args import Node
 from shapeopt.ir.ops import INT32, INT64, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import either_order, folded, operand_pairs
+from shapeopt.passes.patterns.match import either_order, folded, operand_pairs
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.stages import simplify
 

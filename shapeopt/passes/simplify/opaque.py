@@ -7,7 +7,7 @@ import numpy as np
 from shapeopt.ir.args import Node
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.match import standard_type
+from shapeopt.passes.patterns.match import standard_type
 from shapeopt.passes.simplify.identities import NEUTRAL
 from shapeopt.rewrite.stages import simplify
 

@@ -12,7 +12,7 @@ from shapeopt.ir.dim import Dim, at_most
 from shapeopt.ir.ops import BOOL, COMPARISONS, INT32, INT64, Op
 from shapeopt.ir.tensor import Array, DType
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.simplify.constants import numpy_form
+from shapeopt.passes.patterns.evaluation import numpy_form
 from shapeopt.rewrite.stages import fold
 
 MOST_SIZES = 64

@@ -3,7 +3,8 @@
 import pytest
 from rewrite.rounding.chains import fault
 
-from shapeopt.passes.algebra import guards, producers
+from shapeopt.passes.algebra import producers
+from shapeopt.passes.patterns import guards
 from shapeopt.rewrite import driver
 from shapeopt.rewrite.rounding import sensitivity
 

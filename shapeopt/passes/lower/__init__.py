@@ -1,1 +1,0 @@
-"""From UOps to the ONNX nodes that are fastest on the target."""

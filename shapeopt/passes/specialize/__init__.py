@@ -1,1 +1,0 @@
-"""Rules that restructure a graph for one target. Unlike lowering, no other rule undoes them."""

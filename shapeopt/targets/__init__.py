@@ -1,0 +1,7 @@
+"""What each runtime runs fastest."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -1,0 +1,1 @@
+"""Contrib operators that would hide a pattern from `lower`."""

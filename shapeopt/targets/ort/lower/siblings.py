@@ -1,0 +1,25 @@
+"""Products of one value as one product, where there are so few rows that each kernel's start is what costs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.siblings import is_step, merged, siblings_of
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import lower
+
+LARGEST_PART = 1 << 19  # weights; a larger product keeps every thread busy on its own
+
+
+@lower.regional_rule(Op.MATMUL, must_pay=False)
+def merge_sibling_products(u: UOp, users: Users) -> Iterator[Proposal]:
+    """The queries, keys and values of a decoding step come from one product and a Split."""
+    x = u.src[0]
+    if not u.arena.target.onnxruntime or x.is_constant or len(linears := siblings_of(u, users)) < 2:
+        return
+    if is_step(linears, users) and min(elements(each.weight) for each in linears) <= LARGEST_PART:
+        yield merged(linears)

@@ -1,0 +1,43 @@
+"""A reduction as runs of kept and of reduced axes: each of its stages is [outer, reduced, inner]."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+from shapeopt.ir import dim
+from shapeopt.ir.dim import Dim, Shape, product
+from shapeopt.ir.target import Splitting
+from shapeopt.ir.uop import UOp
+
+# What the first stage computes, and the second.
+STAGES = {"L1": ("L1", "Sum"), "SumSquare": ("SumSquare", "Sum"), "LogSum": ("Sum", "LogSum")}
+LEAST_ELEMENTS = 1 << 15
+LEAST_PIECE = 4
+
+
+class Run(NamedTuple):
+    length: Dim
+    is_reduced: bool
+
+
+def runs_of(shape: Shape, axes: tuple[int, ...]) -> list[Run]:
+    marked = (Run(size, axis in axes) for axis, size in enumerate(shape) if size != 1)
+    groups = itertools.groupby(marked, key=lambda run: run.is_reduced)
+    return [Run(product(run.length for run in group), is_reduced) for is_reduced, group in groups]
+
+
+def around(runs: list[Run], index: int) -> tuple[Dim, int, Dim]:
+    lengths = [run.length for run in runs]
+    return product(lengths[:index]), dim.typical(lengths[index]), product(lengths[index + 1 :])
+
+
+def stage(x: UOp, kind: str, outer: Dim, length: int, inner: Dim) -> UOp:
+    """An axis of length 1 would take the kernel off its path, so there is none."""
+    return x.reshape([size for size in (outer, length, inner) if size != 1]).reduce(kind, [int(outer != 1)])
+
+
+def divisor(length: int, settings: Splitting, others: Dim) -> int:
+    least, most = settings.divisors
+    most = min(most, length // LEAST_PIECE, settings.largest_intermediate // max(dim.typical(others), 1))
+    return next((n for n in range(most, least - 1, -1) if length % n == 0), 1)

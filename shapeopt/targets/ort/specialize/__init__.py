@@ -1,0 +1,1 @@
+"""Rules that restructure the graph."""

@@ -1,0 +1,116 @@
+"""Spellings that keep an image in NCHWc."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from shapeopt.ir import dim, generate
+from shapeopt.ir.args import Move, Reduce
+from shapeopt.ir.dim import Shape
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import FLOAT32, Op
+from shapeopt.ir.steps import Resize, Spelling, Transpose
+from shapeopt.ir.uop import UOp
+from shapeopt.ir.view import View
+from shapeopt.passes.patterns.affine import line_of
+from shapeopt.passes.patterns.match import along, either_order, folded, moves_rows, traced
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import lower
+from shapeopt.targets.ort_cpu.nchwc import (
+    BLOCK,
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    can_block,
+    channelwise,
+    follows_conv,
+)
+
+MOST_GATED_PIXELS = 196
+
+
+@lower.rule(Op.SUB)
+def subtract_in_blocks(u: UOp) -> UOp | None:
+    """On the CPU, a Sub would leave the blocked layout. A depthwise Conv by -1 that takes on an Add does not."""
+    a, b = u.src
+    if not can_block(u) or a.shape != b.shape or a.op not in (Op.POOL, Op.CONV):
+        return None
+    if a.op is Op.POOL and a.src[0] is not b and not all(dim.at_most(1, size) for size in b.shape[2:]):
+        return None  # a pool's result may be empty, and a Conv's input may not
+    return channelwise(b, -1).apply(Op.ADD, a) if a.src[0] is b or follows_conv(b) else None
+
+
+@lower.regional_rule(Op.ADD, Op.SUB, must_pay=False, exact=False)
+def line_as_batch_norm(u: UOp, users: Users) -> Iterator[Proposal]:
+    """On the CPU, a scale and shift of image channels is one BatchNormalization, which keeps a Conv's layout."""
+    if not u.arena.target.cpu or u.rank != 4 or u.dtype != FLOAT32 or not (line := line_of(u)):
+        return
+    inner = line_of(line.x) if users.only(line.x) else None
+    if inner and inner.scale and not inner.shift:
+        line = inner.then(line)
+    elif not (follows_conv(line.x) and any(user.op is Op.CONV for user in users[u])):
+        return
+    scale, shift = (along(part or u.constant(1), u, 1) for part in line[1:])
+    if scale and shift:
+        mean, variance = (folded(u.constant(value).expand(scale.shape)) for value in (0, 1))
+        yield {u: line.x.apply(Op.BATCH_NORM, scale, shift, mean, variance, epsilon=0.0)}
+
+
+@lower.rule(Op.REDUCE, exact=False)
+def square_in_blocks(u: UOp) -> UOp | None:
+    """On the CPU, the L2 norm of each image channel comes from a global pool of its squares."""
+    x, reduction = u.src[0], u.arg_as(Reduce)
+    if (reduction.kind, reduction.axes) != ("L2", (2, 3)) or not can_block(x) or not follows_conv(x):
+        return None
+    if not isinstance(positions := dim.product(x.shape[2:]), int) or positions < 2:
+        return None
+    mean = u.arena.make(Op.REDUCE, (x.apply(Op.MUL, x),), Reduce("Mean", (2, 3), pooled=True))
+    return mean.apply(Op.MUL, positions).apply(Op.SQRT)
+
+
+@lower.rule(Op.MUL)
+def gate_in_blocks(u: UOp) -> UOp | None:
+    """On the CPU, a gate on the channels of a small image is upsampled, so that the Mul stays in the blocked layout."""
+    for x, gate in either_order(u, Op.MUL) if can_block(u) and u.arena.dialect.opset >= 11 else ():
+        sizes = dim.static(x.shape[2:])
+        is_small = sizes and 1 < math.prod(sizes) <= MOST_GATED_PIXELS and gate.shape == (*x.shape[:2], 1, 1)
+        if sizes and is_small and follows_conv(x) and _is_blocked_gate(gate):
+            return x.apply(Op.MUL, gate.step(Resize(gate.shape, (1, 1, *sizes))))
+    return None
+
+
+def _is_blocked_gate(gate: UOp) -> bool:
+    """A Conv also writes blocks if it has less than one to read."""
+    if gate.op not in (Op.SIGMOID, Op.HARD_SIGMOID) or gate.src[0].op is not Op.CONV:
+        return False
+    squeezed = gate.src[0].src[0]
+    return can_block(squeezed) or dim.at_most(squeezed.shape[1], BLOCK)
+
+
+@lower.rule(Op.VIEW)
+def transpose_while_unblocking(u: UOp) -> UOp | None:
+    """onnxruntime leaves the blocked layout with the channels last for free, if a Transpose says just that."""
+    x, view = u.src[0], u.arg_as(Move).view
+    if not can_block(x) or not follows_conv(x) or u.is_constant:
+        return None
+    first = Transpose(x.shape, CHANNELS_LAST)
+    rest = _moving_pixels(first.view.inverse(x.shape).then(view), first.shape, x)
+    return None if rest is None else x.moved(view, (first, *rest))
+
+
+@lower.rule(Op.CONV)
+def transpose_while_blocking(u: UOp) -> UOp | None:
+    """onnxruntime enters the blocked layout from channels last for free, if a Transpose says just that."""
+    image = u.src[0]
+    if image.op is not Op.VIEW or not can_block(image) or image.is_constant:
+        return None
+    (x, view), last = traced(image), Transpose(tuple(image.shape[axis] for axis in CHANNELS_LAST), CHANNELS_FIRST)
+    rest = _moving_pixels(view.then(last.view.inverse(last.source)), x.shape, image)
+    return None if rest is None else u.redo(x.moved(view, (*rest, last)).labelled_like(image), *u.src[1:])
+
+
+def _moving_pixels(view: View | None, source: Shape, image: UOp) -> Spelling | None:
+    """The steps of a permutation that keeps the channels of each pixel of `image` together."""
+    if not view or not view.is_permutation or not moves_rows(view, image.shape[1]) or image.shape[2:] == (1, 1):
+        return None
+    return generate.cheapest(view, source, image.arena.dialect)

@@ -1,0 +1,75 @@
+"""Feed-forward layers as pointwise Convs, whose CPU kernel streams large weights faster than MatMul's does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Ints
+from shapeopt.ir.graph import Users, toposort
+from shapeopt.ir.ops import FLOAT32, Op
+from shapeopt.ir.steps import Reshape, Transpose
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import lower
+from shapeopt.targets.ort_cpu.nchwc import BLOCK, CHANNELS_FIRST, CHANNELS_LAST, channelwise
+
+WEIGHTS = range(3 << 18, (1 << 22) + 1)  # of one product
+MOST_TOKENS = 512  # with more, the weights' way from memory no longer counts
+BLOCKED = (Op.RELU, Op.GELU, Op.SIGMOID, Op.TANH, Op.MUL)
+
+
+class Perceptron(NamedTuple):
+    first: list[Linear]  # products of one value: two if the layer is gated
+    between: list[UOp]
+    last: Linear
+
+    @staticmethod
+    def ending_in(last: Linear, users: Users) -> Perceptron | None:
+        def operands(u: UOp) -> list[UOp]:
+            return [x for x in u.src if x.count != 1] if u.op in BLOCKED else []
+
+        inner = toposort([last.x], sources=operands)
+        between = [u for u in inner if u.op in BLOCKED]
+        first = [linear for u in inner if u.op not in BLOCKED and (linear := Linear.ending_in(u, users))]
+        if not between or len(first) + len(between) < len(inner) or len({linear.x for linear in first}) != 1:
+            return None
+        readers = {*between, last.product}
+        is_closed = all(u.shape == last.x.shape and not users.escapes(u) and readers >= {*users[u]} for u in inner)
+        has_numbers = all(x.is_constant and x.rank <= 4 for u in between for x in u.src if x.count == 1)
+        return Perceptron(first, between, last) if is_closed and has_numbers else None
+
+
+def _is_large(linear: Linear) -> bool:
+    is_whole_blocks = all(dim.typical(size) % BLOCK == 0 for size in linear.weight.shape)
+    return not linear.conv and is_whole_blocks and elements(linear.weight) in WEIGHTS
+
+
+@lower.regional_rule(Op.MATMUL, Op.GEMM, exact=False, must_pay=False)
+def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
+    """On the CPU, a transformer's large feed-forward layer runs as pointwise Convs over an image of its tokens."""
+    last = Linear.of(u, users) if u.arena.target.cpu and u.dtype == FLOAT32 and u.arena.dialect.opset >= 11 else None
+    if not last or not _is_large(last) or not (layer := Perceptron.ending_in(last, users)):
+        return
+    x, tokens = layer.first[0].x, dim.product(u.shape[:-1])
+    if not all(map(_is_large, layer.first)) or dim.at_most(MOST_TOKENS + 1, tokens) or x.is_constant:
+        return
+    # A Conv takes an empty batch but no empty image. Threads share an image by its rows, so each token is one.
+    pixels = x.reshape((dim.minimum(tokens, 1), dim.maximum(tokens, 1), 1, x.shape[-1]))
+    image = _transposed(pixels, CHANNELS_FIRST)
+    if len(layer.first) > 1:  # onnxruntime takes the Transpose into its reordering only for a single reader
+        image = channelwise(image)
+    new = {linear.result: linear.convolve(image) for linear in layer.first}
+    for step in layer.between:
+        new[step] = step.redo(*(new.get(source, source) for source in step.src)).from_nodes_of(step)
+    result = _transposed(last.convolve(new[last.x]), CHANNELS_LAST)
+    yield {last.result: result.step(Reshape(result.shape, u.shape))}
+
+
+def _transposed(x: UOp, perm: Ints) -> UOp:
+    """By just the Transpose that onnxruntime looks for, unless nothing moves."""
+    step = Transpose(x.shape, perm)
+    return x.reshape(step.shape) if step.view.is_reshape else x.step(step)

@@ -1,0 +1,41 @@
+"""Attention in the form that the target runs fastest."""
+
+from __future__ import annotations
+
+from shapeopt.ir import dim
+from shapeopt.ir.dim import product
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.attention import scores_chain
+from shapeopt.rewrite.stages import specialize
+
+CACHE_BYTES = 1 << 25
+MOST_HEADS = 32
+
+
+def outgrows_cache(scores: UOp) -> bool:
+    return dim.low(product(scores.shape[1:])) * scores.dtype.itemsize > CACHE_BYTES
+
+
+@specialize.rule(Op.MATMUL)
+def attend_head_by_head(u: UOp) -> UOp | None:
+    """On the CPU, attention whose scores would not fit in the cache is computed one head at a time."""
+    heads = u.shape[1] if u.rank == 4 else 0
+    if not u.arena.target.cpu or not isinstance(heads, int) or not 1 < heads <= MOST_HEADS:
+        return None
+    if not outgrows_cache(u.src[0]) or not (chain := scores_chain(u)):
+        return None
+    if any(x.rank >= 3 and x.shape[-3] not in (1, heads) for step in (*chain, u) for x in step.src):
+        return None
+
+    def one(head: int) -> UOp:
+        def part(x: UOp) -> UOp:
+            return x.narrow(x.rank - 3, head, head + 1) if x.rank >= 3 and x.shape[-3] == heads else x
+
+        done: dict[UOp, UOp] = {}
+        for step in (*chain, u):
+            done[step] = step.redo(*(done.get(x) or part(x) for x in step.src))
+        return done[u]
+
+    first, *rest = map(one, range(heads))
+    return first.apply(Op.CONCAT, *rest, axis=1)

@@ -1,0 +1,64 @@
+"""Norms in the form that the target runs fastest."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Move
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import Declined, UOp
+from shapeopt.ir.view import View
+from shapeopt.passes.patterns.linear import Linear, pointwise
+from shapeopt.passes.patterns.match import has_row_constants, traced
+from shapeopt.rewrite.rounding.constants import is_trained
+from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort_cpu.nchwc import CHANNELS_LAST, can_block, follows_conv
+
+MOST_CHANNELS = 96
+LEAST_POSITIONS_PER_CHANNEL = 16
+LEAST_EPSILON = 1e-7  # where a pixel's channels are equal, only this hides the rounding of their mean
+
+
+@specialize.rule(Op.VIEW, exact=False)
+def normalize_channels_in_blocks(u: UOp) -> UOp | None:
+    """On the CPU, a LayerNormalization over the few channels of a Conv's image is done by pointwise Convs."""
+    norm = u.src[0]
+    if norm.op is not Op.LAYER_NORM or norm.attrs["axis"] != norm.rank - 1 or not can_block(u):
+        return None
+    (x, there), channels = traced(norm.src[0]), dim.typical(u.shape[1])
+    if x.shape != u.shape or there != View.transpose(x.shape, CHANNELS_LAST).reshape(norm.shape):
+        return None
+    if norm.shape[-1] != channels or there.then(u.arg_as(Move).view) != View.identity(u.shape) or not follows_conv(x):
+        return None
+    if channels > MOST_CHANNELS or dim.typical(dim.product(x.shape[2:])) < LEAST_POSITIONS_PER_CHANNEL * channels:
+        return None
+    scale, shift = norm.src[1:]
+    if not has_row_constants(norm):
+        return None
+    if norm.attrs["epsilon"] < LEAST_EPSILON or not all(dim.at_most(1, size) for size in x.shape[2:]):
+        return None
+    if not _has_unlike_channels(x):
+        raise Declined("the channels of a pixel may be nearly equal, where the rounding of their mean would show")
+
+    average = u.constant(np.full((1, channels), 1 / channels))
+    centred = pointwise(pointwise(x, average), u.constant(np.full((channels, 1), -1))).apply(Op.ADD, x)
+    variance = pointwise(centred.apply(Op.MUL, centred), average, u.constant([norm.attrs["epsilon"]]))
+    factors = pointwise(variance.apply(Op.SQRT).apply(Op.RECIPROCAL), scale.reshape((channels, 1)))
+    result = centred.apply(Op.MUL, factors)
+    return result if shift.op is Op.ABSENT else result.apply(Op.ADD, shift.reshape((channels, 1, 1)))
+
+
+def _has_unlike_channels(x: UOp, depth: int = 3) -> bool:
+    """Whether a term of `x` is a trained Conv whose filters and biases differ about as much as they agree."""
+    if x.op is Op.ADD and depth:
+        return any(_has_unlike_channels(term, depth - 1) for term in x.src) and not any(t.is_constant for t in x.src)
+    if not (linear := Linear.of(x)) or not is_trained(linear.weight):
+        return False
+    rows = linear.rows(linear.weight.values)
+    spread = np.linalg.norm(rows.std(axis=0))
+    bias = linear.bias.values if linear.bias else np.zeros(1)
+    return bool(
+        np.hypot(np.linalg.norm(rows.mean(axis=0)), bias.mean()) <= MOST_CANCELLED * np.hypot(spread, bias.std())
+    )

@@ -1,0 +1,121 @@
+"""Convolutions that enlarge an image, done at the small size: one Conv gives every phase of the large one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Conv, Ints, Window
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import Op
+from shapeopt.ir.steps import Resize
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.resizes import upsampling_factors
+from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, can_block, channelwise
+from shapeopt.targets.ort_cpu.specialize.convolutions import ACTIVATIONS
+
+POINTWISE = Window.plain((1, 1))
+SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
+LEAST_CHANNELS = 48  # with fewer, the extra copies cost what the smaller windows save
+# For each phase, which of a window's three taps fall on the first and on the second row of the small image.
+DOUBLED_TAPS = np.array([[[1, 0], [1, 0], [0, 1]], [[1, 0], [0, 1], [0, 1]]])
+
+
+def _is_plain(u: UOp) -> bool:
+    is_dense = u.arg_as(Conv).group == 1 and u.src[1].op is Op.CONST and u.src[2].op in (Op.CONST, Op.ABSENT)
+    return is_dense and can_block(u) and min(map(dim.high, u.shape)) > 0 and u.arena.dialect.opset >= 11
+
+
+def _halved(u: UOp) -> UOp | None:
+    """The image that `u` doubles."""
+    factors = upsampling_factors(u)
+    if not factors or factors[2] % 2 or factors[3] % 2:
+        return None
+    x = u.src[0]
+    return x if factors[2:] == (2, 2) else x.step(Resize(x.shape, (1, 1, factors[2] // 2, factors[3] // 2)))
+
+
+@specialize.rule(Op.CONV, exact=False)
+def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
+    """The upsampled channels of a Concat, as in a feature pyramid, get a Conv of their own that can stay small."""
+    joined, window = u.src[0], u.arg_as(Conv).window
+    if joined.op is not Op.CONCAT or joined.attrs["axis"] != 1 or not _is_plain(u) or not (linear := Linear.of(u)):
+        return None
+    small = {index: half for index, part in enumerate(joined.src) if (half := _halved(part))}
+    widths = dim.static(part.shape[1] for part in joined.src)
+    if window not in (POINTWISE, SAME_3X3) or not widths or sum(widths[index] for index in small) < LEAST_CHANNELS:
+        return None
+    share = linear.of_parts([small.get(index, part) for index, part in enumerate(joined.src)], list(small))
+    upsampled = replace(share, x=share.x.step(Resize(share.x.shape, (1, 1, 2, 2)))).build()
+    if upsampled.shape != u.shape:
+        return None
+    if not (others := [index for index in range(len(widths)) if index not in small]):
+        return upsampled
+    rest = replace(linear.of_parts(joined.src, others), bias=None).build()
+    # The phases of a 3x3 Conv end outside the blocked layout, where the Add would be a pass of its own.
+    return rest.apply(Op.ADD, upsampled if window == POINTWISE else channelwise(upsampled))
+
+
+@specialize.regional_rule(Op.CONV, exact=False, must_pay=False)
+def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A 3x3 window over a doubled image sees only two different rows and columns, so a 2x2 Conv does its work."""
+    x, filters, _ = u.src
+    if u.arg_as(Conv).window != SAME_3X3 or not _is_plain(u) or not dim.at_most(LEAST_CHANNELS, x.shape[1]):
+        return
+    if small := _halved(x):
+        # Left as an expression, the new filters take no more room in the file than the old.
+        taps = u.constant(np.einsum("ait,bju->abijtu", DOUBLED_TAPS, DOUBLED_TAPS).reshape(4, 9, 4))
+        merged = filters.reshape((filters.count // 9, 9)).apply(Op.MATMUL, taps)
+        yield _in_phases(u, small, merged.reshape((4 * u.shape[1], x.shape[1], 2, 2)), (2, 2), (1, 1), users)
+
+
+@specialize.regional_rule(Op.CONV_TRANSPOSE, exact=False, must_pay=False)
+def convolve_instead_of_scattering(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A ConvTranspose whose windows overlap adds them up on one thread. A Conv of its phases need not."""
+    (x, filters, _), conv, window = u.src, u.arg_as(Conv), u.arg_as(Conv).window
+    if not _is_plain(u) or set(window.dilations) != {1} or not all(dim.at_most(1, size) for size in x.shape[2:]):
+        return
+    if any(size % stride or size == stride or stride == 1 for size, stride in zip(window.kernel, window.strides)):
+        return
+    if any(extra > cut for extra, cut in zip(conv.output_padding, window.after)):
+        return
+    (down, across), (rows, columns) = window.strides, (k // s for k, s in zip(window.kernel, window.strides))
+
+    def by_phase(values: Array) -> Array:
+        taps = values.reshape(*values.shape[:2], rows, down, columns, across)[:, :, ::-1, :, ::-1]
+        return taps.transpose(3, 5, 1, 0, 2, 4)
+
+    shape = (down * across * u.shape[1], filters.shape[0], rows, columns)
+    phased = u.arena.derive(by_phase, (filters,), shape, ("phases", window.strides))
+    yield _in_phases(u, x, phased, window.strides, window.before, users)
+
+
+def _in_phases(u: UOp, x: UOp, filters: UOp, factors: Ints, crop: Ints, users: Users) -> Proposal:
+    """`u`, from filters whose outputs are [row phase, column phase, channel]. `crop` pixels are left off its start."""
+    (down, across), kernel, bias = factors, dim.static(filters.shape[2:]) or (), u.src[2]
+    pads = tuple(size - 1 for size in kernel)
+    if bias.op is Op.CONST:
+        bias = u.constant(np.tile(bias.values, down * across))
+    window = replace(Window.plain(kernel), before=pads, after=pads)
+    phases = u.arena.make(Op.CONV, (x, filters, bias), Conv(window)).from_nodes_of(u)
+    if (after := users.only(u)) and after.op in ACTIVATIONS:  # it stays next to the Conv that fuses it
+        u, phases = after, after.redo(phases, *after.src[1:]).from_nodes_of(after)
+    batch, _, height, width = phases.shape
+    pixels = phases.transpose(CHANNELS_LAST).reshape((batch, height * width * down * across, u.shape[1]))
+    rows = _places(u, 2, crop[0], down, width * down * across, across).reshape((u.shape[2], 1))
+    places = rows.apply(Op.ADD, _places(u, 3, crop[1], across, down * across, 1))
+    return {u: pixels.apply(Op.GATHER, places, axis=1).transpose(CHANNELS_FIRST)}
+
+
+def _places(u: UOp, axis: int, start: int, factor: int, pixel_stride: dim.Dim, phase_stride: int) -> UOp:
+    """Where each position along `axis` of `u` lies, if `factor` of them are the phases of one small pixel."""
+    positions = u.arena.ramp(u.shape[axis], start)
+    jumps = positions.apply(Op.DIV, factor).apply(Op.MUL, u.arena.sizes([pixel_stride - factor * phase_stride], ()))
+    return positions.apply(Op.MUL, phase_stride).apply(Op.ADD, jumps)

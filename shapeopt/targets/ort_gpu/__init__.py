@@ -1,0 +1,1 @@
+"""The rules for onnxruntime on a GPU."""
