@@ -30,12 +30,12 @@ from shapeopt.formats.load import load
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes, all_tensors
 from shapeopt.ir.tensor import Array, Tensor
-from shapeopt.runtime.baseline import establish
 from shapeopt.runtime.dataflow import Dataflow
-from shapeopt.runtime.rig import Result, Rig
+from shapeopt.runtime.runnable import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.verify import Verifier
+from shapeopt.verification.baseline import establish
+from shapeopt.verification.verifier import Verifier
 
 ROUNDING = 1e-5  # correct optimizers move float32 outputs by up to this much
 ROUNDING_64 = 1e-12  # and float64 outputs by up to this much

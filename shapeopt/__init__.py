@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from shapeopt.report.text import as_text
     from shapeopt.report.wording import printable
     from shapeopt.runtime.benchmark import Benchmark
-    from shapeopt.runtime.verification import Verification
+    from shapeopt.verification.outcome import Verification
 else:
     # Importing onnx takes most of a second, so each name is loaded when it is first used.
     _HOMES = {
@@ -65,7 +65,7 @@ else:
         "report.markdown": ("as_markdown",),
         "report.text": ("as_text",),
         "runtime.benchmark": ("Benchmark",),
-        "runtime.verification": ("Verification",),
+        "verification.outcome": ("Verification",),
     }
 
     def __getattr__(name):

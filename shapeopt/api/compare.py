@@ -10,8 +10,8 @@ from shapeopt.pipeline.requested import prepared
 from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.timing import benchmark
-from shapeopt.runtime.verification import Verification
-from shapeopt.runtime.verify import Verifier
+from shapeopt.verification.outcome import Verification
+from shapeopt.verification.verifier import Verifier
 
 
 def verify(

@@ -56,7 +56,7 @@ class Run:
         self._staging = ExitStack()
         self._examiner = None
         if options.verify and not options.fail_if_changed:
-            from shapeopt.api.examiner import Examiner
+            from shapeopt.api.checker import Examiner
 
             self._examiner = Examiner(
                 self._reference, self._on_disk, options, lambda step: progress(f"{self._task or 'verifying'}: {step}")

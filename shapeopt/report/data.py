@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from shapeopt.errors import ShapeoptError
 from shapeopt.report.wording import some
 from shapeopt.runtime.benchmark import Benchmark
-from shapeopt.runtime.verification import Verification
+from shapeopt.verification.outcome import Verification
 
 if TYPE_CHECKING:
     from shapeopt.schedule.listing import KernelEntry

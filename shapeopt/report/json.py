@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from shapeopt.report.data import Report, RuleInfo
 from shapeopt.runtime.benchmark import Benchmark
-from shapeopt.runtime.verification import Verification
+from shapeopt.verification.outcome import Verification
 from shapeopt.version import __version__
 
 SCHEMA_VERSION = 1  # rises when a key goes or changes its meaning, not when one is added

@@ -8,7 +8,7 @@ from shapeopt.report.data import Figures, Report, RuleInfo
 from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.wording import counted, size, some
 from shapeopt.runtime.benchmark import Benchmark, Estimate
-from shapeopt.runtime.verification import Drift, Verification
+from shapeopt.verification.outcome import Drift, Verification
 
 Subject = Report | Verification | Benchmark | Sequence[RuleInfo]
 

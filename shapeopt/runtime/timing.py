@@ -17,14 +17,15 @@ import onnxruntime as ort
 
 from shapeopt.errors import BadInput
 from shapeopt.formats.model import Model
-from shapeopt.runtime import given, prepare, providers
-from shapeopt.runtime.baseline import cannot_run
+from shapeopt.runtime import edits, providers
 from shapeopt.runtime.benchmark import Benchmark, Estimate, Timing
+from shapeopt.runtime.feeds import given
+from shapeopt.runtime.feeds.runner import running
+from shapeopt.runtime.feeds.search import Search
 from shapeopt.runtime.inputs import inputs_of, shapes_of
 from shapeopt.runtime.interface import interface_change
-from shapeopt.runtime.rig import Rig
-from shapeopt.runtime.runner import running
-from shapeopt.runtime.search import Search
+from shapeopt.runtime.refusals import cannot_run
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Engine, Refused, Session, Values
 from shapeopt.runtime.settings import VerifySettings
 
@@ -52,7 +53,7 @@ def benchmark(
     chosen = providers.find_all(settings.providers)
     if change := interface_change(models[0][0].proto, models[-1][0].proto):
         raise BadInput(f"the models cannot be timed on one feed: {change}")
-    rigs = [prepare.runnable(Rig.of(model, path)) for model, path in models]
+    rigs = [edits.runnable(Rig.of(model, path)) for model, path in models]
     try:
         feed = _feed(rigs[0], Engine(chosen[0]), settings)
         for rig in rigs[1:]:  # timed runs are in this process, where nothing could stop an endless one

@@ -10,7 +10,7 @@ from helpers import assert_agree, parse, rand, run
 
 import shapeopt
 from shapeopt.api import backoff
-from shapeopt.api.examiner import Examiner
+from shapeopt.api.checker import Examiner
 from shapeopt.ir.ops import Op
 
 

@@ -4,7 +4,7 @@ from helpers import parse
 
 from shapeopt.formats.load import load
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.verify import Verifier
+from shapeopt.verification.verifier import Verifier
 
 
 def model(source):

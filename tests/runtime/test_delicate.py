@@ -5,8 +5,8 @@ import pytest
 from helpers import parse, rand
 from runtime.checking import mismatch, model, verify
 
-from shapeopt.runtime.centres import centres
 from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.feeds.centres import centres
 
 
 def floats(**arrays):

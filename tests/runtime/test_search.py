@@ -4,12 +4,12 @@ from helpers import parse, rand
 from runtime.checking import mismatch, model, shapes, verify
 
 from shapeopt.errors import CannotVerify
-from shapeopt.runtime import runner, search
-from shapeopt.runtime.baseline import establish
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.feeds import runner, search
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.verify import Verifier
+from shapeopt.verification.baseline import establish
+from shapeopt.verification.verifier import Verifier
 
 
 def trials(source, **settings):

@@ -4,10 +4,10 @@ from helpers import parse, rand
 from onnx import TensorProto, helper
 from runtime.checking import mismatch, model, verify
 
-from shapeopt.runtime.baseline import establish
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
+from shapeopt.verification.baseline import establish
 
 
 def values(source, name="x", **settings):

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from onnx import NodeProto, helper
 
 from shapeopt.ir.tensor import Array
+from shapeopt.runtime.feeds.sizes import Axis, Guess
 from shapeopt.runtime.session import Refused
-from shapeopt.runtime.sizes import Axis, Guess
 
 _BROADCASTS = {
     "Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "LayerNormalization", "Less", "LessOrEqual", "Max",

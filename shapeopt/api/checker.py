@@ -6,8 +6,8 @@ from shapeopt.api import validity
 from shapeopt.api.options import Options, Progress
 from shapeopt.formats.model import Model
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.verification import Verification
-from shapeopt.runtime.verify import Verifier
+from shapeopt.verification.outcome import Verification
+from shapeopt.verification.verifier import Verifier
 
 
 class Examiner:

@@ -7,7 +7,7 @@ from onnx import NodeProto, helper
 
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.isolation import IsolatedSession
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from shapeopt.errors import CannotVerify
-from shapeopt.runtime import damped, decisions, empties, probes, providers
-from shapeopt.runtime.baseline import Baseline
-from shapeopt.runtime.compare import MOST_NOISE, Difference
-from shapeopt.runtime.drift import drifts
+from shapeopt.runtime import providers
 from shapeopt.runtime.inputs import summary
-from shapeopt.runtime.reference import Reference
-from shapeopt.runtime.rig import Result, Rig
+from shapeopt.runtime.runnable import Result, Rig
 from shapeopt.runtime.session import Engine, Refused
-from shapeopt.runtime.verification import Drift
+from shapeopt.verification import damped, decisions, empties, probes
+from shapeopt.verification.baseline import Baseline
+from shapeopt.verification.compare import MOST_NOISE, Difference
+from shapeopt.verification.drift import drifts
+from shapeopt.verification.outcome import Drift
+from shapeopt.verification.reference import Reference
 
 _STANDS_OUT = 4
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it

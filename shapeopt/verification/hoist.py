@@ -6,8 +6,8 @@ from onnx import GraphProto, NodeProto, helper
 
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.walk import all_graphs, all_nodes, given_names, subgraphs
-from shapeopt.runtime import bodies
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
+from shapeopt.verification import bodies
 
 
 def hoisted(rig: Rig, operators: Collection[str]) -> Rig:

@@ -7,12 +7,12 @@ from functools import cache
 import numpy as np
 from onnx import NodeProto, helper
 
-from shapeopt.runtime import repair
 from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.feeds import repair
 from shapeopt.runtime.inputs import Shape
-from shapeopt.runtime.reference import Reference
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Refused, Values
+from shapeopt.verification.reference import Reference
 
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "MaxPool"}
 

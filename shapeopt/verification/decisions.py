@@ -7,10 +7,10 @@ from onnx import NodeProto, TensorProto, helper
 
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime.dataflow import Dataflow, counterparts
-from shapeopt.runtime.probes import SELECTIONS, last_shared, operands_of
-from shapeopt.runtime.reference import Reference, pin_name
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Refused, Values
+from shapeopt.verification.probes import SELECTIONS, last_shared, operands_of
+from shapeopt.verification.reference import Reference, pin_name
 
 _QUANTIZERS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QuantizeLinear"}
 _STEPS = SELECTIONS | {

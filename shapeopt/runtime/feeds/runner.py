@@ -8,11 +8,12 @@ from contextlib import closing, contextmanager, suppress
 import numpy as np
 
 from shapeopt.ir.tensor import Array
-from shapeopt.runtime import prepare, repair, structural
+from shapeopt.runtime import edits
+from shapeopt.runtime.feeds import repair, structural
+from shapeopt.runtime.feeds.operands import Measurer
 from shapeopt.runtime.inputs import Input, summary
 from shapeopt.runtime.isolation import IsolatedSession
-from shapeopt.runtime.measure import Measurer
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 
@@ -101,7 +102,7 @@ class Runner:
 def running(
     rig: Rig, engine: Engine, settings: VerifySettings, progress: Progress = lambda _: None
 ) -> Iterator[Runner]:
-    rig = prepare.with_telling_names(rig)
+    rig = edits.with_telling_names(rig)
     with rig.session(engine, settings) as session, closing(Measurer(rig, engine, settings)) as measurer:
         yield Runner(rig, session, measurer, progress)
 

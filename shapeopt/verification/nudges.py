@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from shapeopt.ir.tensor import Array
-from shapeopt.runtime.centres import Centre, centres
 from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.feeds.centres import Centre, centres
 from shapeopt.runtime.session import Values
 
 _NUDGE = {"float16": 1e-3, "float32": 4e-6, "float64": 4e-6}  # about what regrouping a long sum does to each term

@@ -9,17 +9,19 @@ from shapeopt.errors import CannotVerify, ShapeoptError
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
-from shapeopt.runtime import cut, given, prepare, providers
-from shapeopt.runtime.baseline import Baseline, establish
-from shapeopt.runtime.drift import severity
+from shapeopt.runtime import edits, providers
+from shapeopt.runtime.feeds import given
 from shapeopt.runtime.inputs import shapes_of
 from shapeopt.runtime.interface import interface_change
-from shapeopt.runtime.judge import Judge
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.tolerance import Tolerances
-from shapeopt.runtime.verification import Coverage, Verification
+from shapeopt.verification import cut
+from shapeopt.verification.baseline import Baseline, establish
+from shapeopt.verification.candidate import Judge
+from shapeopt.verification.drift import severity
+from shapeopt.verification.outcome import Coverage, Verification
+from shapeopt.verification.tolerance import Tolerances
 
 
 class Verifier:
@@ -50,7 +52,7 @@ class Verifier:
         self._is_awaited = True
         if isinstance(base := self._run_original(), ShapeoptError):
             raise base
-        rig = prepare.like(Rig.of(candidate, path), self._original)
+        rig = edits.like(Rig.of(candidate, path), self._original)
         try:
             judge = Judge(base, cut.cut(rig, base.foreign, base.stand_ins))
         except cut.Changed as changed:
@@ -84,7 +86,7 @@ class Verifier:
 
     def _establish(self) -> Baseline:
         """The CPU gives the reference, unless it lacks a kernel that the first provider has."""
-        rig = prepare.like(self._original, self._original)
+        rig = edits.like(self._original, self._original)
         if self._providers[0] != providers.CPU:
             with suppress(CannotVerify):
                 return establish(rig, Engine(), self._settings, self._tell)

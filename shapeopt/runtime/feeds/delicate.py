@@ -6,8 +6,8 @@ import numpy as np
 from onnx import NodeProto
 
 from shapeopt.ir.tensor import Array
-from shapeopt.runtime.centres import Centre, centres
 from shapeopt.runtime.dataflow import MOVES, Dataflow, moves
+from shapeopt.runtime.feeds.centres import Centre, centres
 from shapeopt.runtime.inputs import Shape
 from shapeopt.runtime.session import Values
 

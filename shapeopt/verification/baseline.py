@@ -6,17 +6,19 @@ from functools import cached_property
 
 from onnx import GraphProto, ValueInfoProto
 
-from shapeopt.errors import CannotVerify
-from shapeopt.runtime import branches, cut, decisions, given, prepare, probes
+from shapeopt.runtime import edits
 from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.feeds import given
+from shapeopt.runtime.feeds.runner import Progress, running
+from shapeopt.runtime.feeds.search import Search, Trial
 from shapeopt.runtime.inputs import inputs_of
-from shapeopt.runtime.reference import Reference
-from shapeopt.runtime.rig import Rig
-from shapeopt.runtime.runner import Progress, running
-from shapeopt.runtime.search import Search, Trial
+from shapeopt.runtime.refusals import cannot_run, unknown_operator
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.stand_ins import stand_ins
+from shapeopt.verification import branches, cut, decisions, probes
+from shapeopt.verification.reference import Reference
+from shapeopt.verification.stand_ins import stand_ins
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Baseline:
         if (key := (tuple(inner),)) not in self._references:
             reference = Reference(self.rig.probing(inner), [t.feed for t in self.trials], self.settings, self.engine)
             # In the search, feeds that were not kept drew random numbers too.
-            if not inner and not any(map(prepare.is_random, self.rig.flow.nodes)):
+            if not inner and not any(map(edits.is_random, self.rig.flow.nodes)):
                 reference.known[self.engine] = [self.rig.labelled(trial.outputs) for trial in self.trials]
             self._references[key] = reference
         return self._references[key]
@@ -74,7 +76,7 @@ def establish(original: Rig, engine: Engine, settings: VerifySettings, progress:
             trials = _trials(rig, feeds, engine, settings, progress)
             return Baseline(original.flow, rig, engine, settings, trials, foreign, fed)
         except Refused as refusal:
-            operator = cut.unknown_operator(refusal) or cut.unknown_in_functions(rig, engine, settings)
+            operator = unknown_operator(refusal) or cut.unknown_in_functions(rig, engine, settings)
             if operator and operator not in unknown:
                 unknown.add(operator)
             elif foreign and not operator and not free:
@@ -86,10 +88,6 @@ def establish(original: Rig, engine: Engine, settings: VerifySettings, progress:
                 raise cannot_run(refusal, settings) from None
 
 
-def cannot_run(refusal: Refused, settings: VerifySettings, model: str = "the original") -> CannotVerify:
-    return CannotVerify(f"{model} does not run: {str(refusal).rstrip('.')}{_advice(refusal, settings)}")
-
-
 def _trials(
     rig: Rig, feeds: Sequence[Values], engine: Engine, settings: VerifySettings, progress: Progress
 ) -> list[Trial]:
@@ -97,18 +95,3 @@ def _trials(
     with running(watching, engine, settings, progress) as runner:
         search = Search(runner, settings)
         return [search.complete(feed) for feed in feeds] or search.generate(conditions)
-
-
-def _advice(refusal: Refused, settings: VerifySettings) -> str:
-    reason = str(refusal)
-    if "Available memory" in reason or "too large" in reason:
-        return f"; a run is limited to {settings.max_memory:g} GiB: give a smaller --test-shape, or more --max-memory"
-    if cut.unknown_operator(refusal):
-        return "; give its library with --custom-ops"
-    if "Could not find an implementation" in reason:
-        return "; choose a --provider that has this kernel"
-    if "while running" not in reason:
-        return ""
-    if settings.input_data:
-        return "; check --input-data"
-    return "; say what it accepts with --test-shape, --input-range or --input-data"

@@ -7,7 +7,7 @@ from onnx import NodeProto, TensorProto, helper, inliner
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.runtime.dataflow import counterparts
 from shapeopt.runtime.inputs import inputs_of
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import NOT_IN_NUMPY
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

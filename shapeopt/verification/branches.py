@@ -1,13 +1,14 @@
 """See which branches of its If nodes a model takes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from onnx import GraphProto
 
-from shapeopt.runtime import bodies, cut
 from shapeopt.runtime.dataflow import Dataflow
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.feeds.conditions import taken
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Values
+from shapeopt.verification import bodies, cut
 
 
 def watched(rig: Rig) -> tuple[Rig, list[str]]:
@@ -21,10 +22,6 @@ def watched(rig: Rig) -> tuple[Rig, list[str]]:
             bodies.bring_out(rig.flow.graph, nests[index], rig.flow.nodes[index].input[0], name)
     names = list(dict.fromkeys(conditions.values()))
     return rig.probing(names), names
-
-
-def taken(conditions: Iterable[str], runs: Sequence[Values]) -> set[tuple[str, bool]]:
-    return {(name, bool(value)) for name in conditions for outputs in runs for value in set(outputs[name].flat)}
 
 
 def unreached(flow: Dataflow, runs: Sequence[Values]) -> list[tuple[str, GraphProto]]:

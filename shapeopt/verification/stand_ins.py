@@ -7,9 +7,9 @@ from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, defs, helper
 
 from shapeopt.formats.domains import DEFAULT_DOMAIN
 from shapeopt.formats.walk import declarations
-from shapeopt.runtime.cut import Foreign, home
 from shapeopt.runtime.dataflow import Dataflow, moves
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
+from shapeopt.verification.cut import Foreign, home
 
 _LIKELIEST_TYPES = ("float", "int64", "int32", "bool", "uint8", "string")
 # By operator, the rank of each operand. None where it is free, or that of another operand.

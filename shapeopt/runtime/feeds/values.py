@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shapeopt.ir.tensor import Array
-from shapeopt.runtime.hints import Hint
+from shapeopt.runtime.feeds.hints import Hint
 from shapeopt.runtime.inputs import Input, Shape
 
 # Feeds take these in turn. Roots and logarithms need the positive one; clamps and branches need the later ones.

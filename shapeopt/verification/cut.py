@@ -1,6 +1,5 @@
 """Cut out nodes that onnxruntime cannot load: what they read is compared, and what they wrote is fed to both."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,24 +8,17 @@ from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.walk import all_graphs, all_nodes
-from shapeopt.runtime import bodies
 from shapeopt.runtime.dataflow import counterparts
-from shapeopt.runtime.hoist import hoisted
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.refusals import unknown_operator
+from shapeopt.runtime.runnable import Rig
 from shapeopt.runtime.session import Engine, Refused
 from shapeopt.runtime.settings import VerifySettings
-
-_UNKNOWN = re.compile(r"([\w.]*):(\S+)\(-?\d+\) is not a registered function/op|No Op registered for (\S+) with")
+from shapeopt.verification import bodies
+from shapeopt.verification.hoist import hoisted
 
 
 class Changed(Exception):
     """The candidate lacks a node that had to stay as it was."""
-
-
-def unknown_operator(refusal: Refused) -> str | None:
-    """The operator that onnxruntime says it does not have."""
-    found = _UNKNOWN.search(str(refusal))
-    return found and ".".join(filter(None, found.groups()))
 
 
 @dataclass(frozen=True)

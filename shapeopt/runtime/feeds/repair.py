@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from shapeopt.runtime.dataflow import Dataflow
+from shapeopt.runtime.feeds.sizes import Guess
 from shapeopt.runtime.inputs import Shape
 from shapeopt.runtime.session import Refused
-from shapeopt.runtime.sizes import Guess
 
 _FAILING_NODE = re.compile(r"while running (\w+) node\. Name:'(.*?)' ")
 _NUMBER = re.compile(r"(?<![\w.-])\d+(?!\w)")

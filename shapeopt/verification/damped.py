@@ -12,14 +12,14 @@ import numpy as np
 from onnx import NodeProto
 
 from shapeopt.ir.tensor import Array
-from shapeopt.runtime import decisions
-from shapeopt.runtime.compare import MOST_NOISE, compare, magnitudes
 from shapeopt.runtime.dataflow import MOVES, Dataflow
-from shapeopt.runtime.probes import is_shared
-from shapeopt.runtime.reference import Reference
-from shapeopt.runtime.rig import Rig, probe_label
+from shapeopt.runtime.runnable import Rig, probe_label
 from shapeopt.runtime.session import Refused, Values
-from shapeopt.runtime.tolerance import Tolerance
+from shapeopt.verification import decisions
+from shapeopt.verification.compare import MOST_NOISE, compare, magnitudes
+from shapeopt.verification.probes import is_shared
+from shapeopt.verification.reference import Reference
+from shapeopt.verification.tolerance import Tolerance
 
 _SUMS = {"Add", "Sum"}
 _NORMS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization"}

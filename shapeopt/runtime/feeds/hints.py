@@ -7,8 +7,8 @@ from typing import Any
 
 from onnx import NodeProto
 
-from shapeopt.runtime import masks, structural
 from shapeopt.runtime.dataflow import MOVES, Dataflow, moves
+from shapeopt.runtime.feeds import masks, structural
 from shapeopt.runtime.inputs import Input
 
 _Use = tuple[NodeProto, int]

@@ -7,14 +7,14 @@ from itertools import chain
 
 import numpy as np
 
-from shapeopt.runtime.compare import Difference, compare, typical
 from shapeopt.runtime.digest import Digest
-from shapeopt.runtime.nudges import nudged
-from shapeopt.runtime.rig import Result, Rig
+from shapeopt.runtime.runnable import Result, Rig
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.tolerance import Tolerance, Tolerances
-from shapeopt.runtime.wide_sums import widened
+from shapeopt.verification.compare import Difference, compare, typical
+from shapeopt.verification.nudges import nudged
+from shapeopt.verification.tolerance import Tolerance, Tolerances
+from shapeopt.verification.wide_sums import widened
 
 _FAR = Tolerance(rtol=0.1, atol=1e-4)
 _ZERO = 0.01  # of its usual tolerance is left to a tensor that is all zeros

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from shapeopt.ir.tensor import Array
-from shapeopt.runtime.compare import leaves
 from shapeopt.runtime.session import Values
-from shapeopt.runtime.verification import Drift
+from shapeopt.verification.compare import leaves
+from shapeopt.verification.outcome import Drift
 
 
 def drifts(expected: Values, actual: Values) -> Iterator[Drift]:

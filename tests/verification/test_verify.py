@@ -9,7 +9,7 @@ from runtime.checking import mismatch, model, verify
 
 from shapeopt.runtime import isolation
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.verify import Verifier
+from shapeopt.verification.verifier import Verifier
 
 SCALE = "g (float[N, 8] x) => (float[N, 8] y) <float k = {3}> { y = Mul(x, k) }"
 

@@ -5,7 +5,7 @@ A nudge does not show it: in a long sum of like values, every term is rounded th
 
 from onnx import NodeProto, TensorProto, helper, shape_inference
 
-from shapeopt.runtime.rig import Rig
+from shapeopt.runtime.runnable import Rig
 
 _SUMS = {"GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 

@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from shapeopt.runtime import branches, delicate, fit, given, repair, sizes
-from shapeopt.runtime.hints import Hint, as_read, hint
+from shapeopt.runtime.feeds import delicate, fit, given, repair, sizes
+from shapeopt.runtime.feeds.conditions import taken
+from shapeopt.runtime.feeds.hints import Hint, as_read, hint
+from shapeopt.runtime.feeds.runner import Runner
+from shapeopt.runtime.feeds.sizes import Guess, Tying
+from shapeopt.runtime.feeds.values import INTEGER_RANGES, STYLES, TINY, Draw
 from shapeopt.runtime.inputs import Input, Shape, inputs_of
-from shapeopt.runtime.runner import Runner
 from shapeopt.runtime.session import Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.sizes import Guess, Tying
-from shapeopt.runtime.values import INTEGER_RANGES, STYLES, TINY, Draw
 
 _PATIENCE = 30  # seconds of refused runs before the first feed, and as many after it
 _REPAIRS = 24  # runs spent on one guess
@@ -111,7 +112,7 @@ class Search:
         return sizes.tyings(self._inputs, {**self._fixed, **shapes})
 
     def _branches(self, conditions: Iterable[str]) -> set[tuple[str, bool]]:
-        return branches.taken(conditions, [trial.outputs for trial in self._trials])
+        return taken(conditions, [trial.outputs for trial in self._trials])
 
     def _try_delicate_values(self, guess: Guess, light: bool) -> None:
         """Each feed differs from an ordinary one in the inputs whose values are ours to choose."""

@@ -1,0 +1,1 @@
+"""Inputs that a model accepts, and on which a wrong rewrite would show."""

@@ -1,0 +1,1 @@
+"""Whether two models agree: comparison, decisions, faint faults, cutting."""
