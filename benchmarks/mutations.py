@@ -31,7 +31,7 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes, all_tensors
 from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.runtime.dataflow import Dataflow
-from shapeopt.runtime.runnable import Result, Rig
+from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification.baseline import establish
@@ -252,7 +252,7 @@ def same_function(original: Callable[[], list[Values]], mutant: Model, feeds: li
 
 def outcomes(path: Path, each: int, seed: int) -> Iterator[Outcome]:
     model, settings = load(path), VerifySettings()
-    original, verifier = Rig.of(model, path), Verifier(model, settings, path)
+    original, verifier = Runnable.of(model, path), Verifier(model, settings, path)
     judge = VerifySettings(input_data=sorted(path.parent.glob(f"{path.stem}.*.npz")), seed=1)
     feeds = [trial.feed for trial in establish(original, Engine(), judge).trials]
     expected = original.run(Engine(), settings, feeds).results
@@ -261,8 +261,8 @@ def outcomes(path: Path, each: int, seed: int) -> Iterator[Outcome]:
     assert not isinstance(sizes, Refused)
     exact = cache(partial(in_float64, model, feeds))
     for mutation, node, mutant in mutants(model, sizes, each, random.Random(f"{seed}{path.stem}")):
-        with Rig.of(mutant, None).on_disk() as file:
-            actual = Rig.of(mutant, file).run(Engine(), settings, feeds).results
+        with Runnable.of(mutant, None).on_disk() as file:
+            actual = Runnable.of(mutant, file).run(Engine(), settings, feeds).results
             if size := max(map(effect, expected, actual)):
                 caught = bool(verifier.check(mutant, file).mismatch)
                 # The oracle is slow. Asking it about caught mutants too shows whether any is a false alarm.

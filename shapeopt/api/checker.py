@@ -10,7 +10,7 @@ from shapeopt.verification.outcome import Verification
 from shapeopt.verification.verifier import Verifier
 
 
-class Examiner:
+class ResultChecker:
     def __init__(self, reference: Model, path: Path | None, options: Options, progress: Progress) -> None:
         """The original starts to run now, beside the rewriting."""
         self._reference = reference

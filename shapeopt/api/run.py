@@ -54,11 +54,11 @@ class Run:
         self._result = self._reference
         self._staged: save.Staged | None = None
         self._staging = ExitStack()
-        self._examiner = None
+        self._checker = None
         if options.verify and not options.fail_if_changed:
-            from shapeopt.api.checker import Examiner
+            from shapeopt.api.checker import ResultChecker
 
-            self._examiner = Examiner(
+            self._checker = ResultChecker(
                 self._reference, self._on_disk, options, lambda step: progress(f"{self._task or 'verifying'}: {step}")
             )
 
@@ -105,10 +105,10 @@ class Run:
             self._stage_original()
         else:
             self._stage(result)
-        if not self._examiner:
+        if not self._checker:
             return Outcome("", firings)
         try:
-            self._report.verification = self._examiner.check(self._result, self._staged.path if self._staged else None)
+            self._report.verification = self._checker.check(self._result, self._staged.path if self._staged else None)
         except CannotVerify:
             self._check_files()
             raise
@@ -117,9 +117,9 @@ class Run:
         return Outcome(mismatch, firings)
 
     def _probe(self, plan: Plan, task: str) -> Outcome:
-        assert self._examiner
+        assert self._checker
         result, firings = self._rewrite(plan, task, lambda _: None)
-        return Outcome(self._examiner.check(result).mismatch, firings)
+        return Outcome(self._checker.check(result).mismatch, firings)
 
     def _rewrite(self, plan: Plan, task: str, describe: Callable[[pipeline.Rewritten], None]) -> tuple[Model, Firings]:
         self._task = task

@@ -26,7 +26,7 @@ def probe_label(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Rig:
+class Runnable:
     model: Model
     path: Path | None
     """Where this very model is on disk already."""
@@ -34,26 +34,26 @@ class Rig:
     """The tensors to compare, each under a label that is the same in both models."""
 
     @staticmethod
-    def of(model: Model, path: Path | None) -> Rig:
-        return Rig(model, path, {f"output '{value.name}'": value.name for value in model.proto.graph.output})
+    def of(model: Model, path: Path | None) -> Runnable:
+        return Runnable(model, path, {f"output '{value.name}'": value.name for value in model.proto.graph.output})
 
     @cached_property
     def flow(self) -> Dataflow:
         return Dataflow(self.model)
 
-    def copy(self) -> Rig:
-        """A rig whose proto may be edited. The weights are shared."""
-        return Rig(replace(self.model, proto=copy.deepcopy(self.model.proto)), None, self.watched)
+    def copy(self) -> Runnable:
+        """A runnable whose proto may be edited. The weights are shared."""
+        return Runnable(replace(self.model, proto=copy.deepcopy(self.model.proto)), None, self.watched)
 
-    def watching(self, tensors: Mapping[str, str]) -> Rig:
+    def watching(self, tensors: Mapping[str, str]) -> Runnable:
         outputs = {value.name for value in self.model.proto.graph.output}
         hidden = [name for name in dict.fromkeys(tensors.values()) if name not in outputs]
-        rig = self.copy() if hidden else self
+        runnable = self.copy() if hidden else self
         for name in hidden:
-            rig.model.proto.graph.output.add(name=name)
-        return replace(rig, watched={**tensors, **self.watched}) if tensors else self
+            runnable.model.proto.graph.output.add(name=name)
+        return replace(runnable, watched={**tensors, **self.watched}) if tensors else self
 
-    def probing(self, names: Sequence[str]) -> Rig:
+    def probing(self, names: Sequence[str]) -> Runnable:
         return self.watching({probe_label(name): name for name in names})
 
     @contextmanager

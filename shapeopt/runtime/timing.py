@@ -25,7 +25,7 @@ from shapeopt.runtime.feeds.search import Search
 from shapeopt.runtime.inputs import inputs_of, shapes_of
 from shapeopt.runtime.interface import interface_change
 from shapeopt.runtime.refusals import cannot_run
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused, Session, Values
 from shapeopt.runtime.settings import VerifySettings
 
@@ -53,13 +53,13 @@ def benchmark(
     chosen = providers.find_all(settings.providers)
     if change := interface_change(models[0][0].proto, models[-1][0].proto):
         raise BadInput(f"the models cannot be timed on one feed: {change}")
-    rigs = [edits.runnable(Rig.of(model, path)) for model, path in models]
+    runnables = [edits.made_runnable(Runnable.of(model, path)) for model, path in models]
     try:
-        feed = _feed(rigs[0], Engine(chosen[0]), settings)
-        for rig in rigs[1:]:  # timed runs are in this process, where nothing could stop an endless one
-            rig.run(Engine(chosen[0]), settings, [feed])
+        feed = _feed(runnables[0], Engine(chosen[0]), settings)
+        for runnable in runnables[1:]:  # timed runs are in this process, where nothing could stop an endless one
+            runnable.run(Engine(chosen[0]), settings, [feed])
         with ExitStack() as stack:
-            paths = [stack.enter_context(rig.on_disk()) for rig in rigs]
+            paths = [stack.enter_context(runnable.on_disk()) for runnable in runnables]
             results = []
             for provider in chosen:
                 progress(f"timing on {providers.short_name(provider)}")
@@ -89,9 +89,9 @@ def operator_times(events: Sequence[dict[str, Any]]) -> dict[str, float]:
     return dict(sorted(medians.items(), key=lambda item: (-item[1], item[0])))
 
 
-def _feed(rig: Rig, engine: Engine, settings: VerifySettings) -> Values:
-    feeds = given.read_feeds(settings, inputs_of(rig.model.proto))
-    with running(rig, engine, settings) as runner:
+def _feed(runnable: Runnable, engine: Engine, settings: VerifySettings) -> Values:
+    feeds = given.read_feeds(settings, inputs_of(runnable.model.proto))
+    with running(runnable, engine, settings) as runner:
         search = Search(runner, settings)
         return (search.complete(feeds[0]) if feeds else search.typical()).feed
 

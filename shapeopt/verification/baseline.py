@@ -13,7 +13,7 @@ from shapeopt.runtime.feeds.runner import Progress, running
 from shapeopt.runtime.feeds.search import Search, Trial
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.refusals import cannot_run, unknown_operator
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification import branches, cut, decisions, probes
@@ -25,7 +25,7 @@ from shapeopt.verification.stand_ins import stand_ins
 class Baseline:
     whole: Dataflow
     """The original before anything was cut."""
-    rig: Rig
+    runnable: Runnable
     engine: Engine
     settings: VerifySettings
     trials: list[Trial]
@@ -37,10 +37,12 @@ class Baseline:
     def reference(self, inner: Sequence[str]) -> Reference:
         """The original's outputs, and the tensors `inner`."""
         if (key := (tuple(inner),)) not in self._references:
-            reference = Reference(self.rig.probing(inner), [t.feed for t in self.trials], self.settings, self.engine)
+            reference = Reference(
+                self.runnable.probing(inner), [t.feed for t in self.trials], self.settings, self.engine
+            )
             # In the search, feeds that were not kept drew random numbers too.
-            if not inner and not any(map(edits.is_random, self.rig.flow.nodes)):
-                reference.known[self.engine] = [self.rig.labelled(trial.outputs) for trial in self.trials]
+            if not inner and not any(map(edits.is_random, self.runnable.flow.nodes)):
+                reference.known[self.engine] = [self.runnable.labelled(trial.outputs) for trial in self.trials]
             self._references[key] = reference
         return self._references[key]
 
@@ -52,8 +54,8 @@ class Baseline:
     @cached_property
     def blind(self) -> list[str]:
         """The outputs that could hide a fault."""
-        names = (name for name in self.rig.watched.values() if name in self.trials[0].outputs)
-        varying = (name for name in names if name in self.rig.flow.varying)
+        names = (name for name in self.runnable.watched.values() if name in self.trials[0].outputs)
+        varying = (name for name in names if name in self.runnable.flow.varying)
         ordinary = [trial for trial in self.trials if not trial.delicate]
         return [name for name in varying if probes.is_blind([trial.outputs[name] for trial in ordinary])]
 
@@ -62,7 +64,9 @@ class Baseline:
         return branches.unreached(self.whole, [trial.outputs for trial in self.trials])
 
 
-def establish(original: Rig, engine: Engine, settings: VerifySettings, progress: Progress = lambda _: None) -> Baseline:
+def establish(
+    original: Runnable, engine: Engine, settings: VerifySettings, progress: Progress = lambda _: None
+) -> Baseline:
     """Raises CannotVerify if the original does not run, and BadInput if `settings` do not fit it."""
     feeds = given.read_feeds(settings, inputs_of(original.model.proto))
     unknown: set[str] = set()
@@ -71,12 +75,12 @@ def establish(original: Rig, engine: Engine, settings: VerifySettings, progress:
         original = cut.opened(original, unknown)
         foreign = cut.foreign(original, unknown)
         fed = stand_ins(original, foreign, settings.test_shapes, free=free)
-        rig = cut.cut(original, foreign, fed)
+        runnable = cut.cut(original, foreign, fed)
         try:
-            trials = _trials(rig, feeds, engine, settings, progress)
-            return Baseline(original.flow, rig, engine, settings, trials, foreign, fed)
+            trials = _trials(runnable, feeds, engine, settings, progress)
+            return Baseline(original.flow, runnable, engine, settings, trials, foreign, fed)
         except Refused as refusal:
-            operator = unknown_operator(refusal) or cut.unknown_in_functions(rig, engine, settings)
+            operator = unknown_operator(refusal) or cut.unknown_in_functions(runnable, engine, settings)
             if operator and operator not in unknown:
                 unknown.add(operator)
             elif foreign and not operator and not free:
@@ -89,9 +93,9 @@ def establish(original: Rig, engine: Engine, settings: VerifySettings, progress:
 
 
 def _trials(
-    rig: Rig, feeds: Sequence[Values], engine: Engine, settings: VerifySettings, progress: Progress
+    runnable: Runnable, feeds: Sequence[Values], engine: Engine, settings: VerifySettings, progress: Progress
 ) -> list[Trial]:
-    watching, conditions = branches.watched(rig)
+    watching, conditions = branches.watched(runnable)
     with running(watching, engine, settings, progress) as runner:
         search = Search(runner, settings)
         return [search.complete(feed) for feed in feeds] or search.generate(conditions)

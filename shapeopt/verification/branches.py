@@ -6,22 +6,22 @@ from onnx import GraphProto
 
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.feeds.conditions import taken
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Values
 from shapeopt.verification import bodies, cut
 
 
-def watched(rig: Rig) -> tuple[Rig, list[str]]:
-    """`rig` with an output for the condition of each If, and their names."""
-    if not (conditions := _conditions(rig.flow)):
-        return rig, []
-    rig = rig.copy()
-    nests = bodies.nests(rig.flow)
+def watched(runnable: Runnable) -> tuple[Runnable, list[str]]:
+    """`runnable` with an output for the condition of each If, and their names."""
+    if not (conditions := _conditions(runnable.flow)):
+        return runnable, []
+    runnable = runnable.copy()
+    nests = bodies.nests(runnable.flow)
     for index, name in conditions.items():
         if nests[index]:
-            bodies.bring_out(rig.flow.graph, nests[index], rig.flow.nodes[index].input[0], name)
+            bodies.bring_out(runnable.flow.graph, nests[index], runnable.flow.nodes[index].input[0], name)
     names = list(dict.fromkeys(conditions.values()))
-    return rig.probing(names), names
+    return runnable.probing(names), names
 
 
 def unreached(flow: Dataflow, runs: Sequence[Values]) -> list[tuple[str, GraphProto]]:

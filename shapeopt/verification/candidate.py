@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime import providers
 from shapeopt.runtime.inputs import summary
-from shapeopt.runtime.runnable import Result, Rig
+from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused
 from shapeopt.verification import damped, decisions, empties, probes
 from shapeopt.verification.baseline import Baseline
@@ -19,12 +19,12 @@ _STANDS_OUT = 4
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
 
 
-class Judge:
-    def __init__(self, base: Baseline, candidate: Rig) -> None:
+class CandidateCheck:
+    def __init__(self, base: Baseline, candidate: Runnable) -> None:
         self._base, self._candidate = base, candidate
-        self._grounds = decisions.grounds(base.rig.flow, candidate.flow)
-        decided = decisions.coarse_grounds(base.rig.flow, candidate.flow)
-        self.inner = probes.inner_tensors(base.rig.flow, candidate.flow, base.blind, decided)
+        self._grounds = decisions.grounds(base.runnable.flow, candidate.flow)
+        decided = decisions.coarse_grounds(base.runnable.flow, candidate.flow)
+        self.inner = probes.inner_tensors(base.runnable.flow, candidate.flow, base.blind, decided)
         self.placement: dict[str, dict[str, int]] = {}
         self.notes: list[str] = []
         self.drifts: list[Drift] = []
@@ -55,27 +55,31 @@ class Judge:
     def damped_fault(self) -> str:
         """Look inside models whose results are within the tolerance."""
         index = int(self._errors[1] > _STANDS_OUT * self._errors[0])  # the second feed is larger, so it costs more
-        reference, rig, settings = self._base.reference([]).alone(index), self._candidate, self._base.settings
+        reference, runnable, settings = self._base.reference([]).alone(index), self._candidate, self._base.settings
         if settings.rtol is not None or settings.atol is not None:
             return ""
-        names = damped.changed_weights(reference.rig.flow, rig.flow)
+        names = damped.changed_weights(reference.runnable.flow, runnable.flow)
         if self._errors[index]:
-            names += [name for name in damped.places(reference.rig.flow, rig.flow) if name not in self._grounds]
+            names += [
+                name for name in damped.places(reference.runnable.flow, runnable.flow) if name not in self._grounds
+            ]
         try:
-            names = damped.suspects(reference, rig, names)
+            names = damped.suspects(reference, runnable, names)
             if names and self._grounds:
-                held, rig = self._pinned([])
+                held, runnable = self._pinned([])
                 reference = held.alone(index)
-                names = damped.suspects(reference, rig, names)
+                names = damped.suspects(reference, runnable, names)
         except Refused as refusal:
             self.notes.append(f"faults that the outputs damp were not sought: {refusal}")
             return ""
-        fault = damped.fault(reference, rig, names)
+        fault = damped.fault(reference, runnable, names)
         return fault and self._located(fault, reference.home, index)
 
     def _measure_drifts(self, reference: Reference, results: Sequence[Result], engine: Engine) -> None:
         """From the original on the same engine, if it was run there. Empty feeds may leave memory unwritten."""
-        labels = {label: label[len("output '") : -1] for label in self._base.rig.watched if label.startswith("output")}
+        labels = {
+            label: label[len("output '") : -1] for label in self._base.runnable.watched if label.startswith("output")
+        }
         wanted = reference.results(engine if engine in reference.known else reference.home)
         for feed, want, got in zip(reference.feeds, wanted, results):
             if not (isinstance(want, Refused) or isinstance(got, Refused) or empties.has_empty(feed)):
@@ -83,11 +87,11 @@ class Judge:
 
     def _name_operands(self) -> bool:
         """Pin each decision at its very operands from now on, if that is not so yet."""
-        if named := decisions.with_operands_named(self._candidate, self._base.rig.flow):
-            self._candidate, self._grounds = named, decisions.grounds(self._base.rig.flow, named.flow)
+        if named := decisions.with_operands_named(self._candidate, self._base.runnable.flow):
+            self._candidate, self._grounds = named, decisions.grounds(self._base.runnable.flow, named.flow)
         return named is not None
 
-    def _pinned(self, inner: Sequence[str]) -> tuple[Reference, Rig]:
+    def _pinned(self, inner: Sequence[str]) -> tuple[Reference, Runnable]:
         reference = self._base.pinned_reference(inner, self._grounds)
         return reference, decisions.pinned(self._candidate.probing(inner), self._grounds, reference.feeds[0])
 
@@ -95,8 +99,8 @@ class Judge:
         return f"{fault} ({engine}; {summary(self._base.trials[index].feed)})"
 
     def _with_decisions_pinned(self, inner: Sequence[str], free: Sequence[Result], engine: Engine) -> Difference:
-        reference, rig = self._pinned(inner)
-        pinned = rig.run(engine, reference.settings, reference.feeds).results
+        reference, runnable = self._pinned(inner)
+        pinned = runnable.run(engine, reference.settings, reference.feeds).results
         results = [whole if isinstance(whole, Refused) else part for whole, part in zip(free, pinned, strict=True)]
         difference = self._first_fault(reference, results, engine, MOST_NOISE)
         if not difference.fault:

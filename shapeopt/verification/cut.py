@@ -10,7 +10,7 @@ from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.runtime.dataflow import counterparts
 from shapeopt.runtime.refusals import unknown_operator
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification import bodies
@@ -35,35 +35,35 @@ class Foreign:
         return f"{output}#{self.index}" if self.nest else output
 
 
-def foreign(rig: Rig, operators: Collection[str]) -> list[Foreign]:
-    found = (Foreign(rig.flow.nodes[index], index, nest) for index, nest in bodies.nests(rig.flow).items())
+def foreign(runnable: Runnable, operators: Collection[str]) -> list[Foreign]:
+    found = (Foreign(runnable.flow.nodes[index], index, nest) for index, nest in bodies.nests(runnable.flow).items())
     return [each for each in found if operator_name(each.node) in operators]
 
 
-def opened(rig: Rig, operators: Collection[str]) -> Rig:
-    """`rig` with its functions inlined, if they hold one of `operators`, and with the bodies of these hoisted."""
-    inside = {operator_name(node) for function in rig.model.proto.functions for node in all_nodes(function)}
-    return hoisted(rig if inside.isdisjoint(operators) else _inlined(rig), operators)
+def opened(runnable: Runnable, operators: Collection[str]) -> Runnable:
+    """`runnable` with its functions inlined, if they hold one of `operators`, and with the bodies of these hoisted."""
+    inside = {operator_name(node) for function in runnable.model.proto.functions for node in all_nodes(function)}
+    return hoisted(runnable if inside.isdisjoint(operators) else _inlined(runnable), operators)
 
 
-def unknown_in_functions(rig: Rig, engine: Engine, settings: VerifySettings) -> str | None:
+def unknown_in_functions(runnable: Runnable, engine: Engine, settings: VerifySettings) -> str | None:
     """onnxruntime only says that it cannot type such a function. Once that is inlined, it names the operator."""
     try:
-        if rig.model.proto.functions:
-            with _inlined(rig).session(engine, settings):
+        if runnable.model.proto.functions:
+            with _inlined(runnable).session(engine, settings):
                 pass
     except Refused as refusal:
         return unknown_operator(refusal)
     return None
 
 
-def _inlined(rig: Rig) -> Rig:
-    return Rig(inline_functions(rig.model), None, rig.watched)
+def _inlined(runnable: Runnable) -> Runnable:
+    return Runnable(inline_functions(runnable.model), None, runnable.watched)
 
 
-def _twins(originals: Sequence[Foreign], rig: Rig) -> list[Foreign | None]:
-    """The rig's own copy of each of `originals`. One in a body may be gone, if no feed shows that the body runs."""
-    own = {id(each.node): each for each in foreign(rig, {operator_name(each.node) for each in originals})}
+def _twins(originals: Sequence[Foreign], runnable: Runnable) -> list[Foreign | None]:
+    """Its own copy of each of `originals`. One in a body may be gone, if no feed shows that the body runs."""
+    own = {id(each.node): each for each in foreign(runnable, {operator_name(each.node) for each in originals})}
     found = counterparts([each.node for each in originals], [each.node for each in own.values()])
     for original, twin in zip(originals, found):
         if not (_same_operation(original.node, twin) if twin else original.nest):
@@ -84,27 +84,27 @@ def describe(node: NodeProto) -> str:
     return f"{node.op_type} '{node.name or node.output[0]}'"
 
 
-def cut(rig: Rig, originals: Sequence[Foreign], fed: Mapping[str, ValueInfoProto]) -> Rig:
+def cut(runnable: Runnable, originals: Sequence[Foreign], fed: Mapping[str, ValueInfoProto]) -> Runnable:
     """Remove the nodes that answer to `originals`. Raises Changed."""
     if not originals:
-        return rig
-    rig = opened(rig, {operator_name(each.node) for each in originals}).copy()
-    main, watched = rig.flow.graph, dict[str, str]()
+        return runnable
+    runnable = opened(runnable, {operator_name(each.node) for each in originals}).copy()
+    main, watched = runnable.flow.graph, dict[str, str]()
     for graph in all_graphs(main):
         del graph.value_info[:]
     main.input.extend(fed.values())
-    for original, twin in zip(originals, _twins(originals, rig)):
-        watched |= _watch_operands(rig, original, twin)
+    for original, twin in zip(originals, _twins(originals, runnable)):
+        watched |= _watch_operands(runnable, original, twin)
         if twin:
-            _replace(home(rig, twin), twin.node, original, fed)
-    return Rig(rig.model, None, rig.watched).watching(watched)
+            _replace(home(runnable, twin), twin.node, original, fed)
+    return Runnable(runnable.model, None, runnable.watched).watching(watched)
 
 
-def home(rig: Rig, each: Foreign) -> GraphProto:
-    return each.nest[-1][1] if each.nest else rig.flow.graph
+def home(runnable: Runnable, each: Foreign) -> GraphProto:
+    return each.nest[-1][1] if each.nest else runnable.flow.graph
 
 
-def _watch_operands(rig: Rig, original: Foreign, twin: Foreign | None) -> dict[str, str]:
+def _watch_operands(runnable: Runnable, original: Foreign, twin: Foreign | None) -> dict[str, str]:
     watched = {}
     for position in (position for position, name in enumerate(original.node.input) if name):
         label = f"operand {position} of {original.node.op_type} '{original.stand_in(original.node.output[0])}'"
@@ -114,11 +114,11 @@ def _watch_operands(rig: Rig, original: Foreign, twin: Foreign | None) -> dict[s
         values, sizes = f"operand#{original.index}#{position}", f"sizes#{original.index}#{position}"
         watched |= {f"the shape of {label}": sizes, label: values}
         if twin is None:
-            rig.flow.graph.node.extend(map(bodies.nothing, (values, sizes)))
+            runnable.flow.graph.node.extend(map(bodies.nothing, (values, sizes)))
             continue
-        home(rig, twin).node.append(helper.make_node("Shape", [twin.node.input[position]], [f"{sizes}#own"]))
-        bodies.bring_out(rig.flow.graph, twin.nest, twin.node.input[position], values)
-        bodies.bring_out(rig.flow.graph, twin.nest, f"{sizes}#own", sizes)
+        home(runnable, twin).node.append(helper.make_node("Shape", [twin.node.input[position]], [f"{sizes}#own"]))
+        bodies.bring_out(runnable.flow.graph, twin.nest, twin.node.input[position], values)
+        bodies.bring_out(runnable.flow.graph, twin.nest, f"{sizes}#own", sizes)
     return watched
 
 

@@ -13,7 +13,7 @@ from onnx import NodeProto
 
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.dataflow import MOVES, Dataflow
-from shapeopt.runtime.runnable import Rig, probe_label
+from shapeopt.runtime.runnable import Runnable, probe_label
 from shapeopt.runtime.session import Refused, Values
 from shapeopt.verification import decisions
 from shapeopt.verification.compare import MOST_NOISE, compare, magnitudes
@@ -61,7 +61,7 @@ def changed_weights(original: Dataflow, candidate: Dataflow) -> list[str]:
     return [name for name in before if name in after and not all(map(same, before[name].input, after[name].input))]
 
 
-def suspects(reference: Reference, candidate: Rig, names: Sequence[str]) -> list[str]:
+def suspects(reference: Reference, candidate: Runnable, names: Sequence[str]) -> list[str]:
     """Those of `names` that are far from the original's, on the reference's one feed. Raises Refused."""
     if not names:
         return []
@@ -76,12 +76,12 @@ def suspects(reference: Reference, candidate: Rig, names: Sequence[str]) -> list
     return list(filter(is_far, names))
 
 
-def fault(reference: Reference, candidate: Rig, names: Sequence[str]) -> str:
+def fault(reference: Reference, candidate: Runnable, names: Sequence[str]) -> str:
     """How one of `names` differs, if they explain the candidate's error on the reference's one feed."""
     if not names:
         return ""
     home, settings, feeds = reference.home, reference.settings, reference.feeds
-    (want,) = reference.rig.probing(names).run(home, settings, feeds).results
+    (want,) = reference.runnable.probing(names).run(home, settings, feeds).results
     (got,) = candidate.probing(names).run(home, settings, feeds).results
     if isinstance(want, Refused) or isinstance(got, Refused):
         return ""
@@ -89,7 +89,7 @@ def fault(reference: Reference, candidate: Rig, names: Sequence[str]) -> str:
         # The later ones may only echo the first, too faintly to be measured well.
         for causes in dict.fromkeys([tuple(names[:1]), tuple(names)]):
             if label := _explained(reference, causes, want, got):
-                own = Reference(reference.rig.probing(causes), feeds, settings, home, reference.pins)
+                own = Reference(reference.runnable.probing(causes), feeds, settings, home, reference.pins)
                 found = own.difference(0, got, home, MOST_NOISE).fault
                 return found and f"{found}, which shows faintly in {label}"
     return ""
@@ -102,7 +102,7 @@ def _far(reference: Reference, name: str) -> Tolerance:
 
 def _explained(reference: Reference, names: Sequence[str], want: Values, got: Values) -> str:
     """A result whose error is mostly what the original makes of the candidate's values of `names`."""
-    labels = (label for label in reversed(list(reference.rig.watched)) if label in want)
+    labels = (label for label in reversed(list(reference.runnable.watched)) if label in want)
     errors = {label: error for label in labels if (error := _change(want[label], got.get(label))).any()}
     own = {name: want[probe_label(name)] for name in names}
     changes = {name: _coarse_change(own[name], got[probe_label(name)], _far(reference, name)) for name in names}
@@ -111,10 +111,10 @@ def _explained(reference: Reference, names: Sequence[str], want: Values, got: Va
         moved = {name: np.asarray(own[name] + gain * changes[name], own[name].dtype) for name in names}
         return decisions.with_pins(reference.feeds[0], moved)
 
-    rig = decisions.pinned(reference.rig, names, pushed(0))
-    with rig.session(reference.home, reference.settings) as session:
+    runnable = decisions.pinned(reference.runnable, names, pushed(0))
+    with runnable.session(reference.home, reference.settings) as session:
         for gain in _GAINS:  # pushed both ways, the original's rounding is none of that in either model's result
-            down, up = (rig.labelled(session.run(pushed(sign * gain))) for sign in (-1, 1))
+            down, up = (runnable.labelled(session.run(pushed(sign * gain))) for sign in (-1, 1))
             errors = {
                 label: error
                 for label, error in errors.items()

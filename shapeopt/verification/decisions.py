@@ -7,7 +7,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime.dataflow import Dataflow, counterparts
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Refused, Values
 from shapeopt.verification.probes import SELECTIONS, last_shared, operands_of
 from shapeopt.verification.reference import Reference, pin_name
@@ -31,48 +31,48 @@ def coarse_grounds(original: Dataflow, candidate: Dataflow) -> list[str]:
     return last_shared(original, candidate, _coarse_operands(original))
 
 
-def with_operands_named(candidate: Rig, original: Dataflow) -> Rig | None:
+def with_operands_named(candidate: Runnable, original: Dataflow) -> Runnable | None:
     """`candidate`, where each decision reads its operands under the original's names. None if it does already.
 
     Else the models are pinned some nodes earlier, and a rounding in those nodes still breaks a tie otherwise.
     """
-    rig = candidate.copy()
-    graph, taken = rig.flow.graph, {name for name in (*rig.flow.readers, *rig.flow.maker) if name}
-    old, new = ([n for n in flow.graph.node if _is_coarse(n) or _is_quantizer(n)] for flow in (original, rig.flow))
+    runnable = candidate.copy()
+    graph, taken = runnable.flow.graph, {name for name in (*runnable.flow.readers, *runnable.flow.maker) if name}
+    old, new = ([n for n in flow.graph.node if _is_coarse(n) or _is_quantizer(n)] for flow in (original, runnable.flow))
     aliases: dict[str, str] = {}
     for node, twin in zip(old, counterparts(old, new)):
         if twin is None or twin.op_type != node.op_type:
             continue
         for position, (name, own) in enumerate(zip(node.input, twin.input)):
-            lost = name in original.varying and name not in taken and own in rig.flow.varying
+            lost = name in original.varying and name not in taken and own in runnable.flow.varying
             if lost and aliases.setdefault(name, own) == own:
                 twin.input[position] = name
     for name, own in aliases.items():
         first = next(index for index, node in enumerate(graph.node) if name in node.input)
         graph.node.insert(first, helper.make_node("Identity", [own], [name]))
-    return Rig(rig.model, None, rig.watched) if aliases else None
+    return Runnable(runnable.model, None, runnable.watched) if aliases else None
 
 
 def pinned_reference(free: Reference, names: Sequence[str]) -> Reference:
     """The original with the floats among `names` pinned, and feeds that hold its own values of them."""
-    records = free.rig.watching({name: name for name in names}).run(free.home, free.settings, free.feeds).results
+    records = free.runnable.watching({name: name for name in names}).run(free.home, free.settings, free.feeds).results
     feeds = []
     for feed, record in zip(free.feeds, records):
         if isinstance(record, Refused):
             raise CannotVerify(f"the original does not run with its inner tensors watched: {record}")
         arrays = (name for name in names if isinstance(record.get(name), np.ndarray))
         feeds.append(with_pins(feed, {name: record[name] for name in arrays if record[name].dtype.kind == "f"}))
-    return Reference(pinned(free.rig, names, feeds[0]), feeds, free.settings, free.home, set(map(pin_name, names)))
+    return Reference(pinned(free.runnable, names, feeds[0]), feeds, free.settings, free.home, set(map(pin_name, names)))
 
 
-def pinned(rig: Rig, names: Sequence[str], feed: Values) -> Rig:
+def pinned(runnable: Runnable, names: Sequence[str], feed: Values) -> Runnable:
     """Each tensor that `feed` holds is still computed and compared, but its readers take it from the feed."""
-    held, rig = [name for name in names if pin_name(name) in feed], rig.copy()
+    held, runnable = [name for name in names if pin_name(name) in feed], runnable.copy()
     for name in held:
         kind = helper.np_dtype_to_tensor_dtype(feed[pin_name(name)].dtype)
-        rig.model.proto.graph.input.append(helper.make_tensor_value_info(pin_name(name), kind, None))
-        rig.flow.redirect(name, pin_name(name))
-    return rig.probing(held)
+        runnable.model.proto.graph.input.append(helper.make_tensor_value_info(pin_name(name), kind, None))
+        runnable.flow.redirect(name, pin_name(name))
+    return runnable.probing(held)
 
 
 def with_pins(feed: Values, tensors: Values) -> Values:

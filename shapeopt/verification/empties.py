@@ -10,14 +10,14 @@ from onnx import NodeProto, helper
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.feeds import repair
 from shapeopt.runtime.inputs import Shape
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Refused, Values
 from shapeopt.verification.reference import Reference
 
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "MaxPool"}
 
 
-def exempt(reference: Reference, candidate: Rig, index: int) -> bool:
+def exempt(reference: Reference, candidate: Runnable, index: int) -> bool:
     """Is the feed at `index` one that `candidate` need not agree on?"""
     outputs = reference.results(reference.home)[index]
     if isinstance(outputs, Refused) or not (has_empty(reference.feeds[index]) or has_empty(outputs)):
@@ -29,9 +29,11 @@ def has_empty(values: Values) -> bool:
     return any(isinstance(value, np.ndarray) and not value.size for value in values.values())
 
 
-def _reaches_a_new_window(reference: Reference, candidate: Rig, feed: Values) -> bool:
+def _reaches_a_new_window(reference: Reference, candidate: Runnable, feed: Values) -> bool:
     """A window's spatial sizes are at least 1. It is new if no such window of the original is given that shape."""
-    old = cache(lambda: _empty_operands(reference, reference.rig, feed, len(_windows(reference.rig.flow))) or set())
+    old = cache(
+        lambda: _empty_operands(reference, reference.runnable, feed, len(_windows(reference.runnable.flow))) or set()
+    )
 
     @cache
     def new(count: int) -> set[tuple[str, Shape]] | None:
@@ -49,14 +51,16 @@ def _windows(flow: Dataflow) -> list[NodeProto]:
     return [node for node in flow.graph.node if node.op_type in _WINDOWS]
 
 
-def _empty_operands(reference: Reference, rig: Rig, feed: Values, count: int) -> set[tuple[str, Shape]] | None:
+def _empty_operands(
+    reference: Reference, runnable: Runnable, feed: Values, count: int
+) -> set[tuple[str, Shape]] | None:
     """Those of the first `count` windows, from a run of only what leads to them. None if that is refused."""
-    if not (windows := {f"{node.output[0]}#operand": node for node in _windows(rig.flow)[:count]}):
+    if not (windows := {f"{node.output[0]}#operand": node for node in _windows(runnable.flow)[:count]}):
         return set()
-    needed = set(rig.flow.ancestors(node.input[0] for node in windows.values()))
-    nodes = [node for node in rig.flow.graph.node if needed.intersection(node.output)]
+    needed = set(runnable.flow.ancestors(node.input[0] for node in windows.values()))
+    nodes = [node for node in runnable.flow.graph.node if needed.intersection(node.output)]
     nodes += (helper.make_node("Shape", node.input[:1], [name]) for name, node in windows.items())
-    part = replace(rig.copy(), watched={})
+    part = replace(runnable.copy(), watched={})
     graph = part.model.proto.graph
     del graph.node[:], graph.output[:]
     graph.node.extend(nodes)
@@ -66,7 +70,7 @@ def _empty_operands(reference: Reference, rig: Rig, feed: Values, count: int) ->
     return {(node.op_type, tuple(shapes[name])) for name, node in windows.items() if 0 in shapes[name][1:]}
 
 
-def _fails_in_a_nested_window(reference: Reference, candidate: Rig, feed: Values) -> bool:
+def _fails_in_a_nested_window(reference: Reference, candidate: Runnable, feed: Values) -> bool:
     """The operands in a body cannot be watched, but onnxruntime names the node that fails."""
     if sum(node.op_type in _WINDOWS for node in candidate.flow.nodes) == len(_windows(candidate.flow)):
         return False
@@ -79,12 +83,18 @@ def _fails_in_a_nested_window(reference: Reference, candidate: Rig, feed: Values
 
 def _is_unsound(reference: Reference, index: int) -> bool:
     """Does the original return unwritten memory, or take a size that was computed to be 0 for "keep this size"?"""
-    rig = reference.rig.copy()
-    reshapes = [n for n in rig.flow.graph.node if n.op_type == "Reshape" and not rig.flow.constant(n.input[1])]
+    runnable = reference.runnable.copy()
+    reshapes = [
+        n for n in runnable.flow.graph.node if n.op_type == "Reshape" and not runnable.flow.constant(n.input[1])
+    ]
     pairs = [(node.input[1], f"{node.output[0]}#shape") for node in reshapes]
-    rig.model.proto.graph.node.extend(helper.make_node("Shape", n.output, [f"{n.output[0]}#shape"]) for n in reshapes)
-    rig = rig.watching({name: name for pair in pairs for name in pair})
-    usual, empty = rig.run(reference.home, reference.settings, [reference.feeds[0], reference.feeds[index]]).results
+    runnable.model.proto.graph.node.extend(
+        helper.make_node("Shape", n.output, [f"{n.output[0]}#shape"]) for n in reshapes
+    )
+    runnable = runnable.watching({name: name for pair in pairs for name in pair})
+    usual, empty = runnable.run(
+        reference.home, reference.settings, [reference.feeds[0], reference.feeds[index]]
+    ).results
     if isinstance(usual, Refused) or isinstance(empty, Refused):
         return False
     if reference.difference(index, empty, reference.home).fault:

@@ -6,20 +6,20 @@ from onnx import GraphProto, NodeProto, helper
 
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.walk import all_graphs, all_nodes, given_names, subgraphs
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.verification import bodies
 
 
-def hoisted(rig: Rig, operators: Collection[str]) -> Rig:
+def hoisted(runnable: Runnable, operators: Collection[str]) -> Runnable:
     """The nodes of each such body come before their operator, which reads their results as further operands.
 
     The body's inputs come from a second node of that operator, so they get stand-ins as its outputs do.
     """
     turn = 0
-    while operators and (index := _first_with_body(rig, operators)) is not None:
-        rig = rig.copy()
-        nest = bodies.nests(rig.flow)[index]
-        graph, node = nest[-1][1] if nest else rig.flow.graph, rig.flow.nodes[index]
+    while operators and (index := _first_with_body(runnable, operators)) is not None:
+        runnable = runnable.copy()
+        nest = bodies.nests(runnable.flow)[index]
+        graph, node = nest[-1][1] if nest else runnable.flow.graph, runnable.flow.nodes[index]
         place, operands, before = [each is node for each in graph.node].index(True), list(node.input), []
         for body in subgraphs(node):
             _prefix_names(body, f"body#{(turn := turn + 1)}#")
@@ -34,15 +34,15 @@ def hoisted(rig: Rig, operators: Collection[str]) -> Rig:
         for attribute in node.attribute:
             attribute.ClearField("g")
             attribute.ClearField("graphs")
-        rig = Rig(rig.model, None, rig.watched)
-    return rig
+        runnable = Runnable(runnable.model, None, runnable.watched)
+    return runnable
 
 
-def _first_with_body(rig: Rig, operators: Collection[str]) -> int | None:
+def _first_with_body(runnable: Runnable, operators: Collection[str]) -> int | None:
     def is_wanted(node: NodeProto) -> bool:
         return operator_name(node) in operators and any(True for _ in subgraphs(node))
 
-    return next((index for index in bodies.nests(rig.flow) if is_wanted(rig.flow.nodes[index])), None)
+    return next((index for index in bodies.nests(runnable.flow) if is_wanted(runnable.flow.nodes[index])), None)
 
 
 def _prefix_names(body: GraphProto, prefix: str) -> None:

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 
 from shapeopt.runtime.digest import Digest
-from shapeopt.runtime.runnable import Result, Rig
+from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification.compare import Difference, compare, typical
@@ -23,7 +23,7 @@ _NUDGES = 3  # of each feed: where one value holds most of the noise, a single s
 
 @dataclass
 class Reference:
-    rig: Rig
+    runnable: Runnable
     feeds: Sequence[Values]
     settings: VerifySettings
     home: Engine
@@ -37,19 +37,19 @@ class Reference:
 
     def results(self, engine: Engine) -> list[Result]:
         if engine not in self.known:
-            self.known[engine] = self.rig.run(engine, self.settings, self.feeds).results
+            self.known[engine] = self.runnable.run(engine, self.settings, self.feeds).results
         return self.known[engine]
 
     def alone(self, index: int) -> "Reference":
         """For one of the feeds."""
         if index not in self._alone:
-            self._alone[index] = Reference(self.rig, [self.feeds[index]], self.settings, self.home, self.pins)
+            self._alone[index] = Reference(self.runnable, [self.feeds[index]], self.settings, self.home, self.pins)
         return self._alone[index]
 
     def digests(self, names: Sequence[str]) -> dict[str, Digest]:
         """Of these tensors, on the first feed. Raises Refused."""
         if not self._digests.keys() >= set(names):
-            self._digests |= self.rig.digests(self.home, self.settings, self.feeds[0], names)
+            self._digests |= self.runnable.digests(self.home, self.settings, self.feeds[0], names)
         return self._digests
 
     def difference(self, index: int, actual: Result, engine: Engine, most_noise: float = 0.0) -> Difference:
@@ -86,7 +86,7 @@ class Reference:
             return Difference(f"the model fails where the original runs: {actual}")
         largest = 0.0
         for label in reversed(expected):  # outputs first
-            tolerance = self.tolerances.of(name := self.rig.watched[label], most_noise)
+            tolerance = self.tolerances.of(name := self.runnable.watched[label], most_noise)
             if pin_name(name) in self.pins and self.tolerances.is_exact(name, expected[label]):
                 tolerance = replace(tolerance, rtol=self.settings.rtol or 0.0)  # its decision did not flip by chance
             elif self.settings.atol is None and _is_all_zero(expected[label]):
@@ -112,7 +112,7 @@ class Reference:
 
     @cached_property
     def tolerances(self) -> Tolerances:
-        return Tolerances(self.rig.flow, self.settings)
+        return Tolerances(self.runnable.flow, self.settings)
 
     def _with_wide_sums(self) -> Iterator[list[Result]]:
         """A generator, so that it runs only if the other noise explains too little."""
@@ -120,14 +120,14 @@ class Reference:
 
     @cached_property
     def _wide_results(self) -> list[list[Result]]:
-        return [wide.run(self.home, self.settings, self.feeds).results] if (wide := widened(self.rig)) else []
+        return [wide.run(self.home, self.settings, self.feeds).results] if (wide := widened(self.runnable)) else []
 
     def _nudged(self, turn: int) -> list[Result]:
         """Each turn has a session of its own, in which random operators start from their seeds again."""
         if turn not in self._turns:
             rng = np.random.default_rng([self.settings.seed, turn])
-            feeds = [nudged(self.rig.flow, feed, self.feeds[0], self.pins, rng) for feed in self.feeds]
-            self._turns[turn] = self.rig.run(self.home, self.settings, feeds).results
+            feeds = [nudged(self.runnable.flow, feed, self.feeds[0], self.pins, rng) for feed in self.feeds]
+            self._turns[turn] = self.runnable.run(self.home, self.settings, feeds).results
         return self._turns[turn]
 
 

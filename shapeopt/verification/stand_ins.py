@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, defs, helper
 from shapeopt.formats.domains import DEFAULT_DOMAIN
 from shapeopt.formats.walk import declarations
 from shapeopt.runtime.dataflow import Dataflow, moves
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.verification.cut import Foreign, home
 
 _LIKELIEST_TYPES = ("float", "int64", "int32", "bool", "uint8", "string")
@@ -24,30 +24,30 @@ _RANKS: dict[str, tuple[int | None, ...]] = {
 
 
 def stand_ins(
-    rig: Rig, originals: Sequence[Foreign], shapes: Mapping[str, Sequence[int]], *, free: bool
+    runnable: Runnable, originals: Sequence[Foreign], shapes: Mapping[str, Sequence[int]], *, free: bool
 ) -> dict[str, ValueInfoProto]:
     """The outputs of `originals` to be generated. The others repeat the node's first operand.
 
     With `free`, all that are read are generated, and none is taken to be shaped like that operand.
     """
-    found, known = {}, _known_types(rig.flow) if originals else {}
+    found, known = {}, _known_types(runnable.flow) if originals else {}
     for each in originals:
-        graph, first = home(rig, each), "".join(each.node.input[:1])
+        graph, first = home(runnable, each), "".join(each.node.input[:1])
         declared = {value.name: value.type.tensor_type for value in (*graph.value_info, *graph.output)}
         operand = known.get(first, TypeProto.Tensor())
         for output in filter(None, each.node.output):
             name, given = each.stand_in(output), declared.get(output, TypeProto.Tensor())
-            element = given.elem_type or _element_type(output, rig.flow, known, operand.elem_type)
+            element = given.elem_type or _element_type(output, runnable.flow, known, operand.elem_type)
             kind = TypeProto.Tensor(elem_type=element or operand.elem_type * (not free) or TensorProto.FLOAT)
-            is_read, is_other = bool(rig.flow.readers[output]), 0 != operand.elem_type != kind.elem_type
+            is_read, is_other = bool(runnable.flow.readers[output]), 0 != operand.elem_type != kind.elem_type
             if given.elem_type and given.HasField("shape"):
-                is_weight = not free and rig.flow.constant(first) and _could_be(given, operand)
+                is_weight = not free and runnable.flow.constant(first) and _could_be(given, operand)
                 kind.shape.CopyFrom((operand if is_weight else given).shape)
             elif name in shapes:
                 pass
             elif not (is_read and (free or is_other)):
                 continue
-            elif (rank := _rank(output, rig.flow, known)) is not None and (free or rank != len(operand.shape.dim)):
+            elif (rank := _rank(output, runnable.flow, known)) is not None and (free or rank != len(operand.shape.dim)):
                 kind = helper.make_tensor_type_proto(kind.elem_type, [None] * rank).tensor_type
             elif not free and operand.HasField("shape"):
                 kind.shape.CopyFrom(operand.shape)

@@ -13,12 +13,12 @@ from shapeopt.runtime import edits, providers
 from shapeopt.runtime.feeds import given
 from shapeopt.runtime.inputs import shapes_of
 from shapeopt.runtime.interface import interface_change
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification import cut
 from shapeopt.verification.baseline import Baseline, establish
-from shapeopt.verification.candidate import Judge
+from shapeopt.verification.candidate import CandidateCheck
 from shapeopt.verification.drift import severity
 from shapeopt.verification.outcome import Coverage, Verification
 from shapeopt.verification.tolerance import Tolerances
@@ -35,7 +35,7 @@ class Verifier:
         progress: Callable[[str], None] = lambda _: None,
     ) -> None:
         given.check_options(settings)
-        self._original, self._settings, self._progress = Rig.of(original, original_path), settings, progress
+        self._original, self._settings, self._progress = Runnable.of(original, original_path), settings, progress
         self._providers = providers.find_all(settings.providers)
         self._outcome: Baseline | ShapeoptError | None = None
         self._lock, self._is_awaited = threading.Lock(), False
@@ -52,9 +52,9 @@ class Verifier:
         self._is_awaited = True
         if isinstance(base := self._run_original(), ShapeoptError):
             raise base
-        rig = edits.like(Rig.of(candidate, path), self._original)
+        runnable = edits.like(Runnable.of(candidate, path), self._original)
         try:
-            judge = Judge(base, cut.cut(rig, base.foreign, base.stand_ins))
+            judge = CandidateCheck(base, cut.cut(runnable, base.foreign, base.stand_ins))
         except cut.Changed as changed:
             return Verification(mismatch=str(changed))
         largest = 0.0
@@ -86,18 +86,18 @@ class Verifier:
 
     def _establish(self) -> Baseline:
         """The CPU gives the reference, unless it lacks a kernel that the first provider has."""
-        rig = edits.like(self._original, self._original)
+        runnable = edits.like(self._original, self._original)
         if self._providers[0] != providers.CPU:
             with suppress(CannotVerify):
-                return establish(rig, Engine(), self._settings, self._tell)
-        return establish(rig, Engine(self._providers[0]), self._settings, self._tell)
+                return establish(runnable, Engine(), self._settings, self._tell)
+        return establish(runnable, Engine(self._providers[0]), self._settings, self._tell)
 
     def _tell(self, step: str) -> None:
         """Until the caller waits for the original, it has its own progress to show."""
         if self._is_awaited:
             self._progress(step)
 
-    def _coverage(self, base: Baseline, judge: Judge) -> Coverage:
+    def _coverage(self, base: Baseline, judge: CandidateCheck) -> Coverage:
         skipped = [node for _, branch in base.unreached for node in all_nodes(branch)]
         nodes = len(base.whole.nodes)
         run = nodes - len({id(node) for node in (*skipped, *(each.node for each in base.foreign))})

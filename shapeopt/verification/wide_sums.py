@@ -5,28 +5,28 @@ A nudge does not show it: in a long sum of like values, every term is rounded th
 
 from onnx import NodeProto, TensorProto, helper, shape_inference
 
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 
 _SUMS = {"GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 
 
-def widened(rig: Rig) -> Rig | None:
+def widened(runnable: Runnable) -> Runnable | None:
     """None if the main graph has no sum of float32."""
-    if not any(node.op_type in _SUMS for node in rig.flow.graph.node):
+    if not any(node.op_type in _SUMS for node in runnable.flow.graph.node):
         return None
     try:
-        typed = shape_inference.infer_shapes(rig.model.proto).graph
+        typed = shape_inference.infer_shapes(runnable.model.proto).graph
     except shape_inference.InferenceError:  # onnxruntime runs some models that onnx finds fault with
         return None
     values = (*typed.input, *typed.value_info, *typed.output)
     floats = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT}
-    opset = max(each.version for each in rig.model.proto.opset_import if each.domain in ("", "ai.onnx"))
+    opset = max(each.version for each in runnable.model.proto.opset_import if each.domain in ("", "ai.onnx"))
     nodes: list[NodeProto] = []
-    for node in rig.flow.graph.node:
+    for node in runnable.flow.graph.node:
         nodes += _in_float64(node, opset) if node.op_type in _SUMS and node.input[0] in floats else [node]
-    if len(nodes) == len(rig.flow.graph.node):
+    if len(nodes) == len(runnable.flow.graph.node):
         return None
-    wide = rig.copy()
+    wide = runnable.copy()
     del wide.model.proto.graph.node[:]
     wide.model.proto.graph.node.extend(nodes)
     return wide

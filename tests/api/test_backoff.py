@@ -10,7 +10,7 @@ from helpers import assert_agree, parse, rand, run
 
 import shapeopt
 from shapeopt.api import backoff
-from shapeopt.api.checker import Examiner
+from shapeopt.api.checker import ResultChecker
 from shapeopt.ir.ops import Op
 
 
@@ -29,8 +29,8 @@ def left_out(report):
 @pytest.fixture
 def slow(monkeypatch):
     """Each verification takes 20 seconds. Returns a list with an entry for each."""
-    checks, check = [], Examiner.check
-    monkeypatch.setattr(Examiner, "check", lambda *arguments: checks.append(1) or check(*arguments))
+    checks, check = [], ResultChecker.check
+    monkeypatch.setattr(ResultChecker, "check", lambda *arguments: checks.append(1) or check(*arguments))
     monkeypatch.setattr(backoff, "time", SimpleNamespace(monotonic=lambda: 20.0 * len(checks)))
     return checks
 
@@ -106,9 +106,9 @@ def test_attempts_are_bounded(monkeypatch, slow):
 
 
 def test_a_failure_that_does_not_come_again_is_no_rule_s(monkeypatch):
-    turns, check = itertools.count(), Examiner.check
+    turns, check = itertools.count(), ResultChecker.check
     failure = shapeopt.Verification("onnxruntime crashed")
-    monkeypatch.setattr(Examiner, "check", lambda *arguments: check(*arguments) if next(turns) else failure)
+    monkeypatch.setattr(ResultChecker, "check", lambda *arguments: check(*arguments) if next(turns) else failure)
     report = shapeopt.try_optimize(cluttered()).report
     assert (report.exit_status, report.blame, report.left_out) == (3, None, [])
     assert "not in a rule: onnxruntime crashed" in report.error

@@ -5,7 +5,7 @@ from runtime.checking import mismatch, model, shapes, verify
 
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime.feeds import runner, search
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification.baseline import establish
@@ -13,7 +13,7 @@ from shapeopt.verification.verifier import Verifier
 
 
 def trials(source, **settings):
-    return establish(Rig.of(model(source), None), Engine(), VerifySettings(**settings)).trials
+    return establish(Runnable.of(model(source), None), Engine(), VerifySettings(**settings)).trials
 
 
 PATCHES = """g (float[B, 3, H, W] x) => (float[B, 2, T] y) <int64[3] flat = {0, 2, -1}> {

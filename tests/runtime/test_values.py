@@ -4,14 +4,14 @@ from helpers import parse, rand
 from onnx import TensorProto, helper
 from runtime.checking import mismatch, model, verify
 
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification.baseline import establish
 
 
 def values(source, name="x", **settings):
-    trials = establish(Rig.of(model(source), None), Engine(), VerifySettings(**settings)).trials
+    trials = establish(Runnable.of(model(source), None), Engine(), VerifySettings(**settings)).trials
     return [trial.feed[name] for trial in trials]
 
 

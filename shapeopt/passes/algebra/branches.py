@@ -13,7 +13,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.affine import Line, line_of
+from shapeopt.passes.patterns.affine import Affine, affine_of
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import along, either_order, is_wide_float
 from shapeopt.rewrite.cost import elements
@@ -55,11 +55,11 @@ def multiply_weights(u: UOp, users: Users) -> Iterator[Proposal]:
         yield {outer.result: replace(inner, weight=weight, bias=bias).build()}
 
 
-def _line_from(x: UOp, u: UOp, depth: int = 2) -> Line | None:
+def _affine_from(x: UOp, u: UOp, depth: int = 2) -> Affine | None:
     if u is x:
-        return Line(x)
-    outer = line_of(u) if depth else None
-    inner = outer and _line_from(x, outer.x, depth - 1)
+        return Affine(x)
+    outer = affine_of(u) if depth else None
+    inner = outer and _affine_from(x, outer.x, depth - 1)
     return inner.then(outer) if inner and outer else None
 
 
@@ -67,9 +67,9 @@ def _as_conv(u: UOp, like: Linear) -> Linear | None:
     """A scale and shift of each channel that `like` reads, as a pointwise Conv with its groups."""
     x, (outputs, inputs) = like.x, map(dim.typical, like.weight.shape[:2])
     # A plain skip joins only a depthwise Conv: a GPU may run a dense one at a lower precision.
-    if not like.conv or (u is x and inputs > 1) or not (line := _line_from(x, u)):
+    if not like.conv or (u is x and inputs > 1) or not (affine := _affine_from(x, u)):
         return None
-    scale, shift = (along(part or x.constant(default), x, 1) for part, default in zip(line[1:], (1, 0)))
+    scale, shift = (along(part or x.constant(default), x, 1) for part, default in zip(affine[1:], (1, 0)))
     if not scale or not shift:
         return None
     diagonal = np.tile(np.eye(inputs), (outputs // inputs, 1)) * scale.values[:, None]

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.affine import AFFINE, Line, line_of
+from shapeopt.passes.patterns.affine import AFFINE, Affine, affine_of
 from shapeopt.passes.patterns.match import either_order, folded, is_counted, is_wide_float
 from shapeopt.rewrite.stages import algebra
 
 
-def _longest_line(u: UOp) -> Line | None:
+def _longest_affine(u: UOp) -> Affine | None:
     """A shift together with the scale before it."""
-    line = line_of(u, constant=False)
-    inner = line_of(line.x, constant=False) if line and not line.scale else None
-    return inner.then(line) if line and inner and not inner.shift else line
+    affine = affine_of(u, constant=False)
+    inner = affine_of(affine.x, constant=False) if affine and not affine.scale else None
+    return inner.then(affine) if affine and inner and not inner.shift else affine
 
 
 @algebra.rule(*AFFINE, exact=False, must_pay=True)
 def combine_small_operands(u: UOp) -> UOp | None:
     """Scales and shifts are combined before they meet a large value: (x * a) * b, or x + x * gate."""
-    if outer := line_of(u, constant=False):
-        inner = _longest_line(outer.x)
-        if inner and not (inner.shift or outer.scale) and (first := line_of(inner.x)):  # (x - mean) * scale + shift
+    if outer := affine_of(u, constant=False):
+        inner = _longest_affine(outer.x)
+        if inner and not (inner.shift or outer.scale) and (first := affine_of(inner.x)):  # (x - mean) * scale + shift
             inner = first.then(inner)
         # A shift that is computed may be a mean or a max, which must be taken off before any scaling.
         if inner and (not inner.shift or inner.shift.op is Op.CONST) and not is_counted(inner.x):
             return inner.then(outer).build()
     for x, other in either_order(u, Op.ADD) if is_wide_float(u) else ():
-        if (line := _longest_line(other)) and line.x is x and line.scale and not is_counted(x):
-            return line._replace(scale=folded(line.scale.apply(Op.ADD, 1))).build()
+        if (affine := _longest_affine(other)) and affine.x is x and affine.scale and not is_counted(x):
+            return affine._replace(scale=folded(affine.scale.apply(Op.ADD, 1))).build()
     return None

@@ -11,7 +11,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import either_order, is_level, is_wide_float
+from shapeopt.passes.patterns.match import either_order, is_broadcast_along, is_wide_float
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
@@ -43,7 +43,7 @@ def attend_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
         linear = Linear.ending_in(values, users)
         if not linear or values.shape != terms.shape or not _add_up_to_one(weights, terms, reduction.axes):
             continue
-        if _commutes(linear, reduction.axes) and is_level(weights, terms, [linear.axis]):
+        if _commutes(linear, reduction.axes) and is_broadcast_along(weights, terms, [linear.axis]):
             yield {u: replace(linear, x=u.redo(terms.redo(linear.x, weights).from_nodes_of(terms))).build()}
 
 

@@ -9,14 +9,14 @@ from shapeopt.ir.args import Move, Node, Pool, Reduce
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns import guards
-from shapeopt.passes.patterns.affine import AFFINE, is_tame_scale, is_tame_shift, line_of
+from shapeopt.passes.patterns.affine import AFFINE, affine_of, is_moderate_scale, is_moderate_shift
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import (
     FURTHEST,
     along,
     folded,
+    is_broadcast_along,
     is_counted,
-    is_level,
     standard_type,
     through,
     without_leading_ones,
@@ -31,12 +31,12 @@ Absorb = Callable[[UOp, UOp, int], UOp | None]
 @algebra.rule(*AFFINE, exact=False, must_pay=True)
 def fold_into_producer(u: UOp) -> UOp | None:
     """A constant scale or shift, or a BatchNormalization, goes into the weights, bias or norm before it."""
-    if not (line := line_of(u)) or is_counted(line.x):
+    if not (affine := affine_of(u)) or is_counted(affine.x):
         return None
-    x = scaled_for_free(line.x, line.scale) if line.scale else line.x
-    if not x or not line.shift:
+    x = scaled_for_free(affine.x, affine.scale) if affine.scale else affine.x
+    if not x or not affine.shift:
         return x
-    return _shifted(x, line.shift, FURTHEST) or (x.apply(Op.ADD, line.shift) if line.scale else None)
+    return _shifted(x, affine.shift, FURTHEST) or (x.apply(Op.ADD, affine.shift) if affine.scale else None)
 
 
 def scaled_for_free(x: UOp, scale: UOp) -> UOp | None:
@@ -63,7 +63,7 @@ def _parameter(norm: UOp, constant: UOp) -> UOp | None:
         return None
     if norm.op in (Op.INSTANCE_NORM, Op.BATCH_NORM):
         return along(constant, norm, 1)
-    fits = is_level(constant, norm, range(norm.attrs["axis"]))
+    fits = is_broadcast_along(constant, norm, range(norm.attrs["axis"]))
     return folded(without_leading_ones(constant).expand(norm.src[1].shape)) if fits else None
 
 
@@ -74,7 +74,7 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
 
     if u.op is Op.CONST:
         return folded(u.apply(Op.MUL, scale.reshape(()) if scale.count == 1 else without_leading_ones(scale)))
-    if not _broadcasts_to(scale, u) or _has_wild_constant(u):
+    if not _broadcasts_to(scale, u) or _has_extreme_constant(u):
         return None
     if u.is_constant:  # the runtime computes it as it loads the model
         return u.apply(Op.MUL, scale.reshape(())) if scale.count == 1 else None
@@ -93,7 +93,7 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
         case Op.ADD | Op.SUB:
             result = each(*u.src)
             return result if result and _distributes(u, scale) else None
-        case Op.CONCAT if is_level(scale, u, [u.attrs["axis"]]):
+        case Op.CONCAT if is_broadcast_along(scale, u, [u.attrs["axis"]]):
             return each(*u.src)
         case Op.MUL | Op.MATMUL if u.op is Op.MUL or scale.count == 1:
             for index in sorted((0, 1), key=lambda index: u.src[index].op is not Op.CONST):
@@ -125,18 +125,18 @@ def _broadcasts_to(scale: UOp, u: UOp) -> bool:
     return fits or scale.count == 1
 
 
-def _has_wild_constant(u: UOp) -> bool:
+def _has_extreme_constant(u: UOp) -> bool:
     if u.op not in (Op.ADD, Op.SUB, Op.MUL, Op.DIV):
         return False
-    is_tame = is_tame_shift if u.op in (Op.ADD, Op.SUB) else is_tame_scale
-    return any(x.op is Op.CONST and not is_tame(x) for x in u.src)
+    is_moderate = is_moderate_shift if u.op in (Op.ADD, Op.SUB) else is_moderate_scale
+    return any(x.op is Op.CONST and not is_moderate(x) for x in u.src)
 
 
 def _commutes(u: UOp, scale: UOp) -> bool:
     """Whether scaling the source scales the result."""
     match u.arg:
         case Pool("Mean"):
-            return is_level(scale, u, range(2, u.rank))
+            return is_broadcast_along(scale, u, range(2, u.rank))
         case Reduce("Sum" | "Mean"):
             return True
     return u.op in (Op.RELU, Op.LEAKY_RELU) and bool((scale.values > 0).all())
@@ -154,9 +154,9 @@ def _shifted(u: UOp, shift: UOp, depth: int) -> UOp | None:
     elif u.op is Op.VIEW and depth and (before := _before_view(u, shift)):
         source = _shifted(u.src[0], before, depth - 1)
         result = source and u.redo(source)
-    elif (line := line_of(u)) and line.shift and not line.scale and shift.count in (1, line.shift.count):
-        if exactness(line.x) is Exactness.ALL:
-            guards.require_small_offset(line.shift, None)
-            guards.require_unabsorbed(line.shift, None, shift)
-        result = line.x.apply(Op.ADD, folded(line.shift.apply(Op.ADD, shift)))
+    elif (affine := affine_of(u)) and affine.shift and not affine.scale and shift.count in (1, affine.shift.count):
+        if exactness(affine.x) is Exactness.ALL:
+            guards.require_small_offset(affine.shift, None)
+            guards.require_unabsorbed(affine.shift, None, shift)
+        result = affine.x.apply(Op.ADD, folded(affine.shift.apply(Op.ADD, shift)))
     return result and result.from_nodes_of(u)

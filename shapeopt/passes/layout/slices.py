@@ -13,7 +13,7 @@ from shapeopt.ir.ops import ELEMENTWISE, RELATIONS, Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.steps import Cut, Gather, Slice, Step
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.match import is_level
+from shapeopt.passes.patterns.match import is_broadcast_along
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import layout
 
@@ -100,9 +100,9 @@ def _demands(u: UOp, axis: int) -> Demands | None:
     if u.op in ELEMENTWISE and any(x.op is Op.CONV for x in u.src):
         return None  # runtimes fuse it with the Conv
     links, sizes = u.relation
-    if axis in sizes or (u.op is Op.GEMM and not is_level(u.src[2], u, [axis])):
+    if axis in sizes or (u.op is Op.GEMM and not is_broadcast_along(u.src[2], u, [axis])):
         return None
-    if u.op in (Op.LAYER_NORM, Op.RMS_NORM) and not all(is_level(x, u, [axis]) for x in u.src[1:]):
+    if u.op in (Op.LAYER_NORM, Op.RMS_NORM) and not all(is_broadcast_along(x, u, [axis]) for x in u.src[1:]):
         return None
     own = [source.index(axis) if axis in source else None for source in links]
     if any(index is not None and x.shape[index] not in (1, u.shape[axis]) for x, index in zip(u.src, own)):

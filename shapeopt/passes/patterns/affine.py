@@ -21,7 +21,7 @@ LARGEST_SCALE, LARGEST_SHIFT = 1e9, 1e3
 SMALLER_BY = 8
 
 
-class Line(NamedTuple):
+class Affine(NamedTuple):
     x: UOp
     scale: UOp | None = None
     shift: UOp | None = None
@@ -30,7 +30,7 @@ class Line(NamedTuple):
         u = self.x.apply(Op.MUL, self.scale) if self.scale and self.scale.uniform != 1 else self.x
         return u.apply(Op.ADD, self.shift) if self.shift else u
 
-    def then(self, outer: Line) -> Line:
+    def then(self, outer: Affine) -> Affine:
         if self.shift and (outer.scale or outer.shift):
             guards.require_small_offset(self.shift, outer.scale)
         if self.shift and outer.shift and exactness(self.x) is Exactness.ALL:
@@ -39,49 +39,49 @@ class Line(NamedTuple):
         scale = _join(Op.MUL, self.scale, outer.scale)
         if self.scale and outer.scale and scale and scale.uniform and is_close(scale.uniform, 1, scale):
             scale = None  # as in (x * 9) / 9, where the ninth was rounded
-        return Line(self.x, scale, _join(Op.ADD, shift, outer.shift))
+        return Affine(self.x, scale, _join(Op.ADD, shift, outer.shift))
 
 
 def _join(op: Op, a: UOp | None, b: UOp | None) -> UOp | None:
     return folded(a.apply(op, b)) if a and b else a or b
 
 
-def is_tame_shift(constant: UOp) -> bool:
+def is_moderate_shift(constant: UOp) -> bool:
     return constant.op is Op.CONST and peak(constant) <= LARGEST_SHIFT
 
 
-def is_tame_scale(constant: UOp) -> bool:
+def is_moderate_scale(constant: UOp) -> bool:
     return constant.op is Op.CONST and 1 / LARGEST_SCALE <= peak(constant) <= LARGEST_SCALE
 
 
-def line_of(u: UOp, *, constant: bool = True) -> Line | None:
-    """One operator as a line. Its scale and shift are constants, or with `constant=False` any small values."""
+def affine_of(u: UOp, *, constant: bool = True) -> Affine | None:
+    """One operator as an affine map. Its scale and shift are constants, or with `constant=False` any small values."""
     if u.op not in AFFINE or not is_wide_float(u) or u.is_constant:
         return None
     if u.op is Op.NEG:
-        return Line(u.src[0], u.constant(-1))
+        return Affine(u.src[0], u.constant(-1))
     if u.op is Op.BATCH_NORM:
         found = batch_norm_constants(u)
-        return found and Line(u.src[0], *map(u.constant, found))
+        return found and Affine(u.src[0], *map(u.constant, found))
     for x, other in either_order(u, u.op):
         if x.shape != u.shape or x.is_constant:
             continue
         if other.op is Op.CONST:
             return _with_constant(u, x, other)
         if not constant and u.op in (Op.MUL, Op.ADD) and dim.typical(other.count * SMALLER_BY - u.count) <= 0:
-            return Line(x, other) if u.op is Op.MUL else Line(x, None, other)
+            return Affine(x, other) if u.op is Op.MUL else Affine(x, None, other)
     return None
 
 
-def _with_constant(u: UOp, x: UOp, constant: UOp) -> Line | None:
+def _with_constant(u: UOp, x: UOp, constant: UOp) -> Affine | None:
     if u.op is Op.MUL or (u.op is Op.DIV and x is u.src[0]):
         scale = constant if u.op is Op.MUL else folded(constant.apply(Op.RECIPROCAL))
-        return Line(x, scale) if is_tame_scale(scale) else None
-    if u.op is Op.DIV or not is_tame_shift(constant):
+        return Affine(x, scale) if is_moderate_scale(scale) else None
+    if u.op is Op.DIV or not is_moderate_shift(constant):
         return None
     if u.op is Op.ADD:
-        return Line(x, None, constant)
-    return Line(x, None, folded(constant.apply(Op.NEG))) if x is u.src[0] else Line(x, u.constant(-1), constant)
+        return Affine(x, None, constant)
+    return Affine(x, None, folded(constant.apply(Op.NEG))) if x is u.src[0] else Affine(x, u.constant(-1), constant)
 
 
 def batch_norm_constants(u: UOp) -> tuple[Array, Array] | None:

@@ -160,7 +160,7 @@ def along(constant: UOp, like: UOp, axis: int) -> UOp | None:
     return folded(constant.reshape((constant.count,)).expand((size,)))
 
 
-def is_level(constant: UOp, like: UOp, axes: Iterable[int]) -> bool:
+def is_broadcast_along(constant: UOp, like: UOp, axes: Iterable[int]) -> bool:
     """Whether a value that broadcasts to `like` is the same all along `axes`."""
     shape = (1,) * (like.rank - constant.rank) + constant.shape
     return all(shape[axis] == 1 for axis in axes)

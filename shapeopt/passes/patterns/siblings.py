@@ -36,7 +36,7 @@ def products_like(u: UOp, users: Users) -> list[Linear]:
     return [linear for linear in found if linear and linear.x is x]
 
 
-def is_step(linears: list[Linear], users: Users) -> bool:
+def is_decode_step(linears: list[Linear], users: Users) -> bool:
     """Whether these products of one value have few rows, or will in most runs."""
     if dim.at_most(dim.product(linears[0].x.shape[:-1]), FEW_ROWS):
         return True

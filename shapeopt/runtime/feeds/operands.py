@@ -7,7 +7,7 @@ from onnx import NodeProto, helper
 
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.isolation import IsolatedSession
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 
@@ -18,8 +18,8 @@ _SMALL = 64  # elements of a constant whose values are read
 class Measurer:
     """Keeps one session open, for the node that was last asked about."""
 
-    def __init__(self, rig: Rig, engine: Engine, settings: VerifySettings) -> None:
-        self._rig, self._engine, self._settings = rig, engine, settings
+    def __init__(self, runnable: Runnable, engine: Engine, settings: VerifySettings) -> None:
+        self._runnable, self._engine, self._settings = runnable, engine, settings
         self._stack = ExitStack()
         self._open: tuple[NodeProto, IsolatedSession] | None = None
 
@@ -29,7 +29,7 @@ class Measurer:
         for position, name in enumerate(node.input):
             if name in feed:
                 found[position] = feed[name]
-            elif constant := self._rig.flow.constant(name):
+            elif constant := self._runnable.flow.constant(name):
                 found[position] = constant.array() if constant.size <= _SMALL else _zeros(constant.shape)
             elif name:
                 computed[position] = name
@@ -55,10 +55,10 @@ class Measurer:
             )
         return self._open[1]
 
-    def _up_to(self, node: NodeProto, operands: dict[int, str]) -> Rig:
-        rig = self._rig.copy()
-        graph = rig.model.proto.graph
-        needed = {*self._rig.flow.ancestors(operands.values()), *(value.name for value in graph.input)}
+    def _up_to(self, node: NodeProto, operands: dict[int, str]) -> Runnable:
+        runnable = self._runnable.copy()
+        graph = runnable.model.proto.graph
+        needed = {*self._runnable.flow.ancestors(operands.values()), *(value.name for value in graph.input)}
         for index in reversed([i for i, each in enumerate(graph.node) if needed.isdisjoint(each.output)]):
             del graph.node[index]
         for index in reversed([i for i, each in enumerate(graph.initializer) if each.name not in needed]):
@@ -68,7 +68,7 @@ class Measurer:
             op_type = "Identity" if (node.op_type, position) in _VALUES_COUNT else "Shape"
             graph.node.append(helper.make_node(op_type, [name], [f"measured#{position}"]))
             graph.output.add(name=f"measured#{position}")
-        return rig
+        return runnable
 
 
 def _zeros(shape: tuple[int, ...]) -> Array:

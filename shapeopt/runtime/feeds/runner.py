@@ -13,7 +13,7 @@ from shapeopt.runtime.feeds import repair, structural
 from shapeopt.runtime.feeds.operands import Measurer
 from shapeopt.runtime.inputs import Input, summary
 from shapeopt.runtime.isolation import IsolatedSession
-from shapeopt.runtime.runnable import Rig
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 
@@ -23,8 +23,8 @@ _HANG = 2.0  # seconds that an empty feed may take, beyond ten times the longest
 
 
 class Runner:
-    def __init__(self, rig: Rig, session: IsolatedSession, measurer: Measurer, progress: Progress) -> None:
-        self.flow, self._measurer, self._session, self._progress = rig.flow, measurer, session, progress
+    def __init__(self, runnable: Runnable, session: IsolatedSession, measurer: Measurer, progress: Progress) -> None:
+        self.flow, self._measurer, self._session, self._progress = runnable.flow, measurer, session, progress
         self.wasted = 0.0
         """The seconds spent on measuring, and on feeds that were refused."""
         self._runs, self._longest = 0, 0.0
@@ -100,11 +100,11 @@ class Runner:
 
 @contextmanager
 def running(
-    rig: Rig, engine: Engine, settings: VerifySettings, progress: Progress = lambda _: None
+    runnable: Runnable, engine: Engine, settings: VerifySettings, progress: Progress = lambda _: None
 ) -> Iterator[Runner]:
-    rig = edits.with_telling_names(rig)
-    with rig.session(engine, settings) as session, closing(Measurer(rig, engine, settings)) as measurer:
-        yield Runner(rig, session, measurer, progress)
+    runnable = edits.with_telling_names(runnable)
+    with runnable.session(engine, settings) as session, closing(Measurer(runnable, engine, settings)) as measurer:
+        yield Runner(runnable, session, measurer, progress)
 
 
 def _has_empty(values: Values) -> bool:

@@ -93,7 +93,7 @@ class Grower:
         return (x, width) if self.dtype.kind == "f" else (self.since(18, "ReduceMax", x, {"axes": [1]}), 1)
 
 
-def runnable(seed):
+def made_runnable(seed):
     """The first model from this seed on whose operators exist for its type and opset."""
     for attempt in range(seed * 100, seed * 100 + 100):
         grower = Grower(attempt)
@@ -108,5 +108,5 @@ def runnable(seed):
 
 @pytest.mark.parametrize("seed", range(200))
 def test_clean_ups_are_exact(seed):
-    model, feeds = runnable(seed)
+    model, feeds = made_runnable(seed)
     Rewrite(model, feeds=feeds, tolerance=0, exact=True, target="portable")

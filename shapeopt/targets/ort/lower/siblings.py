@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.siblings import is_step, merged, siblings_of
+from shapeopt.passes.patterns.siblings import is_decode_step, merged, siblings_of
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import lower
@@ -21,5 +21,5 @@ def merge_sibling_products(u: UOp, users: Users) -> Iterator[Proposal]:
     x = u.src[0]
     if not u.arena.target.onnxruntime or x.is_constant or len(linears := siblings_of(u, users)) < 2:
         return
-    if is_step(linears, users) and min(elements(each.weight) for each in linears) <= LARGEST_PART:
+    if is_decode_step(linears, users) and min(elements(each.weight) for each in linears) <= LARGEST_PART:
         yield merged(linears)

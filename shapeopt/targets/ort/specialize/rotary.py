@@ -17,9 +17,9 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.attention import HEADS_LAST
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import FURTHEST, is_level, keeps_rows, traced
+from shapeopt.passes.patterns.match import FURTHEST, is_broadcast_along, keeps_rows, traced
 from shapeopt.passes.patterns.rotary import Rotary, four_axes, halves
-from shapeopt.passes.patterns.siblings import is_step, products_like
+from shapeopt.passes.patterns.siblings import is_decode_step, products_like
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import specialize
 
@@ -56,7 +56,7 @@ def _proposals(u: UOp, users: Users, kernel: Kernel) -> Iterator[Proposal]:
     linear = _projection(rotary, users)
     if linear and (key := (kernel, linear.x, *rotary[1:])) not in users.tried:
         users.tried.add(key)
-        if is_step(siblings := products_like(linear.product, users), users):
+        if is_decode_step(siblings := products_like(linear.product, users), users):
             group = _rotated_alike(rotary, siblings, users) | {u: linear}
             whole = Linear.side_by_side(list(group.values())).build()
             if heads := rotated(whole.reshape((*x.shape[:2], whole.shape[-1] // x.shape[3], x.shape[3]))):
@@ -74,7 +74,7 @@ def _projection(rotary: Rotary, users: Users) -> Linear | None:
     """The product that `rotary` rotates, if all its heads are rotated alike."""
     x, view = traced(_tokens_first(rotary.x))
     linear = Linear.ending_in(x, users) if view.is_reshape and x.shape[:-1] == view.shape[:2] else None
-    is_alike = all(is_level(table, rotary.x, [1]) for table in (rotary.cos, rotary.sin))
+    is_alike = all(is_broadcast_along(table, rotary.x, [1]) for table in (rotary.cos, rotary.sin))
     return linear if linear and linear.product.op is Op.MATMUL and is_alike else None
 
 

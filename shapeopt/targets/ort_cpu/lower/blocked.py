@@ -13,7 +13,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Resize, Spelling, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.patterns.affine import line_of
+from shapeopt.passes.patterns.affine import affine_of
 from shapeopt.passes.patterns.match import along, either_order, folded, moves_rows, traced
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import lower
@@ -43,17 +43,17 @@ def subtract_in_blocks(u: UOp) -> UOp | None:
 @lower.regional_rule(Op.ADD, Op.SUB, must_pay=False, exact=False)
 def line_as_batch_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, a scale and shift of image channels is one BatchNormalization, which keeps a Conv's layout."""
-    if not u.arena.target.cpu or u.rank != 4 or u.dtype != FLOAT32 or not (line := line_of(u)):
+    if not u.arena.target.cpu or u.rank != 4 or u.dtype != FLOAT32 or not (affine := affine_of(u)):
         return
-    inner = line_of(line.x) if users.only(line.x) else None
+    inner = affine_of(affine.x) if users.only(affine.x) else None
     if inner and inner.scale and not inner.shift:
-        line = inner.then(line)
-    elif not (follows_conv(line.x) and any(user.op is Op.CONV for user in users[u])):
+        affine = inner.then(affine)
+    elif not (follows_conv(affine.x) and any(user.op is Op.CONV for user in users[u])):
         return
-    scale, shift = (along(part or u.constant(1), u, 1) for part in line[1:])
+    scale, shift = (along(part or u.constant(1), u, 1) for part in affine[1:])
     if scale and shift:
         mean, variance = (folded(u.constant(value).expand(scale.shape)) for value in (0, 1))
-        yield {u: line.x.apply(Op.BATCH_NORM, scale, shift, mean, variance, epsilon=0.0)}
+        yield {u: affine.x.apply(Op.BATCH_NORM, scale, shift, mean, variance, epsilon=0.0)}
 
 
 @lower.rule(Op.REDUCE, exact=False)

@@ -22,13 +22,13 @@ MOST_TOKENS = 512  # with more, the weights' way from memory no longer counts
 BLOCKED = (Op.RELU, Op.GELU, Op.SIGMOID, Op.TANH, Op.MUL)
 
 
-class Perceptron(NamedTuple):
+class FeedForward(NamedTuple):
     first: list[Linear]  # products of one value: two if the layer is gated
     between: list[UOp]
     last: Linear
 
     @staticmethod
-    def ending_in(last: Linear, users: Users) -> Perceptron | None:
+    def ending_in(last: Linear, users: Users) -> FeedForward | None:
         def operands(u: UOp) -> list[UOp]:
             return [x for x in u.src if x.count != 1] if u.op in BLOCKED else []
 
@@ -40,7 +40,7 @@ class Perceptron(NamedTuple):
         readers = {*between, last.product}
         is_closed = all(u.shape == last.x.shape and not users.escapes(u) and readers >= {*users[u]} for u in inner)
         has_numbers = all(x.is_constant and x.rank <= 4 for u in between for x in u.src if x.count == 1)
-        return Perceptron(first, between, last) if is_closed and has_numbers else None
+        return FeedForward(first, between, last) if is_closed and has_numbers else None
 
 
 def _is_large(linear: Linear) -> bool:
@@ -52,7 +52,7 @@ def _is_large(linear: Linear) -> bool:
 def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, a transformer's large feed-forward layer runs as pointwise Convs over an image of its tokens."""
     last = Linear.of(u, users) if u.arena.target.cpu and u.dtype == FLOAT32 and u.arena.dialect.opset >= 11 else None
-    if not last or not _is_large(last) or not (layer := Perceptron.ending_in(last, users)):
+    if not last or not _is_large(last) or not (layer := FeedForward.ending_in(last, users)):
         return
     x, tokens = layer.first[0].x, dim.product(u.shape[:-1])
     if not all(map(_is_large, layer.first)) or dim.at_most(MOST_TOKENS + 1, tokens) or x.is_constant:

@@ -17,7 +17,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.affine import is_tame_shift
+from shapeopt.passes.patterns.affine import is_moderate_shift
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, has_row_constants, keeps_rows
 from shapeopt.rewrite.cost import elements
@@ -51,7 +51,7 @@ def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     linears = [reader.linear for reader in readers]
     skip = _skip(u, others[0], linears, users) if len(others) == 1 else None
     biases = [linear.bias for linear in (*linears, *([skip.branch] if skip else [])) if linear.bias]
-    if users.escapes(u) or (others and not skip) or not (linears and biases) or not all(map(is_tame_shift, biases)):
+    if users.escapes(u) or (others and not skip) or not (linears and biases) or not all(map(is_moderate_shift, biases)):
         return
     scale = u.src[1].values.astype(np.float64)
     shift = np.zeros_like(scale) if u.src[2].op is Op.ABSENT else u.src[2].values.astype(np.float64)

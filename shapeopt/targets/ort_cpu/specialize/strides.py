@@ -17,7 +17,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
-from shapeopt.passes.patterns.match import FURTHEST, is_level, moves_rows, standard_type, traced
+from shapeopt.passes.patterns.match import FURTHEST, is_broadcast_along, moves_rows, standard_type, traced
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.registry import Proposal
 from shapeopt.rewrite.stages import specialize
@@ -83,7 +83,9 @@ def _from_product(u: UOp, users: Users) -> list[UOp] | None:
     while users.only(top := chain[0]) and len(chain) < FURTHEST:
         if _is_product(top):
             return chain
-        wide = [x for x in top.src if not is_level(x, top, range(top.rank - 1))] if top.op in ELEMENTWISE else []
+        wide = (
+            [x for x in top.src if not is_broadcast_along(x, top, range(top.rank - 1))] if top.op in ELEMENTWISE else []
+        )
         if len(wide) != 1 or wide[0].shape != top.shape:
             return None
         chain.insert(0, wide[0])
