@@ -68,7 +68,7 @@ class Rewrite:
         self.ops = [node.op_type for node in all_nodes(self.model.graph) if node.op_type != "Constant"]
         self.fired = {firing.rule for firing in self.result.trace.firings}
         self.refusals = {refusal.rule: refusal.reason for refusal in self.result.trace.refusals.values()}
-        assert self.result.rounds < pipeline.MOST_ROUNDS
+        assert not self.result.trace.caps
         if _is_valid(self.original):
             onnx.checker.check_model(self.model, full_check=True)
         reference = reference.to_proto()

@@ -147,6 +147,9 @@ class Run:
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)
+        for cap in rewritten.trace.caps:
+            if (hint := f"rewriting stopped after {cap}; a second run may find more") not in report.hints:
+                report.hints.append(hint)
         if self._options.show:
             from shapeopt.report.explain import explain
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from shapeopt.emit.movement import write_step
@@ -20,14 +20,13 @@ from shapeopt.ir.steps import Spelling
 from shapeopt.ir.uop import SMALL_BYTES, Arena, UOp
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.driver import Claim
+from shapeopt.rewrite.registry import Local, Rule
 from shapeopt.rewrite.stages import lower
 
 DROP_AXES = lower.declare("drop_reduced_axes", "A reduction drops its axes itself, where that spares a Reshape.")
 SKIP_RESHAPE = lower.declare("reshape_from_source", "A Reshape of a Reshape starts from the first one's source.")
-BLOCKED_ATTRIBUTES = lower.declare(
-    "spell_for_blocks",
-    "On the CPU, a Concat of channels and a nearest Resize get the attributes that keep them in the blocked layout.",
-)
+# Rules by which a target has a node written anew, and which nodes each wants.
+RESPELLINGS: list[tuple[Rule[Local], Callable[[UOp, AsRead], bool]]] = []
 
 # A Shape node on another result could keep a runtime from fusing it with its reader.
 READABLE = {"Reshape", "Slice", "Expand", "Concat", "Range", "Pad", "Resize", "Tile", "ConstantOfShape"}
@@ -161,7 +160,8 @@ class Speller:
             return None
         if any(not constant and (position or 0) >= len(u.src) for position, constant in read.operands):
             return None  # a Gather whose indices were folded, and then became its view
-        return None if _leaves_blocks(u, read) and self.claim(BLOCKED_ATTRIBUTES, u.origins, u, ()) else read
+        is_respelled = any(wants(u, read) and self.claim(rule, u.origins, u, ()) for rule, wants in RESPELLINGS)
+        return None if is_respelled else read
 
     def _body(self, body: Graph, captured: tuple[UOp, ...]) -> tuple[Graph, tuple[UOp, ...]]:
         speller = Speller(body, self.arena, self.claim, self)
@@ -240,15 +240,6 @@ class Speller:
 def _is_read_as(u: UOp, dropped: Ints | None) -> bool:
     """Whether the model has this reduction, and drops just these axes."""
     return bool(u.as_read and dropped == (None if u.as_read.attrs.get("keepdims", 1) else u.arg_as(Reduce).axes))
-
-
-def _leaves_blocks(u: UOp, read: AsRead) -> bool:
-    """Whether onnxruntime would leave the blocked layout only because of how this node is spelled."""
-    if read.op_type not in ("Concat", "Resize") or not u.arena.target.cpu or u.rank != 4:
-        return False
-    if read.op_type == "Concat":
-        return bool(read.attrs["axis"] == -3)
-    return read.attrs.get("coordinate_transformation_mode") != "asymmetric"
 
 
 def _attribute(result: UOp, u: UOp) -> None:

@@ -27,7 +27,7 @@ def spelled_out(u: UOp) -> UOp | None:
 
 def _norm(u: UOp) -> UOp:
     (x, scale, shift), axes = u.src, range(u.attrs["axis"], u.rank)
-    is_fused = u.arena.target.onnxruntime  # which needs every parameter, even one that does nothing
+    is_fused = u.arena.dialect.fuses_norms
     if u.op is Op.LAYER_NORM:
         x = x.apply(Op.SUB, x.reduce("Mean", axes))
         if is_fused and shift.op is Op.ABSENT:

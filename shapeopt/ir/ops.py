@@ -31,6 +31,7 @@ class Op(StrEnum):
     POOL = "pool"
     RAMP = "Range"
     EXPAND = "Expand"  # only where it is not known whether an axis broadcasts
+    TRANSPOSE = "Transpose"  # one that must stay, because the runtime takes it into its reader. Any other is a VIEW
     CONCAT = "Concat"
     GATHER = "Gather"
     PAD = "Pad"
@@ -147,6 +148,10 @@ def _view(shapes: Shapes, move: Move) -> Relation:
     return Relation(_opaque(shapes), dict(enumerate(move.view.shape)))
 
 
+def _transpose(shapes: Shapes, attrs: Attrs) -> Relation:
+    return Relation((tuple(map(attrs["perm"].index, range(len(shapes[0])))),), {})
+
+
 def _reduce(shapes: Shapes, reduction: Reduce) -> Relation:
     return _along(shapes, dict.fromkeys(reduction.axes, 1), Role.REDUCED)
 
@@ -218,6 +223,7 @@ RELATIONS: dict[Op, Callable[[Shapes, Any], Relation]] = {
     **dict.fromkeys(ELEMENTWISE, _elementwise),
     Op.EXPAND: _expand,
     Op.VIEW: _view,
+    Op.TRANSPOSE: _transpose,
     Op.REDUCE: _reduce,
     Op.POOL: _pool,
     Op.PAD: _pad,

@@ -21,6 +21,7 @@ class Dialect(NamedTuple):
 
     opset: int
     allowzero: bool
+    fuses_norms: bool = False  # the runtime fuses a spelled-out norm, if it has every parameter
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,6 @@ from shapeopt.ir.args import AsRead, Attrs, Move, Node, Pad, Ramp, Reduce, Sizes
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.ops import BOOL, INT64, PREDICATES, RELATIONS, Op, Relation, broadcast_shapes, result_shape
 from shapeopt.ir.steps import Dialect, Step
-from shapeopt.ir.target import Target
 from shapeopt.ir.tensor import Array, DType, Tensor
 from shapeopt.ir.view import View
 
@@ -191,9 +190,9 @@ class UOp:
 class Arena:
     """Makes and interns the UOps of one model."""
 
-    def __init__(self, dialect: Dialect, target: Target, evaluate: Callable[[UOp], list[Array] | None]) -> None:
+    def __init__(self, dialect: Dialect, evaluate: Callable[[UOp], list[Array] | None]) -> None:
         """`evaluate` runs an operator whose sources are constants, if a runtime can."""
-        self.dialect, self.target, self.evaluate = dialect, target, evaluate
+        self.dialect, self.evaluate = dialect, evaluate
         self.memo: dict[Hashable, Any] = {}  # for answers that are costly to find
         self.inputs: set[UOp] = set()  # the parameters that the user feeds
         self.finite_inputs = True  # whether rules may take those to hold no infinity and no NaN

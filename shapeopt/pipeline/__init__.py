@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onnx import ModelProto
@@ -18,6 +19,8 @@ from shapeopt.ir.args import Conv, Pool
 from shapeopt.ir.graph import Graph
 from shapeopt.pipeline.configure import lift_model
 from shapeopt.rewrite import stages
+from shapeopt.rewrite.choices import Choice
+from shapeopt.rewrite.driver import Rewriter
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.trace import Site, Trace
 
@@ -30,24 +33,39 @@ class Rewritten:
     before: Graph  # as it was lifted, with only its size computations folded
     after: Graph  # just before it was spelled out as ONNX nodes
     trace: Trace
-    rounds: int
+    choices: dict[str, Choice]  # by their keys
     is_unchanged: bool  # it has the operators, attributes, wiring and weights of the model that was given
 
 
 def rewrite(
-    model: Model, options: RewriteOptions, limit: int | None = None, left_out: frozenset[Site] = frozenset()
+    model: Model,
+    options: RewriteOptions,
+    limit: int | None = None,
+    left_out: frozenset[Site] = frozenset(),
+    picks: Mapping[str, str] | None = None,
 ) -> Rewritten:
-    """Optimize a prepared model. With a `limit`, only that many rewrites are made, and none of `left_out` is."""
-    first = _rewrite_once(model, options, limit, left_out)
+    """Optimize a prepared model. With a `limit`, only that many rewrites are made, and none of `left_out` is.
+
+    `picks` names the alternative to take at the choices that have these keys.
+    """
+    first = _rewrite_once(model, options, limit, left_out, picks or {})
     left = None if limit is None else limit - len(first.trace.firings)
     if left_out or left == 0 or _dynamic_windows(first.after) <= _dynamic_windows(first.before):
         return first
     # A new window implies that its image is not empty, and only lifting learns that and builds on it.
-    second = _rewrite_once(first.model, options, left, left_out)
+    second = _rewrite_once(first.model, options, left, left_out, picks or {})
     if second.is_unchanged:
         return first
-    trace = Trace(first.trace.firings + second.trace.firings, second.trace.refusals)
-    return replace(second, before=first.before, trace=trace, is_unchanged=same_model(model, second.model))
+    trace = Trace(
+        first.trace.firings + second.trace.firings, second.trace.refusals, first.trace.caps + second.trace.caps
+    )
+    return replace(
+        second,
+        before=first.before,
+        trace=trace,
+        choices=first.choices | second.choices,
+        is_unchanged=same_model(model, second.model),
+    )
 
 
 def _dynamic_windows(graph: Graph) -> int:
@@ -56,22 +74,14 @@ def _dynamic_windows(graph: Graph) -> int:
     return sum(dim.static(u.src[0].shape[2:]) is None for u in windows)
 
 
-def _rewrite_once(given: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site]) -> Rewritten:
+def _rewrite_once(
+    given: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site], picks: Mapping[str, str]
+) -> Rewritten:
     model = inline_functions(given)
     if options.opset is not None:
         model = convert_opset(model, options.opset)
-    lifted, rewriter = lift_model(model, options, limit, left_out)
-    graph = rewriter.run(stages.share, lifted)
-    for rounds in range(1, MOST_ROUNDS + 1):  # noqa: B007
-        before = graph
-        for stage in (stages.recognize, stages.algebra, stages.layout):
-            graph = rewriter.exhaust((stages.fold, stages.simplify), graph)
-            graph = rewriter.run(stage, graph)
-        if graph is before and (graph := rewriter.run(stages.specialize, graph)) is before:
-            break
-    graph = rewriter.run(stages.lower, graph)
-    if options.contrib:
-        graph = rewriter.exhaust((stages.fuse,), graph)
+    lifted, rewriter = lift_model(model, options, limit, left_out, picks)
+    graph = _for_target(rewriter, _portable(rewriter, rewriter.run(stages.share, lifted)))
     graph = rewriter.run(stages.share, graph)
     written = emit(spell(graph, rewriter.arena, rewriter.claim), model, options.keep_tensors)
     if options.contrib:
@@ -80,7 +90,30 @@ def _rewrite_once(given: Model, options: RewriteOptions, limit: int | None, left
         # Rules may have taken apart what a target's rules then put together again, under other names.
         written = given
     is_unchanged = written is given or same_model(given, written)
-    return Rewritten(written, lifted, graph, rewriter.trace, rounds, is_unchanged)
+    return Rewritten(written, lifted, graph, rewriter.trace, rewriter.chooser.choices, is_unchanged)
+
+
+def _portable(rewriter: Rewriter, graph: Graph) -> Graph:
+    """What is good for every target, to its fixed point."""
+    for _ in range(MOST_ROUNDS):
+        before = graph
+        for stage in (stages.recognize, stages.algebra, stages.layout):
+            graph = rewriter.run(stage, rewriter.exhaust((stages.fold, stages.simplify), graph))
+        if graph is before:
+            return graph
+    rewriter.trace.note_cap(f"{MOST_ROUNDS} rounds of the portable stages")
+    return graph
+
+
+def _for_target(rewriter: Rewriter, graph: Graph) -> Graph:
+    """`specialize` leaves constants to fold and views to cancel. Nothing follows the later stages."""
+    for _ in range(MOST_ROUNDS):
+        if (specialized := rewriter.run(stages.specialize, graph)) is graph:
+            break
+        graph = rewriter.exhaust((stages.fold, stages.simplify, stages.layout), specialized)
+    else:
+        rewriter.trace.note_cap(f"{MOST_ROUNDS} rounds of specialize")
+    return rewriter.exhaust((stages.fuse,), rewriter.run(stages.lower, graph))
 
 
 def _import_contrib(model: ModelProto) -> None:

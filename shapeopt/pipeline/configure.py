@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,46 +17,41 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph
-from shapeopt.ir.steps import Dialect
-from shapeopt.ir.target import TARGETS, Target
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Arena, UOp
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.driver import Limits, Rewriter
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.registry import RULES, Rule
+from shapeopt.rewrite.target import TARGETS, Target
 from shapeopt.rewrite.trace import Site
 
 FOLD_SHARE = 0.015
 
 
 def lift_model(
-    model: Model, options: RewriteOptions, limit: int | None = None, left_out: frozenset[Site] = frozenset()
+    model: Model,
+    options: RewriteOptions,
+    limit: int | None = None,
+    left_out: frozenset[Site] = frozenset(),
+    picks: Mapping[str, str] | None = None,
 ) -> tuple[Graph, Rewriter]:
     """The graph of `model`, and a rewriter that has folded its sizes and is ready for the rest."""
     weights = sum(tensor.nbytes for tensor in set(model.weights.values()))
     growth = int(FOLD_SHARE * weights) if options.max_fold_size is None else options.max_fold_size
-    limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out)
-    start = partial(Rewriter, _arena(model, options), _chosen_rules(options), limits)
+    limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out, picks or {})
+    target = _target(options)
+    start = partial(Rewriter, _arena(model, target, options), target, _chosen_rules(target, options), limits)
     return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names)
 
 
 def _target(options: RewriteOptions) -> Target:
     if options.target not in TARGETS:
-        raise BadInput(f"unknown target {options.target!r}; choose from {', '.join(TARGETS)}")
-    target = replace(TARGETS[options.target], contrib=options.contrib)
-    if target.contrib and not target.onnxruntime:
-        raise BadInput("--contrib adds operators that only onnxruntime has, so it cannot go with --target portable")
-    given = {
-        "ratio": options.split_ratio,
-        "divisors": options.split_divisors,
-        "largest_intermediate": options.split_max_intermediate,
-    }
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-    return replace(target, splitting=replace(target.splitting, **changes)) if target.splitting else target
+        raise BadInput(f"unknown target {options.target!r}; choose from {', '.join(sorted(TARGETS))}")
+    return TARGETS[options.target](options)
 
 
-def _arena(model: Model, options: RewriteOptions) -> Arena:
+def _arena(model: Model, target: Target, options: RewriteOptions) -> Arena:
     def evaluate(u: UOp) -> list[Array] | None:
         from shapeopt.runtime.evaluate import evaluate  # most models need no runtime, which is slow to import
 
@@ -66,17 +60,21 @@ def _arena(model: Model, options: RewriteOptions) -> Arena:
             results = [result for result, type in zip(arena.node(u.arg, u.src), u.arg.outputs) if type]
         return evaluate(standalone(spell(Graph((), tuple(results)), arena), model))
 
-    target, opset = _target(options), opset_versions(model.proto).get("", 0)
     reshapes = (node for node in all_nodes(model.proto.graph) if node.op_type == "Reshape")
-    allowzero = opset >= 14 and (target.onnxruntime or any(a.i for node in reshapes for a in node.attribute))
-    arena = Arena(Dialect(opset, allowzero), target, evaluate)
+    has_allowzero = any(attribute.i for node in reshapes for attribute in node.attribute)
+    arena = Arena(target.dialect(opset_versions(model.proto).get("", 0), has_allowzero), evaluate)
     arena.finite_inputs = not options.exact
     return arena
 
 
-def _chosen_rules(options: RewriteOptions) -> Callable[[Rule[Any]], bool]:
+def _chosen_rules(target: Target, options: RewriteOptions) -> Callable[[Rule[Any]], bool]:
     names = {*RULES, *(rule.stage for rule in RULES.values())}
     for name in set(options.skip) - names:
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
         raise BadInput(f"--skip: there is no rule {name!r}{hint}")
-    return lambda rule: (rule.exact or not options.exact) and {rule.name, rule.stage}.isdisjoint(options.skip)
+
+    def is_chosen(rule: Rule[Any]) -> bool:
+        is_wanted = (rule.exact or not options.exact) and (options.contrib or not rule.contrib)
+        return is_wanted and isinstance(target, rule.target) and {rule.name, rule.stage}.isdisjoint(options.skip)
+
+    return is_chosen

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
 from shapeopt.ir.ops import LEAVES, Op
 from shapeopt.ir.uop import Arena, Declined, Origin, UOp
+from shapeopt.rewrite.choices import Chooser, Offer, key_of
 from shapeopt.rewrite.growth import Growth
-from shapeopt.rewrite.ledger import Ledger, Trade
-from shapeopt.rewrite.registry import Apply, Local, Proposal, Rule, Stage
+from shapeopt.rewrite.ledger import Ledger, Proposal, Trade
+from shapeopt.rewrite.registry import Alternative, Local, Rule, Stage
 from shapeopt.rewrite.rounding.sensitivity import Need, Sensitivity
 from shapeopt.rewrite.rounding.sums import lengthens_sum
+from shapeopt.rewrite.target import Target
 from shapeopt.rewrite.trace import Firing, Refusal, Site, Trace
 
 MOST_SWEEPS = 64
+REWRITTEN = "rewritten"  # the one alternative of a rule that names none
 MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear
 Objection = Callable[[Trade], str | None]
 
@@ -33,10 +37,13 @@ class Limits(NamedTuple):
     rank: int | None = None
     forbidden: frozenset[str] = frozenset()
     left_out: frozenset[Site] = frozenset()  # rewrites that verification found at fault
+    picks: Mapping[str, str] = MappingProxyType({})  # the alternative for some choices, by their keys
 
 
 class Rewriter:
-    def __init__(self, arena: Arena, enabled: Callable[[Rule[Any]], bool], limits: Limits) -> None:
+    def __init__(self, arena: Arena, target: Target, enabled: Callable[[Rule[Any]], bool], limits: Limits) -> None:
+        self.target, self.chooser = target, Chooser(target, limits.picks)
+        arena.memo[Target] = target
         self.arena, self.enabled, self.limits = arena, enabled, limits
         self.trace = Trace()
         self._growth = Growth(limits.growth)
@@ -45,7 +52,7 @@ class Rewriter:
         self._finished: dict[Stage, Graph] = {}
 
     def _index(self, stage: Stage) -> tuple[dict[Op, list[Rule[Any]]], dict[Op, list[Rule[Any]]]]:
-        def by_root(rules: list[Rule[Apply]]) -> dict[Op, list[Rule[Apply]]]:
+        def by_root(rules: list[Rule[Any]]) -> dict[Op, list[Rule[Any]]]:
             chosen = list(filter(self.enabled, rules))
             return {op: [rule for rule in chosen if op in rule.roots] for rule in chosen for op in rule.roots}
 
@@ -80,7 +87,8 @@ class Rewriter:
             for stage in stages:
                 graph = self.run(stage, graph)
             if graph is before:
-                break
+                return graph
+        self.trace.note_cap(f"{MOST_SWEEPS} sweeps of {', '.join(stage.name for stage in stages)}")
         return graph
 
     def eagerly(self, stage: Stage, u: UOp) -> UOp:
@@ -146,7 +154,7 @@ class Rewriter:
         matched = False
         for rule in rules:
             if new := self._attempt(rule, u):
-                if self._accept(rule, u, ledger.weigh({u: new}), ledger, objection):
+                if self._accept(rule, u, [_only(rule, {u: new})], ledger, ledger.weigh, objection):
                     return new, True
                 matched = True
         return None, matched
@@ -174,16 +182,22 @@ class Rewriter:
         if not (roots := [u for u in graph.order if u.op in rules]):
             return graph
         users, ledger = Users(graph), Ledger(_use_counts(graph))
+
+        def weigh(proposal: Proposal) -> Trade | None:
+            proposal = {old: new for old, new in proposal.items() if old is not new}
+            return ledger.weigh(proposal) if _is_current(proposal, ledger, users) else None
+
+        def objection(trade: Trade) -> str | None:
+            return needs.objection(trade.proposal, trade)
+
         for u in roots:
             for rule in rules[u.op]:
                 if u not in ledger.uses:
                     continue
                 try:
-                    for proposal in rule.apply(u, users):
-                        proposal = {old: new for old, new in proposal.items() if old is not new}
-                        is_current, objection = _is_current(proposal, ledger, users), partial(needs.objection, proposal)
-                        if is_current and self._accept(rule, u, ledger.weigh(proposal), ledger, objection):
-                            ledger.forwards |= proposal
+                    for alternatives in _alternatives(rule, u, users):
+                        if trade := self._accept(rule, u, alternatives, ledger, weigh, objection):
+                            ledger.forwards |= trade.proposal
                             break
                 except Declined as reason:
                     self._refuse(rule, u, str(reason))
@@ -194,9 +208,38 @@ class Rewriter:
             new[u] = u.with_sources(tuple(new[ledger.resolve(source)] for source in u.src))
         return graph.mapped(lambda u: new[ledger.resolve(u)])
 
-    def _accept(self, rule: Rule[Any], root: UOp, trade: Trade, ledger: Ledger, objection: Objection) -> bool:
+    def _accept(
+        self,
+        rule: Rule[Any],
+        root: UOp,
+        alternatives: Sequence[Alternative],
+        ledger: Ledger,
+        weigh: Callable[[Proposal], Trade | None],
+        objection: Objection,
+    ) -> Trade | None:
+        """Make the trade that the chooser picks among those that are allowed, if it picks one."""
         if self._is_barred(site := _site(rule, root)):
-            return False
+            return None
+        offers, key = [], cache(partial(key_of, rule.name, root))
+        for name, propose, keeps_promise, is_measured in alternatives:
+            if rule.has_alternatives and not keeps_promise and self.chooser.picks.get(key()) != name:
+                offers.append(Offer(name, None, False, False))
+            elif (trade := weigh(propose())) and self._allows(rule, root, trade, objection):
+                if reason := self.target.objection(trade) if keeps_promise else "only --tune can tell that it gains":
+                    self._refuse(rule, root, reason)
+                offers.append(Offer(name, trade, not reason, is_measured))
+        if not offers:
+            return None
+        is_choice = rule.target is not Target or rule.has_alternatives or not offers[0].keeps_promise
+        if trade := self.chooser.pick(key(), rule.name, root, offers) if is_choice else offers[0].trade:
+            if is_choice:
+                self.trace.refusals.pop((rule.name, root), None)
+            self._growth.spend(rule.name, trade, self._growth.of(trade))
+            ledger.settle(trade)
+            self._record(site, trade.proposal, trade.dead[::-1], trade.born)
+        return trade
+
+    def _allows(self, rule: Rule[Any], root: UOp, trade: Trade, objection: Objection) -> bool:
         if not self._growth.allows(rule.name, growth := self._growth.of(trade)):
             return self._refuse(rule, root, f"the file would grow by {growth:,} bytes")
         if trade.adds_hazards:
@@ -213,9 +256,6 @@ class Rewriter:
             return self._refuse(rule, root, "it would add up more terms in a row")
         if not rule.exact and (reason := objection(trade)):
             return self._refuse(rule, root, reason)
-        self._growth.spend(rule.name, trade, growth)
-        ledger.settle(trade)
-        self._record(site, trade.proposal, trade.dead[::-1], trade.born)
         return True
 
     def _record(self, site: Site, proposal: Proposal, removed: list[UOp], added: list[UOp]) -> None:
@@ -232,6 +272,18 @@ class Rewriter:
     def _refuse(self, rule: Rule[Any], root: UOp, reason: str) -> bool:
         self.trace.refusals[rule.name, root] = Refusal(rule.name, root.origins, reason)
         return False
+
+
+def _only(rule: Rule[Any], proposal: Proposal) -> Alternative:
+    return Alternative(REWRITTEN, lambda: proposal, rule.keeps_promise, is_measured=True)
+
+
+def _alternatives(rule: Rule[Any], root: UOp, users: Users) -> Iterator[list[Alternative]]:
+    """Each set of alternatives that a regional rule has for `root`, until one is accepted."""
+    if rule.has_alternatives:
+        yield list(rule.apply(root, users))
+    else:
+        yield from ([_only(rule, proposal)] for proposal in rule.apply(root, users))
 
 
 def _site(rule: Rule[Any], root: UOp) -> Site:

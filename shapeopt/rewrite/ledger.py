@@ -14,7 +14,8 @@ from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import LEAVES
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import cost
-from shapeopt.rewrite.registry import Proposal
+
+Proposal = dict[UOp, UOp]
 
 
 @dataclass

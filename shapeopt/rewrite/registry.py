@@ -5,16 +5,28 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
 
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.target import Target
 
-Proposal = dict[UOp, UOp]
+
+class Alternative(NamedTuple):
+    """One of the spellings that a rule offers for a site."""
+
+    name: str
+    propose: Callable[[], Proposal]
+    keeps_promise: bool = True  # otherwise only the clock picks it
+    is_measured: bool = False  # it is known to win here, for a reason that the target's cost does not see
+
+
 Local = Callable[[UOp], UOp | None]
 Regional = Callable[[UOp, Users], Iterator[Proposal]]
-Apply = TypeVar("Apply", Local, Regional)
+Offering = Callable[[UOp, Users], Iterator[Alternative]]
+Apply = TypeVar("Apply", Local, Regional, Offering)
 
 
 @dataclass(frozen=True)
@@ -24,12 +36,25 @@ class Rule(Generic[Apply]):
     stage: str
     roots: tuple[Op, ...]
     apply: Apply
-    exact: bool  # it keeps the arithmetic and its order
-    must_pay: bool  # it is kept only if the cost falls
-    outermost: bool  # it waits for the root of a tree of one operator
+    exact: bool = True  # it keeps the arithmetic and its order
+    must_pay: bool = False  # it is kept only if the cost falls
+    outermost: bool = False  # it waits for the root of a tree of one operator
+    target: type[Target] = Target  # it is for this one and its subclasses. Each of its sites is then a choice
+    contrib: bool = False  # it needs `--contrib`
+    keeps_promise: bool = True  # otherwise only the clock picks it
+    has_alternatives: bool = False
 
 
-RULES: dict[str, Rule[Local] | Rule[Regional]] = {}
+class Flags(TypedDict, total=False):
+    exact: bool
+    must_pay: bool
+    outermost: bool
+    target: type[Target]
+    contrib: bool
+    keeps_promise: bool
+
+
+RULES: dict[str, Rule[Any]] = {}
 
 
 class Stage:
@@ -37,27 +62,30 @@ class Stage:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.local: list[Rule[Local]] = []
-        self.regional: list[Rule[Regional]] = []
+        self.local: list[Rule[Any]] = []
+        self.regional: list[Rule[Any]] = []
 
-    def rule(
-        self, *roots: Op, exact: bool = True, must_pay: bool = False, outermost: bool = False
-    ) -> Callable[[Local], Local]:
+    def rule(self, *roots: Op, **flags: Unpack[Flags]) -> Callable[[Local], Local]:
         """Register a function from a UOp to an equal one, or to None."""
-        return lambda apply: self._register(self.local, apply, roots, exact, must_pay, outermost)
+        return lambda apply: self._register(self.local, apply, roots, **flags)
 
-    def regional_rule(self, *roots: Op, exact: bool = True, must_pay: bool = True) -> Callable[[Regional], Regional]:
+    def regional_rule(self, *roots: Op, **flags: Unpack[Flags]) -> Callable[[Regional], Regional]:
         """Register a function that proposes to replace several UOps at once. The first that is accepted stands."""
-        return lambda apply: self._register(self.regional, apply, roots, exact, must_pay, False)
+        flags.setdefault("must_pay", True)
+        return lambda apply: self._register(self.regional, apply, roots, **flags)
 
-    def declare(self, name: str, doc: str) -> Rule[Local]:
-        """Register a rule that its owner carries out, because it acts before there is a UOp to match."""
-        rule: Rule[Local] = Rule(name, doc, self.name, (), lambda _: None, True, False, False)
+    def choice(self, *roots: Op, **flags: Unpack[Flags]) -> Callable[[Offering], Offering]:
+        """Register a function that offers all its alternatives for a site, so that the chooser can pick."""
+        return lambda apply: self._register(self.regional, apply, roots, has_alternatives=True, **flags)
+
+    def declare(self, name: str, doc: str, **flags: Unpack[Flags]) -> Rule[Local]:
+        """Register a rule that its owner carries out, because it acts where there is no UOp to match."""
+        rule: Rule[Local] = Rule(name, doc, self.name, (), lambda _: None, **flags)
         RULES[name] = rule
         return rule
 
-    def _register(self, rules: list[Rule[Apply]], apply: Apply, roots: tuple[Op, ...], *flags: bool) -> Apply:
-        rule = Rule(apply.__name__, inspect.getdoc(apply) or "", self.name, roots, apply, *flags)
+    def _register(self, rules: list[Rule[Any]], apply: Apply, roots: tuple[Op, ...], **flags: Any) -> Apply:
+        rule = Rule(apply.__name__, inspect.getdoc(apply) or "", self.name, roots, apply, **flags)
         rules.append(rule)
         RULES[rule.name] = rule
         return apply

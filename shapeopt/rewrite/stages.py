@@ -1,13 +1,19 @@
-"""The stages that rules register with."""
+"""The stages that rules register with, in the order in which they run."""
 
 from shapeopt.rewrite.registry import Stage
 
+lift = Stage("lift")  # its rules are carried out as each node is read
 fold = Stage("fold")  # also applied to each UOp as it is lifted, because shapes hang on its results
+share = Stage("share")
 simplify = Stage("simplify")
 recognize = Stage("recognize")
 algebra = Stage("algebra")  # after `recognize`, whose patterns it would scramble
 layout = Stage("layout")
+# The rest belong to the targets.
 specialize = Stage("specialize")
-share = Stage("share")
 lower = Stage("lower")
 fuse = Stage("fuse")
+
+ORDER = tuple(
+    stage.name for stage in (lift, fold, share, simplify, recognize, algebra, layout, specialize, lower, fuse)
+)

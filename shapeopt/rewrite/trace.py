@@ -34,3 +34,8 @@ class Refusal(NamedTuple):
 class Trace:
     firings: list[Firing] = field(default_factory=list)  # a firing's number is its position, from 1
     refusals: dict[tuple[str, UOp], Refusal] = field(default_factory=dict)
+    caps: list[str] = field(default_factory=list)  # the limits on repetition that were reached
+
+    def note_cap(self, cap: str) -> None:
+        if cap not in self.caps:
+            self.caps.append(cap)

@@ -5,13 +5,12 @@ import numpy as np
 from shapeopt.ir.args import Type
 from shapeopt.ir.operators import operators
 from shapeopt.ir.steps import Dialect
-from shapeopt.ir.target import TARGETS
 from shapeopt.ir.uop import Arena
 
 
 def new_input(*shape, opset=18):
     """A float32 parameter in an arena of its own."""
-    arena = Arena(Dialect(opset, allowzero=False), TARGETS["portable"], lambda _: None)
+    arena = Arena(Dialect(opset, allowzero=False), lambda _: None)
     return arena.param(Type(np.dtype(np.float32), shape))
 
 

@@ -12,6 +12,8 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, Origin
 from shapeopt.rewrite import registry
 from shapeopt.rewrite.driver import Limits, Rewriter
+from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.rewrite.target import Target
 
 
 @pytest.fixture
@@ -26,7 +28,7 @@ def x():
 
 
 def rewrite(stage, x, *outputs, enabled=lambda rule: True, growth=0, **limits):
-    rewriter = Rewriter(x.arena, enabled, Limits(growth, **limits))
+    rewriter = Rewriter(x.arena, Target(RewriteOptions()), enabled, Limits(growth, **limits))
     return rewriter.exhaust([stage], Graph((x,), outputs)), rewriter.trace
 
 
@@ -50,7 +52,7 @@ def expand_abs(u):
 
 def test_a_deep_chain_takes_one_sweep(stage, x):
     stage.rule(Op.NEG)(cancel_negations)
-    rewriter = Rewriter(x.arena, lambda rule: True, Limits(0))
+    rewriter = Rewriter(x.arena, Target(RewriteOptions()), lambda rule: True, Limits(0))
     assert names(rewriter.run(stage, Graph((x,), (negated(x, 3001),))).order) == ["Neg"]
     assert len(rewriter.trace.firings) == 1500
 
@@ -58,7 +60,12 @@ def test_a_deep_chain_takes_one_sweep(stage, x):
 def test_the_same_graph_comes_back_if_nothing_fires(stage, x):
     stage.rule(Op.NEG)(cancel_negations)
     graph = Graph((x,), (negated(x, 2),))
-    assert Rewriter(x.arena, lambda rule: rule.name != "cancel_negations", Limits(0)).run(stage, graph) is graph
+    assert (
+        Rewriter(x.arena, Target(RewriteOptions()), lambda rule: rule.name != "cancel_negations", Limits(0)).run(
+            stage, graph
+        )
+        is graph
+    )
 
 
 def test_firings_stop_at_the_limit(stage, x):

@@ -13,7 +13,7 @@ from shapeopt.formats.lift.branches import Branches, decide
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import Guess
 from shapeopt.formats.lift.infer import Inference
-from shapeopt.formats.lift.known import LIFT, MERGE_DUPLICATES, adopt, lift_known
+from shapeopt.formats.lift.known import MERGE_DUPLICATES, adopt, lift_known
 from shapeopt.formats.lift.opaque import lift_opaque
 from shapeopt.formats.lift.parameters import input_types, sparse_types
 from shapeopt.formats.lift.scope import Path, Scope
@@ -23,13 +23,14 @@ from shapeopt.ir.facts import Facts
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite import stages
 from shapeopt.rewrite.driver import Rewriter
 from shapeopt.rewrite.registry import Stage
 
-INLINE_IF = LIFT.declare(
+INLINE_IF = stages.lift.declare(
     "inline_constant_if", "An If is the branch that it takes, if its condition is known or the other branch cannot run."
 )
-DROP_DEAD = LIFT.declare("drop_dead_nodes", "A node goes if nothing needs its results.")
+DROP_DEAD = stages.lift.declare("drop_dead_nodes", "A node goes if nothing needs its results.")
 MOST_LIFTS = 4
 OPENING = 0.2  # the share of a model's nodes in which most is learned: its layers repeat
 

@@ -13,17 +13,16 @@ from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
+from shapeopt.rewrite import stages
 from shapeopt.rewrite.driver import Rewriter
-from shapeopt.rewrite.registry import Stage
 
-LIFT = Stage("lift")
-READ_SIZES = LIFT.declare("read_sizes", "Shape and Size are the sizes that a tensor is known to have.")
-UNPACK = LIFT.declare("unpack_sequence", "Reading a sequence whose elements are known needs no sequence.")
-PLAIN_OPERATOR = LIFT.declare(
+READ_SIZES = stages.lift.declare("read_sizes", "Shape and Size are the sizes that a tensor is known to have.")
+UNPACK = stages.lift.declare("unpack_sequence", "Reading a sequence whose elements are known needs no sequence.")
+PLAIN_OPERATOR = stages.lift.declare(
     "use_plain_operator",
     "A CastLike is a Cast, a Sum of two is an Add, and a Reshape to computed sizes may be a Squeeze or a Flatten.",
 )
-MERGE_DUPLICATES = LIFT.declare("merge_duplicates", "Nodes that do the same to the same values are one node.")
+MERGE_DUPLICATES = stages.lift.declare("merge_duplicates", "Nodes that do the same to the same values are one node.")
 
 OLDEST_OPSET = 7
 

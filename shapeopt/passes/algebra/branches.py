@@ -17,7 +17,7 @@ from shapeopt.passes.patterns.affine import Affine, affine_of
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import along, either_order, is_wide_float
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
 
 

@@ -17,7 +17,7 @@ from shapeopt.passes.algebra.producers import scaled_for_free
 from shapeopt.passes.patterns.affine import AFFINE, Affine, affine_of, is_moderate_shift
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, along, folded, is_broadcast_along, is_wide_float, scaling, through
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
 
 

@@ -14,7 +14,7 @@ from shapeopt.passes.patterns import guards
 from shapeopt.passes.patterns.affine import batch_norm_constants
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import along, operand_pairs
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
 
 

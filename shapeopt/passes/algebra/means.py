@@ -12,7 +12,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import either_order, is_broadcast_along, is_wide_float
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
 from shapeopt.rewrite.stages import algebra

@@ -14,7 +14,7 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import is_wide_float, standard_type
 from shapeopt.passes.patterns.resizes import resized_sizes
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
 
 

@@ -16,7 +16,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View, fits, lattice, merged, regroup
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import layout
 
 MOVES = (Op.VIEW, Op.CONCAT)

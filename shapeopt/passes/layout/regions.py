@@ -18,7 +18,7 @@ from shapeopt.passes.patterns.broadcasts import is_strict
 from shapeopt.passes.patterns.infinities import may_hold_nan
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import folded, through, without_leading_ones
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import layout
 
 Rebuild = Callable[..., UOp]  # from the data sources in the new layout

@@ -12,7 +12,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import IndexMap, View, strides_of
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import layout
 
 

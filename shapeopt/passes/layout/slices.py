@@ -14,7 +14,7 @@ from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.steps import Cut, Gather, Slice, Step
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import is_broadcast_along
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import layout
 
 SMALLER_BY = 4  # a slice that keeps more does not pay for the copies at the region's edge

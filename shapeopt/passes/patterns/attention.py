@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from shapeopt.ir import dim
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.uop import UOp
 
@@ -19,3 +20,8 @@ def scores_chain(u: UOp) -> list[UOp] | None:
         chain.insert(0, full[0])
     is_attention = sum(x.op is Op.SOFTMAX for x in chain) == 1 and all(x.rank == 4 for x in (*u.src, *chain[0].src))
     return chain if is_attention else None
+
+
+def score_bytes(scores: UOp) -> int:
+    """The least that the scores of one sequence take."""
+    return dim.low(dim.product(scores.shape[1:])) * scores.dtype.itemsize

@@ -10,7 +10,7 @@ from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 
 FEW_ROWS = 4
 

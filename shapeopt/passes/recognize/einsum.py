@@ -16,8 +16,8 @@ from shapeopt.rewrite.stages import recognize
 
 @recognize.rule(Op.NODE, exact=False)
 def einsum_as_matmul(u: UOp) -> UOp | None:
-    """On the CPU, an Einsum of two operands is a MatMul between views, so its weights are packed once."""
-    if standard_type(u) != "Einsum" or not u.arena.target.cpu or len(u.src) != 2:
+    """An Einsum of two operands is a MatMul between views, so its weights are packed once."""
+    if standard_type(u) != "Einsum" or len(u.src) != 2:
         return None
     if not all(x.is_typed and 0 not in x.shape for x in (u, *u.src)) or not is_wide_float(u):
         return None

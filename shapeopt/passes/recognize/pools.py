@@ -21,7 +21,6 @@ from shapeopt.passes.patterns.match import is_counted, scaled, traced
 from shapeopt.passes.recognize.windows import Axis, Walk, Windows, regrouped, window_over
 from shapeopt.passes.simplify.pads import pad_into_window
 from shapeopt.rewrite.stages import recognize
-from shapeopt.targets.ort_cpu.cost import is_faster
 
 # For each kind of window, the element types that have a kernel, and from which opset.
 KERNELS: dict[str, dict[DType, int]] = {
@@ -113,8 +112,6 @@ def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, lanes: int) -> UOp | None
     order = windows.transposed([axis for group in groups for axis in group]).result_view(shape)
     result = _apply(kind, image, window).view(order)
     copies = any(axis.positions * axis.kernel != axis.size for axis in windows.axes)
-    if x.arena.target.cpu and not is_faster(result, x, lanes, copies):
-        raise Declined("on the CPU a pool would be no faster")
     if not (lanes or copies) and sum(axis.slides for axis in windows.axes) == 1 and kind in ("Sum", "Min"):
         return None  # more operators than the Reshape and the reduction
     return result

@@ -18,7 +18,7 @@ from shapeopt.passes.patterns.evaluation import (
     rounds_to_half,
 )
 from shapeopt.rewrite.cost import nbytes
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import fold, share, simplify
 
 LARGEST_PEEK = 1 << 20

@@ -13,7 +13,7 @@ from shapeopt.ir.uop import SMALL_BYTES, UOp
 from shapeopt.ir.view import IndexMap, Sub, View, fits, lattice, strides_of
 from shapeopt.passes.patterns.match import folded, traced
 from shapeopt.rewrite.cost import nbytes
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import fold, simplify
 
 

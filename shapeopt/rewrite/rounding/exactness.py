@@ -18,7 +18,7 @@ from shapeopt.rewrite.rounding.constants import PRODUCTS, is_trained, is_trained
 
 Fact = TypeVar("Fact")
 NORMS = (Op.LAYER_NORM, Op.RMS_NORM, Op.INSTANCE_NORM, Op.BATCH_NORM)
-MOVES = (Op.VIEW, Op.EXPAND, Op.GATHER, Op.CONCAT, Op.IDENTITY)
+MOVES = (Op.VIEW, Op.TRANSPOSE, Op.EXPAND, Op.GATHER, Op.CONCAT, Op.IDENTITY)
 GATES = (Op.RELU, Op.LEAKY_RELU, Op.GELU, Op.HARD_SWISH, Op.ABS)
 MAGNITUDES = ("L1", "L2", "SumSquare")
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from functools import singledispatch
 from typing import NamedTuple
 
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim, Shape, product
-from shapeopt.ir.target import Splitting
 from shapeopt.ir.uop import UOp
+from shapeopt.targets.ort.target import Ort, Splitting
 
 # What the first stage computes, and the second.
 STAGES = {"L1": ("L1", "Sum"), "SumSquare": ("SumSquare", "Sum"), "LogSum": ("Sum", "LogSum")}
@@ -41,3 +42,9 @@ def divisor(length: int, settings: Splitting, others: Dim) -> int:
     least, most = settings.divisors
     most = min(most, length // LEAST_PIECE, settings.largest_intermediate // max(dim.typical(others), 1))
     return next((n for n in range(most, least - 1, -1) if length % n == 0), 1)
+
+
+@singledispatch
+def staged(target: Ort, u: UOp, runs: list[Run]) -> UOp | None:
+    """The reduction `u` in the stages that are fastest on this target, if it has any."""
+    return None

@@ -1,4 +1,4 @@
-"""Whether onnxruntime's CPU runs a pool faster than what it stands for.
+"""How long onnxruntime's CPU takes for an operator.
 
 The figures are nanoseconds, fitted to the random pools of benchmarks/reductions.py. Only their ratios matter.
 """
@@ -9,24 +9,24 @@ import math
 
 from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Move, Pool
-from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import operators
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import LEAVES, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.rewrite.cost import elements
-from shapeopt.targets.ort_cpu.nchwc import BLOCK
+from shapeopt.rewrite.cost import elements, products
+from shapeopt.rewrite.ledger import Trade
 
 NODE = 150
+PRODUCT = 0.008  # one multiplication of a Conv or a MatMul
 WAKING_THREADS = 2000
 TOO_SMALL_TO_MATTER = 1000  # elements
 MARGIN = 1.7  # the estimates are rough
 
 
-def _pooling(u: UOp, pool: Pool) -> float:
+def _pooling(u: UOp, pool: Pool, block: int) -> float:
     taps, outputs = math.prod(pool.window.kernel), elements(u)
     planes = dim.typical(u.shape[0] * u.shape[1])
-    if u.rank == 4 and dim.divide(u.shape[1], BLOCK):  # in the blocked layout, between two reorders
-        planes, work = planes // BLOCK, 2 * WAKING_THREADS + 0.13 * elements(u.src[0]) + 0.04 * taps * outputs
+    if u.rank == 4 and dim.divide(u.shape[1], block):  # in the blocked layout, between two reorders
+        planes, work = planes // block, 2 * WAKING_THREADS + 0.13 * elements(u.src[0]) + 0.04 * taps * outputs
     elif u.rank > 3 and pool.window.strides[-1] <= 2:  # vectorized along each row
         rows = outputs / max(dim.typical(u.shape[-1]), 1)
         work = (0.07 * taps * (u.rank - 3) + 0.4) * outputs + 2 * taps * rows
@@ -35,29 +35,33 @@ def _pooling(u: UOp, pool: Pool) -> float:
     return work / 2 + WAKING_THREADS if planes > 1 else work
 
 
-def _time(u: UOp) -> float:
+def nanoseconds(u: UOp, block: int) -> float:
+    if u.is_constant or u.op in LEAVES:
+        return 0
     launches = NODE * len(operators(u))
     if isinstance(u.arg, Pool):
-        return launches + _pooling(u, u.arg)
+        return launches + _pooling(u, u.arg, block)
     if isinstance(u.arg, Move):
         return launches + 0.7 * steps.moved(u.arg.steps)
-    return 0 if u.op is Op.CONST else launches + 0.15 * elements(u)
+    return launches + (0.15 * elements(u) if u.is_typed else 0) + PRODUCT * products(u)
 
 
-def is_faster(result: UOp, source: UOp, lanes: int, copies: bool) -> bool:
-    """`result` pools `source`. It replaces a fold over so many `lanes`, or a reduction of a view that `copies`."""
-    if elements(source) < TOO_SMALL_TO_MATTER:
-        return True
-    made = toposort([result], {source, *source.src})
-    pool = next(u for u in made if isinstance(u.arg, Pool))
-    window = pool.arg_as(Pool).window
-    taps = math.prod(window.kernel) * elements(pool)
+def makes_slower_pool(trade: Trade, block: int) -> bool:
+    """Whether a fold over slices, or a reduction of a view, would become a pool that takes longer."""
+    pool = next((u for u in trade.born if isinstance(u.arg, Pool) and u.arg.whole), None)
+    if not pool or any(u.op is Op.POOL for u in trade.dead) or not any(u.op is Op.VIEW for u in trade.dead):
+        return False
+    window, made = pool.arg_as(Pool).window, [u for u in trade.born if u.op not in LEAVES]
+    if elements(pool.src[0]) < TOO_SMALL_TO_MATTER:
+        return False
+    lanes = math.prod(window.kernel)
+    taps, copies = lanes * elements(pool), pool.count * lanes != pool.src[0].count or window.is_padded
     # A copy goes element by element if it steps along the last axis.
     is_last = window.kernel[-1] > 1 and not any(steps.moved(u.arg.steps) for u in made if isinstance(u.arg, Move))
-    if lanes:
+    if all(u.op is not Op.REDUCE or u.src[0].op is Op.CONCAT for u in trade.proposal):
         before = (2 * lanes - 1) * NODE + taps * (0.7 if is_last and window.strides[-1] > 1 else 0.14)
     else:
         before = (2 + copies) * NODE + taps * (0.13 + copies * (1 if is_last else 0.03)) + 0.4 * elements(pool)
     # The margin is for the work on the data: the number of nodes is known.
     launches = sum(NODE * len(operators(u)) for u in made)
-    return launches + MARGIN * (sum(map(_time, made)) - launches) <= before
+    return launches + MARGIN * (sum(nanoseconds(u, block) for u in made) - launches) > before

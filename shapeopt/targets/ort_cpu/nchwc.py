@@ -7,17 +7,17 @@ from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import folded
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
-BLOCK = 16  # channels
 UNBLOCKED_UNLESS_MULTIPLE_OF = 4
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def can_block(u: UOp) -> bool:
     """Whether `u` is an image that the blocked layout can hold."""
-    if not u.arena.target.cpu or not u.is_typed or u.rank != 4 or u.dtype != FLOAT32:
+    if not u.is_typed or u.rank != 4 or u.dtype != FLOAT32:
         return False
-    return isinstance(u.shape[1], int) and u.shape[1] >= BLOCK and not u.shape[1] % UNBLOCKED_UNLESS_MULTIPLE_OF
+    return isinstance(u.shape[1], int) and u.shape[1] >= OrtCpu.block and not u.shape[1] % UNBLOCKED_UNLESS_MULTIPLE_OF
 
 
 def follows_conv(u: UOp, depth: int = 3) -> bool:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from shapeopt.ir.args import Reduce
-from shapeopt.ir.target import Splitting
 from shapeopt.ir.uop import UOp
-from shapeopt.targets.ort.runs import STAGES, Run, around, divisor, stage
+from shapeopt.targets.ort.runs import STAGES, Run, around, divisor, stage, staged
+from shapeopt.targets.ort_gpu.target import OrtGpu
 
 
-def classic(u: UOp, runs: list[Run], settings: Splitting) -> UOp | None:
+@staged.register
+def _staged(target: OrtGpu, u: UOp, runs: list[Run]) -> UOp | None:
     """CUDA has kernels of its own for a sum or a mean over leading or trailing axes."""
-    kind = u.arg_as(Reduce).kind
+    kind, settings = u.arg_as(Reduce).kind, target.splitting
     if (kind in ("Sum", "Mean") and len(runs) <= 2) or sum(run.is_reduced for run in runs) > 1:
         return None
     outer, length, inner = around(runs, next(index for index, run in enumerate(runs) if run.is_reduced))

@@ -2,7 +2,7 @@ import pytest
 from helpers import Rewrite, parse, rand
 
 from shapeopt.errors import BadInput
-from shapeopt.targets.ort_cpu.specialize import attention
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 SEPARABLE = """g (float[N, 8, 5, 5] x) => (float[N, 8, 5, 5] y {}) {{
     a = Conv(x, w1, b)  r = Relu(a)  d = Conv<group = 18, pads = [1, 1, 1, 1]>(r, w2, b)  y = Conv(d, w3) }}"""
@@ -37,7 +37,8 @@ def test_a_slow_average_pool_is_a_depthwise_conv(opset, attributes, operator):
 
 def test_scores_that_outgrow_the_cache_are_computed_head_by_head(monkeypatch):
     assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 1
-    monkeypatch.setattr(attention, "CACHE_BYTES", 1000)
+    monkeypatch.setattr(OrtCpu, "cache_bytes", 1000)
+    monkeypatch.setattr(OrtCpu, "fused_attention_bytes", 1000 + 1)
     assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 4
 
 
@@ -49,7 +50,8 @@ def test_contrib_leaves_attention_that_fits_in_the_cache_of_a_cpu():
 
 @pytest.fixture
 def no_cache(monkeypatch):
-    monkeypatch.setattr(attention, "CACHE_BYTES", -1)
+    monkeypatch.setattr(OrtCpu, "cache_bytes", -1)
+    monkeypatch.setattr(OrtCpu, "fused_attention_bytes", -1 + 1)
 
 
 def test_contrib_fuses_attention_without_a_mask(no_cache):

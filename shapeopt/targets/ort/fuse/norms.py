@@ -9,11 +9,12 @@ from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import fuse
+from shapeopt.targets.ort.target import Ort
 
 
-@fuse.regional_rule(Op.RMS_NORM, exact=False, must_pay=False)
+@fuse.regional_rule(Op.RMS_NORM, exact=False, must_pay=False, contrib=True, target=Ort)
 def fuse_skip_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     """With `--contrib`, an RMS norm and the Add before it are one SkipSimplifiedLayerNormalization."""
     total, scale, _ = u.src

@@ -9,17 +9,18 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.siblings import is_decode_step, merged, siblings_of
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
+from shapeopt.targets.ort.target import Ort
 
 LARGEST_PART = 1 << 19  # weights; a larger product keeps every thread busy on its own
 
 
-@lower.regional_rule(Op.MATMUL, must_pay=False)
+@lower.regional_rule(Op.MATMUL, must_pay=False, target=Ort)
 def merge_sibling_products(u: UOp, users: Users) -> Iterator[Proposal]:
     """The queries, keys and values of a decoding step come from one product and a Split."""
     x = u.src[0]
-    if not u.arena.target.onnxruntime or x.is_constant or len(linears := siblings_of(u, users)) < 2:
+    if x.is_constant or len(linears := siblings_of(u, users)) < 2:
         return
     if is_decode_step(linears, users) and min(elements(each.weight) for each in linears) <= LARGEST_PART:
         yield merged(linears)

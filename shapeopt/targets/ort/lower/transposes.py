@@ -10,15 +10,16 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.match import traced
 from shapeopt.rewrite.stages import lower
+from shapeopt.targets.ort.target import Ort
 
 MANY_MATRICES = 16
 
 
-@lower.rule(Op.MATMUL)
+@lower.rule(Op.MATMUL, target=Ort)
 def transpose_in_matmul(u: UOp) -> UOp | None:
     """onnxruntime's MatMul swaps an operand's last two axes for free, if a Transpose does just that."""
     a, b = u.src
-    if not u.arena.target.onnxruntime or b.op is not Op.VIEW or b.rank < 3 or u.dtype != FLOAT32:
+    if b.op is not Op.VIEW or b.rank < 3 or u.dtype != FLOAT32:
         return None
     perm = (*range(b.rank - 2), b.rank - 1, b.rank - 2)
     x, view = traced(b)

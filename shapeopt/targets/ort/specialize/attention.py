@@ -8,21 +8,21 @@ from shapeopt.ir.dim import product
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.patterns.attention import HEADS_LAST, scores_chain
+from shapeopt.passes.patterns.attention import HEADS_LAST, score_bytes, scores_chain
 from shapeopt.passes.patterns.match import scalings
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.specialize.attention import outgrows_cache
+from shapeopt.targets.ort.target import Ort
 
 
-@specialize.rule(Op.MATMUL, exact=False)
+@specialize.rule(Op.MATMUL, exact=False, contrib=True, target=Ort)
 def fuse_attention(u: UOp) -> UOp | None:
     """With `--contrib`, attention without a mask is onnxruntime's MultiHeadAttention.
 
     On the CPU that is faster only if the scores would not fit in the cache.
     """
-    if not u.arena.target.contrib or u.rank != 4 or u.dtype != FLOAT32 or not (chain := scores_chain(u)):
+    if u.rank != 4 or u.dtype != FLOAT32 or not (chain := scores_chain(u)):
         return None
-    if u.arena.target.cpu and not outgrows_cache(u.src[0]):
+    if score_bytes(u.src[0]) < Ort.of(u).fused_attention_bytes:
         return None
     scale = next((scale for scale, x in scalings(chain[-1].src[0]) if x is chain[0]), 0)
     (queries, keys), values = chain[0].src, u.src[1]

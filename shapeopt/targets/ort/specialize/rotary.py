@@ -20,26 +20,27 @@ from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, is_broadcast_along, keeps_rows, traced
 from shapeopt.passes.patterns.rotary import Rotary, four_axes, halves
 from shapeopt.passes.patterns.siblings import is_decode_step, products_like
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort.target import Ort
 
 Kernel = Callable[[UOp, UOp, UOp], UOp | None]  # of `x`, `cos` and `sin`, with the tokens before the heads
 
 
-@specialize.regional_rule(Op.ADD, exact=False)
+@specialize.regional_rule(Op.ADD, exact=False, contrib=True, target=Ort)
 def fuse_rotary_embedding(u: UOp, users: Users) -> Iterator[Proposal]:
     """With `--contrib`, a rotary embedding whose tables have equal halves is onnxruntime's RotaryEmbedding."""
-    if u.arena.target.contrib and u.dtype == FLOAT32:
+    if u.dtype == FLOAT32:
         yield from _proposals(u, users, _fused)
 
 
-@specialize.regional_rule(Op.ADD)
+@specialize.regional_rule(Op.ADD, target=Ort)
 def rotate_before_splitting_heads(u: UOp, users: Users) -> Iterator[Proposal]:
     """A rotary embedding comes before the heads' Transpose, with its sign in the sine that all layers share.
 
     In a decoding step, the queries and the keys come from one product and are rotated as one.
     """
-    if u.arena.target.onnxruntime and u.arena.dialect.opset >= 10:
+    if u.arena.dialect.opset >= 10:
         yield from _proposals(u, users, _in_pairs)
 
 

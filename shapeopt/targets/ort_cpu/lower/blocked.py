@@ -15,21 +15,21 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.affine import affine_of
 from shapeopt.passes.patterns.match import along, either_order, folded, moves_rows, traced
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.nchwc import (
-    BLOCK,
     CHANNELS_FIRST,
     CHANNELS_LAST,
     can_block,
     channelwise,
     follows_conv,
 )
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 MOST_GATED_PIXELS = 196
 
 
-@lower.rule(Op.SUB)
+@lower.rule(Op.SUB, target=OrtCpu)
 def subtract_in_blocks(u: UOp) -> UOp | None:
     """On the CPU, a Sub would leave the blocked layout. A depthwise Conv by -1 that takes on an Add does not."""
     a, b = u.src
@@ -40,10 +40,10 @@ def subtract_in_blocks(u: UOp) -> UOp | None:
     return channelwise(b, -1).apply(Op.ADD, a) if a.src[0] is b or follows_conv(b) else None
 
 
-@lower.regional_rule(Op.ADD, Op.SUB, must_pay=False, exact=False)
+@lower.regional_rule(Op.ADD, Op.SUB, must_pay=False, exact=False, target=OrtCpu)
 def line_as_batch_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, a scale and shift of image channels is one BatchNormalization, which keeps a Conv's layout."""
-    if not u.arena.target.cpu or u.rank != 4 or u.dtype != FLOAT32 or not (affine := affine_of(u)):
+    if u.rank != 4 or u.dtype != FLOAT32 or not (affine := affine_of(u)):
         return
     inner = affine_of(affine.x) if users.only(affine.x) else None
     if inner and inner.scale and not inner.shift:
@@ -56,7 +56,7 @@ def line_as_batch_norm(u: UOp, users: Users) -> Iterator[Proposal]:
         yield {u: affine.x.apply(Op.BATCH_NORM, scale, shift, mean, variance, epsilon=0.0)}
 
 
-@lower.rule(Op.REDUCE, exact=False)
+@lower.rule(Op.REDUCE, exact=False, target=OrtCpu)
 def square_in_blocks(u: UOp) -> UOp | None:
     """On the CPU, the L2 norm of each image channel comes from a global pool of its squares."""
     x, reduction = u.src[0], u.arg_as(Reduce)
@@ -68,7 +68,7 @@ def square_in_blocks(u: UOp) -> UOp | None:
     return mean.apply(Op.MUL, positions).apply(Op.SQRT)
 
 
-@lower.rule(Op.MUL)
+@lower.rule(Op.MUL, target=OrtCpu)
 def gate_in_blocks(u: UOp) -> UOp | None:
     """On the CPU, a gate on the channels of a small image is upsampled, so that the Mul stays in the blocked layout."""
     for x, gate in either_order(u, Op.MUL) if can_block(u) and u.arena.dialect.opset >= 11 else ():
@@ -84,10 +84,10 @@ def _is_blocked_gate(gate: UOp) -> bool:
     if gate.op not in (Op.SIGMOID, Op.HARD_SIGMOID) or gate.src[0].op is not Op.CONV:
         return False
     squeezed = gate.src[0].src[0]
-    return can_block(squeezed) or dim.at_most(squeezed.shape[1], BLOCK)
+    return can_block(squeezed) or dim.at_most(squeezed.shape[1], OrtCpu.block)
 
 
-@lower.rule(Op.VIEW)
+@lower.rule(Op.VIEW, target=OrtCpu)
 def transpose_while_unblocking(u: UOp) -> UOp | None:
     """onnxruntime leaves the blocked layout with the channels last for free, if a Transpose says just that."""
     x, view = u.src[0], u.arg_as(Move).view
@@ -98,7 +98,7 @@ def transpose_while_unblocking(u: UOp) -> UOp | None:
     return None if rest is None else x.moved(view, (first, *rest))
 
 
-@lower.rule(Op.CONV)
+@lower.rule(Op.CONV, target=OrtCpu)
 def transpose_while_blocking(u: UOp) -> UOp | None:
     """onnxruntime enters the blocked layout from channels last for free, if a Transpose says just that."""
     image = u.src[0]

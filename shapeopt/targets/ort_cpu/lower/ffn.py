@@ -13,9 +13,10 @@ from shapeopt.ir.steps import Reshape, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort_cpu.nchwc import BLOCK, CHANNELS_FIRST, CHANNELS_LAST, channelwise
+from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, channelwise
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 WEIGHTS = range(3 << 18, (1 << 22) + 1)  # of one product
 MOST_TOKENS = 512  # with more, the weights' way from memory no longer counts
@@ -44,14 +45,14 @@ class FeedForward(NamedTuple):
 
 
 def _is_large(linear: Linear) -> bool:
-    is_whole_blocks = all(dim.typical(size) % BLOCK == 0 for size in linear.weight.shape)
+    is_whole_blocks = all(dim.typical(size) % OrtCpu.block == 0 for size in linear.weight.shape)
     return not linear.conv and is_whole_blocks and elements(linear.weight) in WEIGHTS
 
 
-@lower.regional_rule(Op.MATMUL, Op.GEMM, exact=False, must_pay=False)
+@lower.regional_rule(Op.MATMUL, Op.GEMM, exact=False, must_pay=False, target=OrtCpu)
 def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, a transformer's large feed-forward layer runs as pointwise Convs over an image of its tokens."""
-    last = Linear.of(u, users) if u.arena.target.cpu and u.dtype == FLOAT32 and u.arena.dialect.opset >= 11 else None
+    last = Linear.of(u, users) if u.dtype == FLOAT32 and u.arena.dialect.opset >= 11 else None
     if not last or not _is_large(last) or not (layer := FeedForward.ending_in(last, users)):
         return
     x, tokens = layer.first[0].x, dim.product(u.shape[:-1])

@@ -15,22 +15,23 @@ from shapeopt.ir.args import Pool, Reduce, Window
 from shapeopt.ir.dim import Dim, product
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Cut, Slice
-from shapeopt.ir.target import Splitting
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import is_wide_float
 from shapeopt.rewrite.rounding.sums import LONGEST, SHORT
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort.runs import LEAST_ELEMENTS, LEAST_PIECE, STAGES, Run, around, divisor, stage
+from shapeopt.targets.ort.runs import LEAST_ELEMENTS, LEAST_PIECE, STAGES, Run, around, divisor, stage, staged
+from shapeopt.targets.ort.target import Splitting
 from shapeopt.targets.ort_cpu.nchwc import follows_conv
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 FAST = ("Sum", "Mean", "Max", "Min")  # the others are scalar loops
 JOINS = {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
 
-MOST_CACHED = 1 << 22  # past this, a further pass goes to memory
+MOST_CACHED = OrtCpu.cache_bytes // 8  # past this, a further pass goes to memory
 LEAST_FOR_THREADS = 1 << 21
 LEAST_FOR_COPY = 1 << 18  # for a rewrite that needs a pass of its own over the input
 ENOUGH_ROWS = 4
-VECTOR = 16
+VECTOR = OrtCpu.vector
 LONG = 256
 
 
@@ -39,11 +40,11 @@ def _least(size: Dim) -> int:
     return dim.typical(dim.substitute(size, lambda symbol: max(symbol.low, 1)))
 
 
-@lower.rule(Op.REDUCE, exact=False)
+@lower.rule(Op.REDUCE, exact=False, target=OrtCpu)
 def mean_as_global_pool(u: UOp) -> UOp | None:
     """On the CPU, the mean of each image channel is a GlobalAveragePool, which reads the layout of a Conv."""
     x, reduction = u.src[0], u.arg_as(Reduce)
-    if not u.arena.target.cpu or (reduction.kind, reduction.axes, u.rank) != ("Mean", (2, 3), 4) or u.dtype != FLOAT32:
+    if (reduction.kind, reduction.axes, u.rank) != ("Mean", (2, 3), 4) or u.dtype != FLOAT32:
         return None
     is_able = follows_conv(x) and all(dim.at_most(1, size) for size in x.shape[1:])
     if not is_able:
@@ -54,7 +55,23 @@ def mean_as_global_pool(u: UOp) -> UOp | None:
     return u.arena.make(Op.REDUCE, (x,), replace(reduction, pooled=True))
 
 
-def whole(u: UOp, length: int, settings: Splitting) -> UOp | None:
+@staged.register
+def _staged(target: OrtCpu, u: UOp, runs: list[Run]) -> UOp | None:
+    x, reduction, settings = u.src[0], u.arg_as(Reduce), target.splitting
+    kind, lengths = reduction.kind, [dim.typical(run.length) for run in runs if run.is_reduced]
+    if len(runs) == 1:
+        return _whole(u, lengths[0], settings)
+    is_strided = not runs[-1].is_reduced and max(lengths) >= LONG
+    if kind in ("L1", "L2", "SumSquare") and is_strided and LEAST_FOR_COPY <= dim.typical(x.count) <= MOST_CACHED:
+        terms = x.apply(Op.ABS) if kind == "L1" else x.apply(Op.MUL, x)
+        summed = _in_stages(terms, "Sum", runs, settings) or terms.reduce("Sum", reduction.axes)
+        total = summed.reshape(u.shape)
+        return total.apply(Op.SQRT) if kind == "L2" else total
+    result = _in_stages(x, kind, runs, settings)
+    return result and result.reshape(u.shape)
+
+
+def _whole(u: UOp, length: int, settings: Splitting) -> UOp | None:
     """A reduction of everything is vectorized on one thread, so only a very large one gains from more."""
     x, kind, axes = u.src[0], u.arg_as(Reduce).kind, u.arg_as(Reduce).axes
     pieces = divisor(length, settings, 1) if kind in FAST and length >= max(LEAST_FOR_THREADS, settings.ratio) else 1
@@ -73,7 +90,7 @@ def _in_place(x: UOp, kind: str, outer: Dim, length: int, inner: Dim) -> UOp | N
     return None
 
 
-def in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp | None:
+def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp | None:
     reduced = [index for index, run in enumerate(runs) if run.is_reduced]
     if len(reduced) == 1:
         return _split(x, kind, *around(runs, reduced[0]), settings)
@@ -87,10 +104,10 @@ def in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp | 
         outer, length, inner = around(runs, index)
         if kind in ("Sum", "Mean") and inner != 1 and dim.typical(outer) * LONG > elements:
             return None  # each of its tiny matrices would be a product of its own
-        staged = _split(x, kind, outer, length, inner, settings)
-        if dim.typical(x.count) == elements and not (_worth(length, inner)[0] and (staged or outer != 1)):
+        pieces = _split(x, kind, outer, length, inner, settings)
+        if dim.typical(x.count) == elements and not (_worth(length, inner)[0] and (pieces or outer != 1)):
             return None
-        x = staged or _in_place(x, kind, outer, length, inner) or stage(x, kind, outer, length, inner)
+        x = pieces or _in_place(x, kind, outer, length, inner) or stage(x, kind, outer, length, inner)
         runs = runs[:index] + runs[index + 1 :]
     return x
 

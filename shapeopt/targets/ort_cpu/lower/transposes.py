@@ -13,6 +13,7 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View, tiling
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort.lower.transposes import MANY_MATRICES
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 LEAST_ELEMENTS = 1 << 13
 SMALL_MATRIX = 1024  # each matrix of a batch costs as much as moving this many elements
@@ -57,10 +58,10 @@ def _faster(step: Step, dialect: Dialect) -> Spelling:
     return (step,) if blocks is None else (*blocks, inner, Reshape(inner.shape, step.shape))
 
 
-@lower.rule(Op.VIEW)
+@lower.rule(Op.VIEW, target=OrtCpu)
 def split_slow_transpose(u: UOp) -> UOp | None:
     """On the CPU, a Transpose that would go element by element, or by tiny matrices, becomes two fast ones."""
-    if not u.arena.target.cpu or u.dtype.itemsize != 4:
+    if u.dtype.itemsize != 4:
         return None
     (x,), move, dialect = u.src, u.arg_as(Move), u.arena.dialect
 

@@ -9,15 +9,16 @@ from shapeopt.ir.args import Reduce
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 LEAST_REDUCED = 64
 
 
-@specialize.rule(Op.REDUCE, exact=False)
+@specialize.rule(Op.REDUCE, exact=False, target=OrtCpu)
 def activate_extremes_only(u: UOp) -> UOp | None:
     """Gelu falls and then rises, so its largest value over an axis is at the largest or at the smallest input."""
     reduction, activation = u.arg_as(Reduce), u.src[0]
-    if not u.arena.target.cpu or reduction.kind != "Max" or activation.op is not Op.GELU or u.dtype != FLOAT32:
+    if reduction.kind != "Max" or activation.op is not Op.GELU or u.dtype != FLOAT32:
         return None
     x, axes = activation.src[0], reduction.axes
     if axes != tuple(range(axes[0], u.rank)) or not dim.at_most(LEAST_REDUCED, dim.product(x.shape[axes[0] :])):

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from shapeopt.ir import dim
-from shapeopt.ir.dim import product
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.attention import scores_chain
+from shapeopt.passes.patterns.attention import score_bytes, scores_chain
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
-CACHE_BYTES = 1 << 25
 MOST_HEADS = 32
 
 
-def outgrows_cache(scores: UOp) -> bool:
-    return dim.low(product(scores.shape[1:])) * scores.dtype.itemsize > CACHE_BYTES
-
-
-@specialize.rule(Op.MATMUL)
+@specialize.rule(Op.MATMUL, target=OrtCpu)
 def attend_head_by_head(u: UOp) -> UOp | None:
     """On the CPU, attention whose scores would not fit in the cache is computed one head at a time."""
     heads = u.shape[1] if u.rank == 4 else 0
-    if not u.arena.target.cpu or not isinstance(heads, int) or not 1 < heads <= MOST_HEADS:
+    if not isinstance(heads, int) or not 1 < heads <= MOST_HEADS:
         return None
-    if not outgrows_cache(u.src[0]) or not (chain := scores_chain(u)):
+    if score_bytes(u.src[0]) <= OrtCpu.cache_bytes or not (chain := scores_chain(u)):
         return None
     if any(x.rank >= 3 and x.shape[-3] not in (1, heads) for step in (*chain, u) for x in step.src):
         return None

@@ -21,8 +21,9 @@ from shapeopt.passes.patterns.affine import is_moderate_shift
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, has_row_constants, keeps_rows
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 LEAST_ELEMENTS = 1024
 MOST_NOISE = 8  # the factor by which rounding errors may grow
@@ -40,10 +41,10 @@ class Skip(NamedTuple):
     branch: Linear
 
 
-@specialize.regional_rule(Op.LAYER_NORM, exact=False)
+@specialize.regional_rule(Op.LAYER_NORM, exact=False, target=OrtCpu)
 def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     """The rows of a LayerNormalization have a known sum, so the products after it can hold their biases as weights."""
-    if not u.arena.target.cpu or not _is_row_norm(u) or u.dtype != FLOAT32 or elements(u) < LEAST_ELEMENTS:
+    if not _is_row_norm(u) or u.dtype != FLOAT32 or elements(u) < LEAST_ELEMENTS:
         return
     if not has_row_constants(u):
         return

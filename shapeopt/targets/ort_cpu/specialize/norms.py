@@ -15,13 +15,14 @@ from shapeopt.rewrite.rounding.constants import is_trained
 from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_LAST, can_block, follows_conv
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 MOST_CHANNELS = 96
 LEAST_POSITIONS_PER_CHANNEL = 16
 LEAST_EPSILON = 1e-7  # where a pixel's channels are equal, only this hides the rounding of their mean
 
 
-@specialize.rule(Op.VIEW, exact=False)
+@specialize.rule(Op.VIEW, exact=False, target=OrtCpu)
 def normalize_channels_in_blocks(u: UOp) -> UOp | None:
     """On the CPU, a LayerNormalization over the few channels of a Conv's image is done by pointwise Convs."""
     norm = u.src[0]

@@ -19,17 +19,18 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.patterns.match import FURTHEST, is_broadcast_along, moves_rows, standard_type, traced
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 LEAST_ELEMENTS = 1024
 
 
-@specialize.regional_rule(Op.MATMUL, must_pay=False)
+@specialize.regional_rule(Op.MATMUL, must_pay=False, target=OrtCpu)
 def read_heads_in_place(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, attention reads its heads by strides. If there is a batch, the tokens go before it to allow that."""
     a, b = u.src
-    if not u.arena.target.cpu or u.dtype != FLOAT32 or u.rank < 3 or a.rank != b.rank:
+    if u.dtype != FLOAT32 or u.rank < 3 or a.rank != b.rank:
         return
     operands = [(users.only(x) and _strided(x, users)) or x for x in u.src]
     yield {u: u.redo(*operands)}
@@ -46,9 +47,7 @@ def _strided(operand: UOp, users: Users) -> UOp | None:
         return None  # it costs nothing as it is
     for perm in ((*range(1, last), 0, last), (*range(1, last + 1), 0)):
         if (rest := _before(view, perm)) and (rows := x if rest.is_reshape else _of_moved_rows(x, rest, users)):
-            # As a NODE it is safe from the layout pass, which goes on to cancel the move of the rows.
-            transpose = Node("Transpose", (Type(operand.dtype, operand.shape),), (("perm", perm),))
-            return x.arena.node(transpose, (rows.reshape(rest.shape),))[0].labelled_like(operand)
+            return rows.reshape(rest.shape).apply(Op.TRANSPOSE, perm=perm).labelled_like(operand)
     return None
 
 

@@ -16,10 +16,11 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.resizes import upsampling_factors
-from shapeopt.rewrite.registry import Proposal
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, can_block, channelwise
 from shapeopt.targets.ort_cpu.specialize.convolutions import ACTIVATIONS
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 POINTWISE = Window.plain((1, 1))
 SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
@@ -42,7 +43,7 @@ def _halved(u: UOp) -> UOp | None:
     return x if factors[2:] == (2, 2) else x.step(Resize(x.shape, (1, 1, factors[2] // 2, factors[3] // 2)))
 
 
-@specialize.rule(Op.CONV, exact=False)
+@specialize.rule(Op.CONV, exact=False, target=OrtCpu)
 def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
     """The upsampled channels of a Concat, as in a feature pyramid, get a Conv of their own that can stay small."""
     joined, window = u.src[0], u.arg_as(Conv).window
@@ -63,7 +64,7 @@ def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
     return rest.apply(Op.ADD, upsampled if window == POINTWISE else channelwise(upsampled))
 
 
-@specialize.regional_rule(Op.CONV, exact=False, must_pay=False)
+@specialize.regional_rule(Op.CONV, exact=False, must_pay=False, target=OrtCpu)
 def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Proposal]:
     """A 3x3 window over a doubled image sees only two different rows and columns, so a 2x2 Conv does its work."""
     x, filters, _ = u.src
@@ -76,7 +77,7 @@ def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Proposal]:
         yield _in_phases(u, small, merged.reshape((4 * u.shape[1], x.shape[1], 2, 2)), (2, 2), (1, 1), users)
 
 
-@specialize.regional_rule(Op.CONV_TRANSPOSE, exact=False, must_pay=False)
+@specialize.regional_rule(Op.CONV_TRANSPOSE, exact=False, must_pay=False, target=OrtCpu)
 def convolve_instead_of_scattering(u: UOp, users: Users) -> Iterator[Proposal]:
     """A ConvTranspose whose windows overlap adds them up on one thread. A Conv of its phases need not."""
     (x, filters, _), conv, window = u.src, u.arg_as(Conv), u.arg_as(Conv).window

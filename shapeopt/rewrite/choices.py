@@ -1,0 +1,76 @@
+"""Where several spellings compute the same, one chooser picks among them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Move, Node
+from shapeopt.ir.operators import operators
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.ledger import Trade
+from shapeopt.rewrite.target import Target
+
+UNCHANGED = "unchanged"  # the alternative that every site has
+
+
+class Offer(NamedTuple):
+    """An alternative that the driver would accept. One that breaks the promise is built only once it is picked."""
+
+    name: str
+    trade: Trade | None
+    keeps_promise: bool
+    is_measured: bool
+
+
+@dataclass
+class Choice:
+    """All the sites that have one key."""
+
+    rule: str
+    default: str
+    picked: str
+    alternatives: list[str]
+    roots: list[UOp] = field(default_factory=list)
+
+
+def key_of(rule: str, root: UOp) -> str:
+    """The same for sites that take the same time, such as those of repeated layers."""
+
+    def type_of(u: UOp) -> str:
+        return f"{u.dtype}{[dim.typical(size) for size in u.shape]}" if u.is_typed else "?"
+
+    operands = ", ".join(type_of(x) for x in root.src if x.op is not Op.ABSENT)
+    attributes: object = (
+        root.arg.given if isinstance(root.arg, Node) else {} if isinstance(root.arg, Move) else root.arg
+    )
+    return f"{rule}: {'+'.join(operators(root))}({operands}) -> {type_of(root)} {attributes or ''}".rstrip()
+
+
+class Chooser:
+    def __init__(self, target: Target, picks: Mapping[str, str]) -> None:
+        """`picks` names an alternative for some keys. The others are picked by cost, and keep the promise."""
+        self._target, self.picks = target, picks
+        self.choices: dict[str, Choice] = {}
+
+    def pick(self, key: str, rule: str, root: UOp, offers: Sequence[Offer]) -> Trade | None:
+        trades = {UNCHANGED: None} | {offer.name: offer.trade for offer in offers}
+        default = self._cheapest(offers)
+        picked = asked if (asked := self.picks.get(key)) in trades else default
+        choice = self.choices.setdefault(key, Choice(rule, default, picked, []))
+        choice.alternatives += [name for name in trades if name not in choice.alternatives]
+        if root not in choice.roots:
+            choice.roots.append(root)
+        return trades[picked]
+
+    def _cheapest(self, offers: Sequence[Offer]) -> str:
+        savings = {UNCHANGED: 0.0}
+        for name, trade, keeps_promise, is_measured in offers:
+            if trade and keeps_promise:
+                if is_measured:
+                    return name
+                savings[name] = sum(map(self._target.cost, trade.dead)) - sum(map(self._target.cost, trade.born))
+        return max(savings, key=savings.__getitem__)

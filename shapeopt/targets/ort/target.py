@@ -1,0 +1,34 @@
+"""What onnxruntime does on every provider."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shapeopt.ir.steps import Dialect
+from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.rewrite.target import Target
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """When a reduction becomes two stages."""
+
+    ratio: int  # the least number of inputs for each output
+    divisors: tuple[int, int]  # the range that the number of partial results is taken from
+    largest_intermediate: int = 1 << 22
+
+
+class Ort(Target):
+    has_contrib = True
+    splitting: Splitting
+    fused_attention_bytes = 0  # the least size of the scores at which the contrib kernel is faster
+
+    def __init__(self, options: RewriteOptions) -> None:
+        given: dict[str, Any] = {
+            "ratio": options.split_ratio,
+            "divisors": options.split_divisors,
+            "largest_intermediate": options.split_max_intermediate,
+        }
+        self.splitting = replace(self.splitting, **{name: value for name, value in given.items() if value is not None})
+
+    def dialect(self, opset: int, has_allowzero: bool) -> Dialect:
+        return Dialect(opset, allowzero=opset >= 14, fuses_norms=True)

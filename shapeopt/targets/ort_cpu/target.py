@@ -1,0 +1,21 @@
+"""onnxruntime on a CPU."""
+
+from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.ledger import Trade
+from shapeopt.targets.ort.target import Ort, Splitting
+from shapeopt.targets.ort_cpu import cost
+
+
+class OrtCpu(Ort):
+    name = "cpu"
+    block = 16  # channels of NCHWc. That is AVX-512's block, and a multiple of AVX2's
+    vector = 16  # floats
+    cache_bytes = 1 << 25  # of the last level
+    fused_attention_bytes = cache_bytes + 1
+    splitting = Splitting(ratio=32, divisors=(4, 32))
+
+    def cost(self, u: UOp) -> float:
+        return cost.nanoseconds(u, self.block)
+
+    def objection(self, trade: Trade) -> str | None:
+        return "on the CPU a pool would be no faster" if cost.makes_slower_pool(trade, self.block) else None
