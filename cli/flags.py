@@ -90,7 +90,11 @@ INTERFACE = _topic(
 RUNNING = _topic(
     "Running the models",
     ("--input-data", "A feed: an .npz file or a test_data_set_N folder.", _many(click.Path(readable=False))),
-    ("--test-shape test_shapes", "The shape of a generated input. The model stays dynamic.", _many(values.SHAPE)),
+    (
+        "--test-shape test_shapes",
+        "An input's usual shape, for costs and feeds. It stays dynamic.",
+        _many(values.SHAPE),
+    ),
     ("--input-range input_ranges", "The values of a generated input, as in image:0,255.", _many(values.RANGE)),
     ("--seed", "The seed of generated inputs.", _one(int, "N")),
     ("--provider providers", "cpu (the default), cuda, tensorrt, webgpu, or a full name.", _many(str, "NAME")),

@@ -4,6 +4,7 @@ import copy
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -41,6 +42,7 @@ class Run:
         if self._output:
             save.check_writable(self._output)
             paths.check_output(self._output, loaded, options)
+        self._options = options = _with_profile(options, self._reference)
         if options.tune:
             from shapeopt.api.tune import tuned
 
@@ -188,6 +190,15 @@ class Run:
             report.benchmarks = benchmark(models, self._options.part(VerifySettings), progress=self._progress)
         if exceeded := list(budgets.exceeded(self._options, report, self._result)):
             raise CheckFailed("; ".join(exceeded))
+
+
+def _with_profile(options: Options, model: Model) -> Options:
+    """`options`, whose test shapes also have those of the first given feed."""
+    if not (options.input_data or options.test_shapes):
+        return options
+    from shapeopt.runtime.feeds.given import given_shapes
+
+    return replace(options, test_shapes=given_shapes(options.part(VerifySettings), model.proto))
 
 
 @contextmanager

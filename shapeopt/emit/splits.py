@@ -31,7 +31,7 @@ class Split(NamedTuple):
         first = self.pieces[0]
         assert isinstance(first, Slice)
         axis = first.cuts[0].axis
-        lengths = tuple(dim.typical(piece.shape[axis]) for piece in self.pieces)
+        lengths = tuple(dim.number(piece.shape[axis]) for piece in self.pieces)
         return writer.with_list("Split", x, "split", lengths, types, axis=axis)
 
 

@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 Kind = Literal["symbol", "floordiv", "min", "broadcast"]
 
 LARGEST = 2**62
+GENERIC = 128
 LONGEST_KEY = 400
 MOST_TERMS = 128  # of the element count of a shape that is followed
 PROOF_DEPTH = 4
@@ -171,7 +172,19 @@ def high(d: Dim) -> int:
 
 
 def typical(d: Dim) -> int:
+    """Its value in the size profile. That weighs costs, and never decides what is right."""
     return d if isinstance(d, int) else d.typical
+
+
+def number(d: Dim) -> int:
+    """A size that is known to be static, such as one of a weight."""
+    assert isinstance(d, int)
+    return d
+
+
+def generic(d: Dim) -> int:
+    """Its value where no symbol is small, whatever the profile says. Strides and offsets sort by it."""
+    return number(substitute(d, lambda symbol: max(symbol.low, GENERIC)))
 
 
 def _smallest(d: Dim) -> int:

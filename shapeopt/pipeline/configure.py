@@ -14,6 +14,7 @@ from shapeopt.formats.export import standalone
 from shapeopt.formats.lift.graphs import lift
 from shapeopt.formats.lift.statements import opset_versions
 from shapeopt.formats.model import Model
+from shapeopt.formats.profile import size_profile
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph
@@ -42,7 +43,8 @@ def lift_model(
     limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out, picks or {})
     target = _target(options)
     start = partial(Rewriter, _arena(model, target, options), target, _chosen_rules(target, options), limits)
-    return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names)
+    profile = size_profile(model.proto.graph, options.test_shapes)
+    return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names, profile)
 
 
 def _target(options: RewriteOptions) -> Target:

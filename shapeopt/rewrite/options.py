@@ -18,6 +18,8 @@ class RewriteOptions:
     """Allow onnxruntime's own operators where they are faster."""
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Fix the shapes of inputs. A size of -1 stays as it is."""
+    test_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The shapes that inputs usually have, for costs and generated feeds. The model stays dynamic."""
     dims: Mapping[str, int] = field(default_factory=dict)
     """Fix every input axis that has one of these names."""
     trust_dim_names: bool = False

@@ -15,7 +15,7 @@ def timed(*texts, **settings):
 
 def test_two_models_are_timed_in_turn():
     found = timed(FIRST, FIRST.replace("Exp", "Sin"))
-    assert (found.provider, found.feed) == ("cpu", {"x": [1, 64, 8]})
+    assert (found.provider, found.feed) == ("cpu", {"x": [1, 128, 8]})
     assert [set(timing.operators) for timing in found.timings] == [{"Exp", "Softmax"}, {"Sin", "Softmax"}]
     assert [(timing.runs, timing.providers) for timing in found.timings] == [(15, {"cpu": 2})] * 2
     assert found.speedup.value == pytest.approx(

@@ -25,11 +25,11 @@ def test_a_kernel_in_full():
         ],
         "sizes": [{"name": "n", "tensor": "x", "axis": 0}],
         "reads": [
-            {"param": 1, "buffer": 0, "name": "x", "kind": "input", "type": "float32[n, 6]", "bytes": 48},
+            {"param": 1, "buffer": 0, "name": "x", "kind": "input", "type": "float32[n, 6]", "bytes": 24},
             {"param": 2, "buffer": 1, "name": "dense", "kind": "constant", "type": "float32[6, 4]", "bytes": 96},
         ],
-        "writes": [{"param": 0, "buffer": 2, "name": "y", "kind": "output", "type": "float32[n, 4]", "bytes": 32}],
-        "bytes": 176,
+        "writes": [{"param": 0, "buffer": 2, "name": "y", "kind": "output", "type": "float32[n, 4]", "bytes": 16}],
+        "bytes": 136,
         "code": [
             "v0 = Mul(p1[k0+6*i0], p2[4*k0+i1])",
             "v1 = ReduceSum(v0 for k0)",

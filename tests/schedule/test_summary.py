@@ -69,7 +69,7 @@ def test_bytes_agree_with_a_profile(name, tmp_path):
 def test_bytes_after_rewriting_agree_with_a_profile_at_typical_sizes(name, tmp_path):
     result = pipeline.rewrite(load(model(CASES[name])), RewriteOptions(target="portable"))
     proto = result.model.to_proto()
-    expected = profiled(proto, random_feed(proto, {"n": 2, "m": 128}), tmp_path)
+    expected = profiled(proto, random_feed(proto, {"n": 1, "m": 128}), tmp_path)
     assert figures(result.after)[:2] == (len(expected), sum(size for _, size in expected))
 
 

@@ -24,8 +24,8 @@ def _partly_known(operand: UOp) -> list[Dim | None]:
         return list(operand.dims)
     require(operand.is_typed and operand.rank == 1 and isinstance(length := operand.shape[0], int) and length <= 64)
     if operand.op is Op.CONCAT:
-        return [size for part in operand.src for size in part.dims or [None] * dim.typical(part.count)]
-    return [None] * dim.typical(length)
+        return [size for part in operand.src for size in part.dims or [None] * dim.number(part.count)]
+    return [None] * dim.number(length)
 
 
 def _reshape(call: Call, _: PartialShape | None) -> Shapes:

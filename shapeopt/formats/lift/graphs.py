@@ -19,6 +19,7 @@ from shapeopt.formats.lift.parameters import input_types, sparse_types
 from shapeopt.formats.lift.scope import Path, Scope
 from shapeopt.formats.lift.statements import Block, Reader
 from shapeopt.formats.model import Model
+from shapeopt.formats.profile import Profile
 from shapeopt.ir.facts import Facts
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
@@ -40,7 +41,7 @@ class LearnedEarly(Exception):
 
 
 def lift(
-    model: Model, start: Callable[[], Rewriter], eager: Stage, keep: Sequence[str], trust_names: bool
+    model: Model, start: Callable[[], Rewriter], eager: Stage, keep: Sequence[str], trust_names: bool, profile: Profile
 ) -> tuple[Graph, Rewriter]:
     """The tensors in `keep` follow the graph's outputs. `eager` rules see each UOp as it is made.
 
@@ -58,7 +59,7 @@ def lift(
         lifter = Lifter(inference, start(), eager, Branches(taken))
         if reader.dropped:
             lifter.rewriter.claim(DROP_DEAD, tuple(reader.dropped), idle.arena.absent)
-        return lifter.main_graph(main, facts, trust_names, opening), lifter
+        return lifter.main_graph(main, facts, trust_names, profile, opening), lifter
 
     facts = Facts()
     try:
@@ -81,10 +82,10 @@ class Lifter:
         self.fold = partial(rewriter.eagerly, eager)
         self.elements: sequences.Elements = {}
 
-    def main_graph(self, block: Block, facts: Facts, trust_names: bool, opening: int | None) -> Graph:
+    def main_graph(self, block: Block, facts: Facts, trust_names: bool, profile: Profile, opening: int | None) -> Graph:
         """It gives up if anything is learned from the first `opening` nodes."""
         scope = Scope(self.rewriter.arena, facts, {})
-        return self._graph(block, scope, input_types(block.proto, facts, trust_names), opening)
+        return self._graph(block, scope, input_types(block.proto, facts, trust_names, profile), opening)
 
     def _graph(self, block: Block, scope: Scope, inputs: Sequence[Guess], opening: int | None = None) -> Graph:
         types = {value.name: guess for value, guess in zip(block.proto.input, inputs)}

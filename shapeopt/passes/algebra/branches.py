@@ -49,7 +49,7 @@ def multiply_weights(u: UOp, users: Users) -> Iterator[Proposal]:
         return np.moveaxis(np.tensordot(matrix, first, (1, axes[0])), 0, axes[0])
 
     shape = tuple(u.shape[outer.axis] if axis == axes[0] else size for axis, size in enumerate(inner.weight.shape))
-    if dim.typical(dim.product(shape)) <= elements(inner.weight) + elements(outer.weight):
+    if dim.number(dim.product(shape)) <= elements(inner.weight) + elements(outer.weight):
         weight = u.arena.derive(compute, (inner.weight, outer.weight), shape, ("product", axes))
         bias = (outer.after_shift(inner.bias) if inner.bias else outer).bias
         yield {outer.result: replace(inner, weight=weight, bias=bias).build()}
@@ -65,7 +65,7 @@ def _affine_from(x: UOp, u: UOp, depth: int = 2) -> Affine | None:
 
 def _as_conv(u: UOp, like: Linear) -> Linear | None:
     """A scale and shift of each channel that `like` reads, as a pointwise Conv with its groups."""
-    x, (outputs, inputs) = like.x, map(dim.typical, like.weight.shape[:2])
+    x, (outputs, inputs) = like.x, map(dim.number, like.weight.shape[:2])
     # A plain skip joins only a depthwise Conv: a GPU may run a dense one at a lower precision.
     if not like.conv or (u is x and inputs > 1) or not (affine := _affine_from(x, u)):
         return None

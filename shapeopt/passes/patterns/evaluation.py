@@ -52,7 +52,7 @@ def numpy_form(u: UOp) -> Callable[..., Array] | None:
         case Op.CONCAT:
             return lambda *parts: np.concatenate(parts, u.attrs["axis"])
         case Op.GATHER if u.src[1].op is Op.CONST:
-            size, indices = dim.typical(u.src[0].shape[u.attrs["axis"]]), u.src[1].values
+            size, indices = dim.number(u.src[0].shape[u.attrs["axis"]]), u.src[1].values
             inside = ((-size <= indices) & (indices < size)).all()
             return (lambda data, at: np.take(data, at.astype(np.intp), u.attrs["axis"])) if inside else None
         case Op.CAST if u.dtype.kind not in "iu" or u.src[0].dtype.kind in "biu" or u.dtype in (INT32, INT64):

@@ -63,7 +63,7 @@ class Linear:
     def side_by_side(linears: Sequence[Linear]) -> Linear:
         """One with the output channels of all. They are alike but for their weights, and have no groups."""
         first, arena = linears[0], linears[0].x.arena
-        axis, widths = first.output_axis, [dim.typical(each.weight.shape[each.output_axis]) for each in linears]
+        axis, widths = first.output_axis, [dim.number(each.weight.shape[each.output_axis]) for each in linears]
         shape = tuple(sum(widths) if index == axis else size for index, size in enumerate(first.weight.shape))
         weights = [each.weight for each in linears]
         weight = arena.derive(lambda *parts: np.concatenate(parts, axis), weights, shape, ("joined", axis))
@@ -99,7 +99,7 @@ class Linear:
 
     def of_parts(self, parts: Sequence[UOp], chosen: Sequence[int]) -> Linear:
         """What some of the `parts` that are joined along its input channels add to a Conv without groups."""
-        is_chosen = np.repeat(np.isin(range(len(parts)), chosen), [dim.typical(part.shape[1]) for part in parts])
+        is_chosen = np.repeat(np.isin(range(len(parts)), chosen), [dim.number(part.shape[1]) for part in parts])
         shape = (self.weight.shape[0], int(is_chosen.sum()), *self.weight.shape[2:])
         weight = self.x.arena.derive(lambda w: w[:, is_chosen], (self.weight,), shape, ("inputs", is_chosen.tobytes()))
         first, *rest = (parts[index] for index in chosen)
@@ -146,7 +146,7 @@ class Linear:
         def compute(weight: Array, shift: Array) -> Array:
             return np.asarray((self._blocks(weight) * self._spread(shift, axis)).sum((1 + axis, 3), np.float64))
 
-        outputs = (dim.typical(self.product.shape[self.axis]),)
+        outputs = (dim.number(self.product.shape[self.axis]),)
         key = "response", axis, self.conv and self.conv.group
         return self.shift_outputs(self.weight.arena.derive(compute, (self.weight, vector), outputs, key))
 

@@ -84,7 +84,7 @@ def _from_lanes(kind: str, lanes: Sequence[UOp], shape: Shape) -> UOp | None:
     sources, views = zip(*map(traced, lanes))
     if len(set(sources)) > 1 or len({view.subs for view in views}) > 1:
         return None
-    offsets = sorted((view.offset for view in views), key=dim.typical)
+    offsets = sorted((view.offset for view in views), key=dim.generic)
     if len(set(offsets)) < len(offsets):
         raise Declined("a lane is repeated")
     if (taps := lattice(offsets)) is None:

@@ -111,7 +111,7 @@ def look_up_in_place(u: UOp) -> UOp | None:
     table, indices = u.src
     if not isinstance(indices.arg, Move) or (ramp := indices.src[0]).op is not Op.CONST or u.attrs["axis"] != 0:
         return None
-    if table.shape[0] != ramp.count or not (ramp.values.reshape(-1) == np.arange(dim.typical(ramp.count))).all():
+    if table.shape[0] != ramp.count or not (ramp.values.reshape(-1) == np.arange(dim.number(ramp.count))).all():
         return None
     view, row = indices.arg.view, dim.product(table.shape[1:])
     subs = (*(Sub(sub.length, sub.stride * row) for sub in view.subs), Sub(row, 1))

@@ -49,7 +49,7 @@ def _merged(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
     x, pieces = first.src[0], [piece for axis in relayout.axes for piece in axis]
     frame: list[Range] = []
     for axis, size in enumerate(x.shape):
-        own = sorted((piece for piece in pieces if piece.axis == axis), key=lambda piece: -dim.typical(piece.stride))
+        own = sorted((piece for piece in pieces if piece.axis == axis), key=lambda piece: -dim.generic(piece.stride))
         frame += own or [Range(size, axis, 1)]
     gone = {piece for axis in outer.axes for piece in relayout.axes[axis]}
     axes = [index for index, piece in enumerate(frame) if piece in gone or piece.axis in inner.axes]

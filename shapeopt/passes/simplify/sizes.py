@@ -96,12 +96,12 @@ def fold_sizes(u: UOp) -> UOp | None:
     else:
         return None
     values = result.reshape(-1).tolist()
-    return u.arena.sizes(values, shape, u.dtype) if all(_is_tame(value, u.dtype) for value in values) else None
+    return u.arena.sizes(values, shape, u.dtype) if all(_can_follow(value, u.dtype) for value in values) else None
 
 
-def _is_tame(size: Dim, dtype: DType) -> bool:
+def _can_follow(size: Dim, dtype: DType) -> bool:
     """Dims do not wrap around as integers do, and a long one costs more to rebuild than to leave."""
-    return abs(dim.typical(size)) <= np.iinfo(dtype).max and not dim.is_tangled(size)
+    return not dim.is_tangled(size) and abs(dim.generic(size)) <= np.iinfo(dtype).max
 
 
 def compare(op: Op, a: Dim, b: Dim) -> bool:

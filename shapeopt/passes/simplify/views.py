@@ -34,9 +34,7 @@ def gather_as_view(u: UOp) -> UOp | None:
     taps = tuple((n, int(np.take(at, 1, a).flat[0]) - start if n > 1 else 0) for a, n in enumerate(at.shape))
     step = steps.Gather(x.shape, axis, start, taps)
     if at.ndim == 1 and at.size <= generate.MOST_INDICES and len(subs := lattice(at.tolist()) or ()) > 1:
-        step = steps.Gather(
-            x.shape, axis, start, tuple((dim.typical(n), dim.typical(by)) for n, by in subs), joined=True
-        )
+        step = steps.Gather(x.shape, axis, start, tuple((dim.number(n), dim.number(by)) for n, by in subs), joined=True)
     is_even = np.array_equal(step.indices, at) and (at.min() >= 0 or at.max() < 0)
     return x.step(step).written_like(u) if is_even else None
 

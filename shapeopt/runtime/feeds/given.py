@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from onnx import numpy_helper
 
 from shapeopt.errors import BadInput
 from shapeopt.formats.validate import NOT_UTF8, is_utf8
-from shapeopt.runtime.inputs import Input, type_name
+from shapeopt.runtime.inputs import Input, inputs_of, type_name
 from shapeopt.runtime.session import Values
 from shapeopt.runtime.settings import VerifySettings
 
@@ -53,6 +54,14 @@ def read_feeds(settings: VerifySettings, inputs: Sequence[Input]) -> list[Values
         if missing := [spec for spec in inputs if spec.name not in feed and not spec.has_default]:
             raise BadInput(f"{where}: has no value for input '{missing[0].name}', which is {missing[0]}")
     return feeds
+
+
+def given_shapes(settings: VerifySettings, model: onnx.ModelProto) -> dict[str, Sequence[int]]:
+    """What the user says of the size profile: the test shapes, and those of the first feed."""
+    check_shapes_and_ranges(settings, inputs := inputs_of(model))
+    feeds = read_feeds(replace(settings, input_data=settings.input_data[:1]), inputs)
+    fed = {name: value.shape for feed in feeds for name, value in feed.items() if isinstance(value, np.ndarray)}
+    return {**settings.test_shapes, **fed}
 
 
 def _holds_a_value(spec: Input, low: float, high: float) -> bool:

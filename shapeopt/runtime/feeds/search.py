@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shapeopt.formats.profile import BATCH, LENGTH, size_profile
 from shapeopt.runtime.feeds import delicate, fit, given, repair, sizes
 from shapeopt.runtime.feeds.conditions import taken
 from shapeopt.runtime.feeds.hints import Hint, as_read, hint
@@ -71,9 +72,15 @@ class Search:
         return self._trials.pop()
 
     def typical(self) -> Trial:
-        """One feed to time: a batch of 1, and other sizes that are not tiny."""
+        """One feed to time: at the size profile, or else at the nearest sizes that the model accepts."""
+        profile = size_profile(self._flow.model.proto.graph, self._fixed)
+        for tying in self._tyings({}):
+            groups = [group for group in (tying.batch, *tying.extents) if group]
+            wanted = {(name, axis): profile[name][axis] for name, axis in groups if name in profile}
+            if len(wanted) == len(groups) and self._accepts(Guess(tying, wanted, is_forced=True), 0):
+                return self._trials[-1]
         first = self._first(self._tyings({}), {})
-        self._repaired(sizes.larger_guess(first.tying, first.unit, least=64, batch=1), 0, {})
+        self._repaired(sizes.larger_guess(first.tying, first.unit, least=LENGTH, batch=BATCH), 0, {})
         return self._trials[-1]
 
     def generate(self, conditions: Sequence[str]) -> list[Trial]:

@@ -30,7 +30,7 @@ def runs_of(shape: Shape, axes: tuple[int, ...]) -> list[Run]:
 
 def around(runs: list[Run], index: int) -> tuple[Dim, int, Dim]:
     lengths = [run.length for run in runs]
-    return product(lengths[:index]), dim.typical(lengths[index]), product(lengths[index + 1 :])
+    return product(lengths[:index]), dim.number(lengths[index]), product(lengths[index + 1 :])
 
 
 def stage(x: UOp, kind: str, outer: Dim, length: int, inner: Dim) -> UOp:

@@ -27,6 +27,6 @@ def follows_conv(u: UOp, depth: int = 3) -> bool:
 
 def channelwise(x: UOp, factor: float = 1) -> UOp:
     """`x * factor` as a depthwise Conv, which brings `x` into the blocked layout and can take on an Add."""
-    channels = dim.typical(x.shape[1])
+    channels = dim.number(x.shape[1])
     filters = folded(x.constant(factor).expand((channels, 1, 1, 1)))
     return x.arena.make(Op.CONV, (x, filters, x.arena.absent), Conv(Window.plain((1, 1)), channels))

@@ -39,7 +39,7 @@ test_negations = table(
     stays("subtract_negated", TWO, "a = Neg(x); y = Sub(a, z)"),
     fires("negate_smaller_factor", INTS, "a = Mul(x, $3); y = Neg(a)", "Mul"),
     fires("negate_smaller_factor", TWO, "a = Neg(x); b = Neg(z); y = Mul(a, b)", "Mul"),
-    fires("negate_smaller_factor", "float[N, 4] x, float[4] z", "a = Mul(x, z); y = Neg(a)", "Neg Mul"),
+    fires("negate_smaller_factor", "float[3, N] x, float[3, 1] z", "a = Mul(x, z); y = Neg(a)", "Neg Mul"),
     stays("negate_smaller_factor", TWO, "a = Mul(x, z); y = Neg(a)"),
     fires("invert_comparison", INTS, "a = Less(x, $1); y = Not(a)", "GreaterOrEqual"),
     stays("invert_comparison", X, "a = Less(x, $1.0); y = Not(a)", feeds=EXTREMES),

@@ -36,7 +36,14 @@ def test_keys_of_one_sequence_may_broadcast_over_a_batch():
     body = "q = MatMul(x, wq); y2 = MatMul(x, wk); k = MatMul(memory, wk); v = MatMul(memory, wv);" + HEADS
     sizes = [{"B": 3, "M": 1}, {"B": 1, "M": 3}, {"B": 2, "M": 2}]
     weights = {name: WEIGHTS[name] for name in ("wq", "wk", "wv")}
-    assert RULE in Rewrite(model("float[B, 5, 64] x, float[M, 9, 64] memory", body, **weights), sizes=sizes).fired
+    assert (
+        RULE
+        in Rewrite(
+            model("float[B, 5, 64] x, float[M, 9, 64] memory", body, **weights),
+            sizes=sizes,
+            test_shapes={"x": (4, 5, 64), "memory": (4, 9, 64)},
+        ).fired
+    )
 
 
 @pytest.mark.parametrize(("zero", "moved"), [("zero", True), ("zeros", False)])

@@ -45,7 +45,7 @@ class FeedForward(NamedTuple):
 
 
 def _is_large(linear: Linear) -> bool:
-    is_whole_blocks = all(dim.typical(size) % OrtCpu.block == 0 for size in linear.weight.shape)
+    is_whole_blocks = all(dim.number(size) % OrtCpu.block == 0 for size in linear.weight.shape)
     return not linear.conv and is_whole_blocks and elements(linear.weight) in WEIGHTS
 
 

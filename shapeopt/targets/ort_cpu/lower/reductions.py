@@ -37,7 +37,7 @@ LONG = 256
 
 def _least(size: Dim) -> int:
     """A dynamic size is taken to be 1, unless it is known to be more: a batch often is."""
-    return dim.typical(dim.substitute(size, lambda symbol: max(symbol.low, 1)))
+    return dim.number(dim.substitute(size, lambda symbol: max(symbol.low, 1)))
 
 
 @lower.rule(Op.REDUCE, exact=False, target=OrtCpu)
@@ -58,7 +58,7 @@ def mean_as_global_pool(u: UOp) -> UOp | None:
 @staged.register
 def _staged(target: OrtCpu, u: UOp, runs: list[Run]) -> UOp | None:
     x, reduction, settings = u.src[0], u.arg_as(Reduce), target.splitting
-    kind, lengths = reduction.kind, [dim.typical(run.length) for run in runs if run.is_reduced]
+    kind, lengths = reduction.kind, [dim.number(run.length) for run in runs if run.is_reduced]
     if len(runs) == 1:
         return _whole(u, lengths[0], settings)
     is_strided = not runs[-1].is_reduced and max(lengths) >= LONG

@@ -28,7 +28,7 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
     norm = u.src[0]
     if norm.op is not Op.LAYER_NORM or norm.attrs["axis"] != norm.rank - 1 or not can_block(u):
         return None
-    (x, there), channels = traced(norm.src[0]), dim.typical(u.shape[1])
+    (x, there), channels = traced(norm.src[0]), dim.number(u.shape[1])
     if x.shape != u.shape or there != View.transpose(x.shape, CHANNELS_LAST).reshape(norm.shape):
         return None
     if norm.shape[-1] != channels or there.then(u.arg_as(Move).view) != View.identity(u.shape) or not follows_conv(x):
