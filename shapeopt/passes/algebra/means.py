@@ -14,7 +14,9 @@ from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import either_order, is_broadcast_along, is_wide_float
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import peak
+from shapeopt.rewrite.rounding.exactness import Exactness, exactness
 from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.rewrite.rounding.sums import LONGEST
 from shapeopt.rewrite.stages import algebra
 
 
@@ -29,6 +31,9 @@ def average_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
         if linear and _commutes(linear, reduction.axes) and all(t.shape == x.shape for t in (term, residual or x)):
             if linear.bias and peak(linear.bias) > MOST_CANCELLED:
                 raise Declined("the bias would cancel a long sum")
+            length = dim.product(x.shape[axis] for axis in reduction.axes)
+            if exactness(linear.x) is Exactness.ALL and not dim.at_most(length, LONGEST):
+                raise Declined("the rounding of a long sum over a flat input would go through the weights")
             mean = replace(linear, x=u.redo(linear.x)).build()
             yield {u: mean.apply(Op.ADD, u.redo(residual)) if residual else mean}
 

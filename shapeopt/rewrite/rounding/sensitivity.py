@@ -189,7 +189,7 @@ def _is_difference(u: UOp) -> bool:
 
 
 def _is_large_phase(phase: UOp) -> bool:
-    """Whether it is a running sum, a count or a large multiple. Otherwise its rounding is that of any activation."""
+    """Whether it is a running sum or a large multiple. Otherwise its rounding is that of any activation."""
 
     def operands(u: UOp) -> list[UOp]:
         is_reduced = u.op is Op.MOD or _op_type(u) in PERIODIC
@@ -197,7 +197,10 @@ def _is_large_phase(phase: UOp) -> bool:
 
     factors: dict[UOp, float] = {}
     for u in toposort([phase], sources=operands):
-        own = math.inf if _op_type(u) == "CumSum" else peak(w) if (w := weight_of(u)) else _factor(u)
+        own = math.inf if _op_type(u) == "CumSum" else _factor(u)
+        if weight := weight_of(u):  # the first layer after an input may get times or coordinates of any size
+            is_first = all(exactness(x) is Exactness.ALL for x in u.src[:2] if x is not weight)
+            own = math.inf if is_first else peak(weight)
         factors[u] = own * max((factors[x] for x in operands(u) if not x.is_constant), default=1)
     return factors[phase] > MOST_GAIN
 

@@ -61,7 +61,6 @@ def test_black_stays_zero_through_a_layer(last):
     ("last", "folds"),
     [
         ("y = Greater(r, $0.5)", True),
-        ("y = Sin(r)", True),
         ("m = Mul(r, b); c = CumSum(m, $0); y = Sin(c)", False),
         ("m = Gemm(r, w, b); y = QuantizeLinear(m, $0.1)", False),
     ],
@@ -69,6 +68,29 @@ def test_black_stays_zero_through_a_layer(last):
 def test_a_trained_layer_takes_a_scale_unless_every_bit_counts(last, folds):
     done = portable(ROWS, "g = Gemm(x, w, b); s = Mul(g, $0.3); r = Tanh(s);" + last, weights=LAYER)
     assert ("fold_into_producer" in done.fired) == folds
+
+
+def test_a_hidden_layer_before_a_sine_takes_its_scale():
+    body = "h = Gemm(x, w, b); g = Gemm(h, w, b); s = Mul(g, $0.3); y = Sin(s)"
+    assert "Mul" not in portable(ROWS, body, weights=LAYER, max_fold_size=4096).ops
+
+
+def test_fourier_features_of_an_input_keep_their_phase():
+    feeds = [{"x": rand(4, 16) * 1e5}]
+    portable(ROWS, "g = Gemm(x, w, b); s = Mul(g, $6.283); y = Sin(s)", weights=LAYER, feeds=feeds, tolerance=0)
+
+
+def test_a_flat_skip_keeps_its_layer_norm():
+    body = """c = Conv(x, faint); s = Add(c, x); t = Transpose<perm = [0, 2, 3, 1]>(s);
+        n = LayerNormalization<epsilon = 1e-6>(t, gain, gain); y = Transpose<perm = [0, 3, 1, 2]>(n)"""
+    weights = {"faint": rand(24, 24, 1, 1) * 1e-12, "gain": rand(24)}
+    feeds = [{"x": np.full((1, 24, 24, 24), 100, np.float32)}]
+    portable("float[1, 24, 24, 24] x", body, weights=weights, feeds=feeds, target="cpu")
+
+
+def test_the_mean_of_a_photo_stays_behind_its_layer():
+    done = portable("float[N, 5000, 16] x", "m = MatMul(x, w); y = ReduceMean(m, $[1])", weights=LAYER)
+    assert done.ops == ["MatMul", "ReduceMean"]
 
 
 def test_a_scale_behind_the_last_quantizer_folds():

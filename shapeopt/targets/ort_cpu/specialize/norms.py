@@ -12,6 +12,7 @@ from shapeopt.ir.view import View
 from shapeopt.passes.patterns.linear import Linear, pointwise
 from shapeopt.passes.patterns.match import has_row_constants, traced
 from shapeopt.rewrite.rounding.constants import is_trained
+from shapeopt.rewrite.rounding.exactness import Exactness, exactness
 from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_LAST, can_block, follows_conv
@@ -54,7 +55,8 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
 def _has_unlike_channels(x: UOp, depth: int = 3) -> bool:
     """Whether a term of `x` is a trained Conv whose filters and biases differ about as much as they agree."""
     if x.op is Op.ADD and depth:
-        return any(_has_unlike_channels(term, depth - 1) for term in x.src) and not any(t.is_constant for t in x.src)
+        may_be_flat = any(term.is_constant or exactness(term) is Exactness.ALL for term in x.src)
+        return not may_be_flat and any(_has_unlike_channels(term, depth - 1) for term in x.src)
     if not (linear := Linear.of(x)) or not is_trained(linear.weight):
         return False
     rows = linear.rows(linear.weight.values)
