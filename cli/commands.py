@@ -36,7 +36,7 @@ def program() -> None:
 @program.command(cls=Command, params=[*flags.OPTIMIZING, *reports.FLAGS])
 @click.argument("models", nargs=-1, required=True, type=_PATH, metavar="MODEL...")
 @click.option("-o", "--output", type=_PATH, help="The file to write: MODEL.opt.onnx by default. It may be MODEL.")
-@click.option("--out-dir", type=_PATH, help="Write each model into this folder, under its own name.")
+@click.option("--out-dir", type=_PATH, help="Write each model, or a whole folder, into this folder.")
 @click.option("--verify/--no-verify", default=True, help="Run both models and compare them: on by default.")
 @click.option("--fail-if-changed", is_flag=True, help="Write nothing, and give status 1 if a model can be improved.")
 @_quiet
@@ -52,14 +52,16 @@ def optimize(
 ) -> int:
     """Optimize MODEL, verify the result, and write it.
 
+    MODEL may be a folder: its models are optimized and its other files copied, into --out-dir.
     If anything fails, that model is not written. Flags that take names or files can be repeated.
     """
-    targets = [] if given["fail_if_changed"] else outputs.plan(models, output, out_dir)
-    files = _report_files(ReportFiles(report, summary, html), models, targets, given)
-    if out_dir and targets:
-        outputs.make_folder(out_dir)
+    tree = outputs.plan(models, output, out_dir, writes=not given["fail_if_changed"])
+    files = _report_files(ReportFiles(report, summary, html), tree.models, given, tree.outputs, tree.copies)
+    if out_dir and tree.outputs:
+        tree.lay_out()
+    given["shared_data"] = tuple(tree.shared_data)
     with files.collecting() as found:
-        for model, target in zip_longest(models, targets):
+        for model, target in zip_longest(tree.models, tree.outputs):
             if found:
                 signals.release()
                 gc.collect()  # the graphs of the last model
@@ -92,7 +94,7 @@ def inspect(
     """Show what `optimize` would do to MODEL. No model is written."""
     asked = [name for name in ("why", "kernels", "uops") if given.pop(name)]
     show = {*asked, "rewrites", "why"} if html else asked or ["rewrites"]
-    with _report_files(ReportFiles(report, summary, html), [model], [], given).collecting() as found:
+    with _report_files(ReportFiles(report, summary, html), [model], given, [], {}).collecting() as found:
         result = _run(model, None, quiet, **given, show=tuple(show))
         found.append(result.report)
         if json:
@@ -147,12 +149,12 @@ def rules(json: bool) -> int:
 
 
 def _report_files(
-    files: ReportFiles, models: Sequence[Path], targets: Sequence[Path], given: dict[str, Any]
+    files: ReportFiles, models: Sequence[Path], given: dict[str, Any], targets: Sequence[Path], copies: dict[Path, Path]
 ) -> ReportFiles:
     """`files`, once it is sure that nothing is written over a file that is needed."""
-    if files.paths or len(targets) > 1:  # a single output is checked by its run
+    if files.paths or copies or len(targets) > 1:  # a single output is checked by its run
         named = chosen({name: given[name] for name in ("input_data", "custom_ops", "external_data")})
-        shapeopt.check_paths(models, targets, files.paths, **named)
+        shapeopt.check_paths(models, targets, files.paths, copies=copies, **named)
     return files
 
 

@@ -1,27 +1,27 @@
 """Where each model is written."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import shapeopt
 
 
-def plan(models: Sequence[Path], output: Path | None, folder: Path | None) -> list[Path]:
-    """The output of each model."""
+def plan(paths: Sequence[Path], output: Path | None, folder: Path | None, *, writes: bool) -> shapeopt.Tree:
+    """The models that `paths` name or hold, and the output of each."""
+    if not writes:
+        return replace(shapeopt.Tree.of(paths, folder or Path()), outputs=[], copies={})
     if output and folder:
         raise shapeopt.BadInput("-o excludes --out-dir")
     if folder:
-        return [folder / model.name for model in models]
-    if len(models) > 1:
+        return shapeopt.Tree.of(paths, folder)
+    if len(paths) > 1:
         raise shapeopt.BadInput("several models need --out-dir; to name the output of one, use -o")
-    return [output or _beside(models[0])]
-
-
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise shapeopt.BadInput(f"{folder}: cannot be made a folder: {error.strerror}") from error
+    if paths[0].is_dir():
+        raise shapeopt.BadInput(f"{paths[0]}: is a folder, and so needs --out-dir, which may be the same folder")
+    return shapeopt.Tree(Path(), [paths[0]], [output or _beside(paths[0])], {}, [])
 
 
 def _beside(model: Path) -> Path:

@@ -17,6 +17,7 @@ __all__ = [
     "Result",
     "RuleInfo",
     "ShapeoptError",
+    "Tree",
     "Verification",
     "__version__",
     "as_html",
@@ -27,6 +28,7 @@ __all__ = [
     "check_paths",
     "inspect",
     "optimize",
+    "optimize_folder",
     "printable",
     "rules",
     "try_optimize",
@@ -38,6 +40,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from shapeopt.api.compare import bench, verify
+    from shapeopt.api.folders import Tree, optimize_folder
     from shapeopt.api.optimize import Result, inspect, optimize, try_optimize
     from shapeopt.api.options import Options
     from shapeopt.api.paths import check_paths
@@ -54,6 +57,7 @@ else:
     # Importing onnx takes most of a second, so each name is loaded when it is first used.
     _HOMES = {
         "api.compare": ("bench", "verify"),
+        "api.folders": ("Tree", "optimize_folder"),
         "api.optimize": ("Result", "inspect", "optimize", "try_optimize"),
         "api.options": ("Options",),
         "api.paths": ("check_paths",),

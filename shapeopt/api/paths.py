@@ -29,10 +29,12 @@ def check_paths(
     input_data: Sequence[PathLike | Mapping[str, object]] = (),
     custom_ops: Sequence[PathLike] = (),
     external_data: str | bool = False,
+    copies: Mapping[Path, Path] | None = None,
 ) -> None:
     """Raise BadInput if an output or a report is a file that the runs read or write otherwise.
 
     `outputs` holds the output of each model, or nothing. An output may be its own model.
+    `copies` maps each other file that is written to its source.
     """
     sources, targets = [Path(model) for model in models], [Path(output) for output in outputs]
     owners = {_identity(source): index for index, source in enumerate(sources)}
@@ -48,6 +50,11 @@ def check_paths(
     for target in targets:
         roles |= _roles(files_of(target)[1:] if reports else (), f"the external data of {target}")
     roles |= _roles(sources, "a model") | _roles(targets, "an output")
+    roles |= _roles((copies or {}).values(), "a file to copy")
+    for copy, source in (copies or {}).items():
+        if _identity(copy) != _identity(source):
+            _refuse(copy, roles, "cannot be written")
+    roles |= _roles(copies or (), "a copy")
     for report in map(Path, reports):
         _refuse(report, roles, "cannot hold a report")
         roles[_identity(report)] = "another report"

@@ -26,10 +26,11 @@ class Move(NamedTuple):
 class Replacement:
     """A new model at `output` with data at `locations`, made from `source`. Refused if that would harm a model."""
 
-    def __init__(self, output: Path, locations: Sequence[str], source: Path | None) -> None:
+    def __init__(self, output: Path, locations: Sequence[str], source: Path | None, spared: Sequence[Path]) -> None:
+        """The files in `spared` stay, even if no model is seen to need them."""
         self.output = output
         self._moved: list[Path] = []
-        self._in_place = source is not None and _entry(output) in _entries_behind(source)
+        self._in_place = source is not None and entry_of(output) in _entries_behind(source)
         old = files_of(output)
         self._in_use = {entry for file in old for entry in _entries_behind(file)}
         new = [output.parent / location for location in locations]
@@ -38,12 +39,12 @@ class Replacement:
         at_stake = {*old, *filter(lexists, (output, *new, *interim))} - set(old[:1])
         needed = _needed_by_others(output, source) if at_stake else {}
         self._refuse_harm(new, interim, needed)
-        kept = {*needed, *map(_entry, (output, *new))}
-        self._orphans = [file for file in (*old, *interim) if self._is_inside(file) and _entry(file) not in kept]
+        kept = {*needed, *map(entry_of, (output, *new, *spared))}
+        self._orphans = [file for file in (*old, *interim) if self._is_inside(file) and entry_of(file) not in kept]
 
     def is_in_use(self, location: str) -> bool:
         """Whether the model that is being replaced needs the file at `location`."""
-        return _entry(self.output.parent / location) in self._in_use
+        return entry_of(self.output.parent / location) in self._in_use
 
     def carry_out(self, moves: Sequence[Move]) -> None:
         """Rename files in the order given, which must leave a whole model at the output after each step."""
@@ -85,12 +86,12 @@ class Replacement:
             file.unlink()
 
     def _refuse_harm(self, new: list[Path], interim: list[Path], needed: dict[Path, Path]) -> None:
-        if model := needed.get(_entry(self.output)):
+        if model := needed.get(entry_of(self.output)):
             raise BadInput(f"{self.output}: cannot be written: it is the external data of {model.name}")
         for file in (*new, *interim):
-            if model := needed.get(_entry(file)):
+            if model := needed.get(entry_of(file)):
                 cause = f"is needed by {model.name}"
-            elif _entry(file) == _entry(self.output):
+            elif entry_of(file) == entry_of(self.output):
                 cause = "would be the model itself"
             elif file.is_dir():
                 cause = "is a folder"
@@ -101,7 +102,7 @@ class Replacement:
             raise BadInput(f"{self.output}: its data file {file.name} {cause}: name another with --external-data")
 
     def _is_inside(self, file: Path) -> bool:
-        return _entry(file).is_relative_to(_entry(self.output).parent)
+        return entry_of(file).is_relative_to(entry_of(self.output).parent)
 
 
 def _needed_by_others(output: Path, source: Path | None) -> dict[Path, Path]:
@@ -109,7 +110,7 @@ def _needed_by_others(output: Path, source: Path | None) -> dict[Path, Path]:
     return {
         entry: model
         for model in sorted({*output.parent.iterdir(), source or output})
-        if _entry(output) not in _entries_behind(model)
+        if entry_of(output) not in _entries_behind(model)
         for file in files_of(model)
         for entry in _entries_behind(file)
     }
@@ -132,11 +133,11 @@ def files_of(model: Path) -> list[Path]:
     return [model, *(model.parent / location for location in sorted(locations) if stays_inside(location))]
 
 
-def _entry(path: Path) -> Path:
+def entry_of(path: Path) -> Path:
     """The one name of what a rename to `path` replaces: a link itself, not its target."""
     return Path(realpath(path.parent), path.name)
 
 
 def _entries_behind(path: Path) -> set[Path]:
     """What must stay for `path` to be read."""
-    return {_entry(path), Path(realpath(path))}
+    return {entry_of(path), Path(realpath(path))}

@@ -29,18 +29,22 @@ _THIS_RUN = os.urandom(4).hex()
 def stage(model: Model, output: Path, layout: Layout = Layout()) -> Iterator[Staged]:  # noqa: B008 (it is frozen)
     """Write `model` beside `output`. Unless the result is committed, nothing changes and nothing is left."""
     check_writable(output)
-    contents, shards = _arrange(model, output, layout)
+    with _writing(output):
+        contents, shards = _arrange(model, output, layout)
     folder = output.with_name(f"{_staging_prefix(output)}{_THIS_RUN}-{os.urandom(4).hex()}")
     try:
         with _writing(output):
-            replacement = Replacement(output, [shard.location for shard in shards], model.path)
+            present = [each for each in shards if each.copy_of and (output.parent / each.location).exists()]
+            new = [shard.location for shard in shards if shard not in present]
+            spared = [*(output.parent / shard.location for shard in present), *map(Path, layout.shared_data)]
+            replacement = Replacement(output, new, model.path, spared)
             _remove_leftovers(output)
             path = folder / "model" / output.name
             serialize.write(path, contents)
             for shard in shards:
                 serialize.write(path.parent / shard.location, serialize.shard_contents(shard))
         size = wire.total_size(contents) + sum(shard.size for shard in shards)
-        yield Staged(path, size, model, shards, replacement)
+        yield Staged(path, size, model, [shard for shard in shards if shard not in present], present, replacement)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -66,6 +70,7 @@ class Staged:
     size: int  # of all its files
     _model: Model
     _shards: list[Shard]
+    _present: list[Shard]  # shared files that are in place already
     _replacement: Replacement
 
     @property
@@ -103,7 +108,9 @@ class Staged:
         moves = [Move(folder / str(index), output.parent / copy.location) for index, copy in enumerate(copies)]
         for shard, move in zip(taken, moves):
             shutil.copyfile(self._move(shard).source, move.source)
-        serialize.write(folder / "interim", serialize.with_external_weights(self._model, [*free, *copies]))
+        serialize.write(
+            folder / "interim", serialize.with_external_weights(self._model, [*self._present, *free, *copies])
+        )
         return [*moves, Move(folder / "interim", output)]
 
 

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 from onnx import TensorProto
 
 from shapeopt.formats import wire
 from shapeopt.formats.model import SMALL_BYTES, Model, clear_location, is_external, make_external
 from shapeopt.formats.shards import Shard
-from shapeopt.formats.stored import raw_chunks, raw_size
+from shapeopt.formats.stored import StoredTensor, raw_chunks, raw_size
 from shapeopt.formats.wire import Piece
 
 
@@ -41,6 +42,9 @@ def with_external_weights(model: Model, shards: Iterable[Shard]) -> Sequence[Pie
 
 
 def shard_contents(shard: Shard) -> Iterator[Piece]:
+    if whole := shard.copy_of:
+        yield StoredTensor(np.dtype(np.uint8), (whole.size,), whole, 0)
+        return
     end = 0
     for tensor, offset in shard.offsets.items():
         yield bytes(offset - end)

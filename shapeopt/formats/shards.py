@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import filecmp
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -26,6 +28,7 @@ class Layout:
     external_data: str | bool = False  # or the name of the data file
     max_shard_size: int | None = None
     single_file: bool = False
+    shared_data: Sequence[str | os.PathLike[str]] = ()  # data files that other models need too, and so stay whole
 
     def __post_init__(self) -> None:
         if self.max_shard_size is not None and self.max_shard_size <= 0:
@@ -47,6 +50,7 @@ class Shard:
     location: str
     offsets: dict[Tensor, int] = field(default_factory=dict)
     size: int = 0
+    copy_of: File | None = None  # a shared file, which keeps every byte
 
     def size_with(self, tensor: Tensor) -> int:
         size = raw_size(tensor)
@@ -59,21 +63,46 @@ class Shard:
 
 def plan_shards(model: Model, output: Path, layout: Layout) -> list[Shard]:
     tensors = list(dict.fromkeys(tensor for _, tensor in model.hollow_tensors()))
-    inherited = _inherited_locations(model, output)
+    shared = shared_files(model, layout)
+    inherited = _inherited_locations(model, output, shared)
+    own_name = f"{output.name}.data" if f"{output.name}.data" not in shared else f"{output.name}.own.data"
+    copies = [] if layout.asks_for_data_files else _copies(tensors, shared, output)
+    tensors = [tensor for tensor in tensors if not any(tensor in copy.offsets for copy in copies)]
     if isinstance(layout.external_data, str):
         shards = _fill(tensors, Path(layout.external_data).as_posix(), layout.max_shard_size)
     elif layout.max_shard_size or not inherited:
-        shards = _fill(tensors, min(inherited.values(), default=f"{output.name}.data"), layout.max_shard_size)
+        shards = _fill(tensors, min(inherited.values(), default=own_name), layout.max_shard_size)
     else:
         shards = _keep_shards(tensors, inherited)
-    return [shard for shard in shards if shard.offsets]
+    return [shard for shard in (*copies, *shards) if shard.offsets]
+
+
+def shared_files(model: Model, layout: Layout) -> dict[str, File]:
+    """The data files of `model` that stay whole, by location."""
+    shared = {os.path.realpath(path) for path in layout.shared_data}
+    return {location: file for location, file in model.data_files.items() if os.path.realpath(file.path) in shared}
+
+
+def _copies(tensors: Sequence[Tensor], shared: dict[str, File], output: Path) -> list[Shard]:
+    """Unchanged weights stay where they are in a shared file, unless its name is taken by other contents."""
+    stored = [tensor for tensor in tensors if isinstance(tensor, StoredTensor)]
+    return [
+        Shard(location, {tensor: tensor.offset for tensor in stored if tensor.file == file}, file.size, file)
+        for location, file in shared.items()
+        if not (target := output.parent / location).exists() or _has_same_bytes(target, file.path)
+    ]
+
+
+def _has_same_bytes(a: Path, b: Path) -> bool:
+    return a.samefile(b) or filecmp.cmp(a, b, shallow=False)
 
 
 def possible_locations(source: Path, locations: Iterable[Path], output: Path, external_data: str | bool) -> set[str]:
     """The names that `output`'s data may get, shard numbers aside. `locations` are those of `source`."""
     if isinstance(external_data, str):
         return {external_data}
-    return {f"{output.name}.data", *(_rename(location, source, output) for location in locations)} - {""}
+    renamed = (_rename(location, source, output) for location in locations)
+    return {f"{output.name}.data", f"{output.name}.own.data", *renamed} - {""}
 
 
 def _fill(tensors: Iterable[Tensor], location: str, limit: int | None) -> list[Shard]:
@@ -100,13 +129,14 @@ def _keep_shards(tensors: Iterable[Tensor], locations: dict[File, str]) -> list[
     return list(shards.values())
 
 
-def _inherited_locations(model: Model, output: Path) -> dict[File, str]:
-    """The output's name for each data file of the input; none, unless all of them have one, each its own."""
+def _inherited_locations(model: Model, output: Path, shared: dict[str, File]) -> dict[File, str]:
+    """The output's name for each unshared data file of the input; none, unless all have one, each its own."""
     if model.path is None:
         return {}
     locations = {
         file: _rename(Path(location.removesuffix(INTERIM_SUFFIX)), model.path, output)
         for location, file in model.data_files.items()
+        if location not in shared
     }
     return locations if len(set(locations.values()) - {""}) == len(locations) else {}
 

@@ -56,7 +56,7 @@ def test_flags_become_options(command, monkeypatch, flags, keywords):
 
 def test_every_option_has_a_flag():
     flags = {param.name for each in (commands.optimize, commands.inspect) for param in each.params}
-    assert {field.name for field in fields(shapeopt.Options)} - flags == {"show"}
+    assert {field.name for field in fields(shapeopt.Options)} - flags == {"show", "shared_data"}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,8 @@ def test_every_option_has_a_flag():
         ("optimize", 2, "Missing argument"),
         ("optimize m.onnx out.onnx", 2, "to name the output of one, use -o"),
         ("optimize m.onnx -o a.onnx --out-dir out", 2, "-o excludes --out-dir"),
-        ("optimize m.onnx sub/m.onnx --out-dir out", 2, "is needed by both m.onnx and sub/m.onnx"),
+        ("optimize m.onnx ./m.onnx --out-dir out", 2, "is needed by both m.onnx and m.onnx"),
+        ("optimize .", 2, "is a folder, and so needs --out-dir"),
         ("optimize m.onnx --out-dir text.txt", 2, "text.txt: cannot be made a folder"),
         ("optimize m.onnx -o gone/out.onnx", 2, "gone/out.onnx: cannot be written"),
         ("optimize m.onnx --report gone/r.json", 2, "gone/r.json: cannot be written"),
