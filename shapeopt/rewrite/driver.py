@@ -25,7 +25,7 @@ from shapeopt.rewrite.trace import Firing, Refusal, Site, Trace
 MOST_SWEEPS = 64
 REWRITTEN = "rewritten"  # the one alternative of a rule that names none
 MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear
-Objection = Callable[[Trade], str | None]
+Objection = Callable[[Trade, bool], str | None]
 
 
 Claim = Callable[[Rule[Any], tuple[Origin, ...], UOp, Iterable[str]], bool]  # `Rewriter.claim`
@@ -187,8 +187,8 @@ class Rewriter:
             proposal = {old: new for old, new in proposal.items() if old is not new}
             return ledger.weigh(proposal) if _is_current(proposal, ledger, users) else None
 
-        def objection(trade: Trade) -> str | None:
-            return needs.objection(trade.proposal, trade)
+        def objection(trade: Trade, is_exact: bool) -> str | None:
+            return needs.objection(trade.proposal, trade, is_exact)
 
         for u in roots:
             for rule in rules[u.op]:
@@ -254,7 +254,7 @@ class Rewriter:
             return False
         if lengthens_sum(trade):
             return self._refuse(rule, root, "it would add up more terms in a row")
-        if not rule.exact and (reason := objection(trade)):
+        if reason := objection(trade, rule.exact):
             return self._refuse(rule, root, reason)
         return True
 

@@ -23,6 +23,7 @@ from shapeopt.rewrite.rounding.exactness import (
     is_float,
     keeps_relative_error,
 )
+from shapeopt.rewrite.rounding.sums import reshapes_sum
 
 MOST_CANCELLED = 8  # a term may be this many times as large as the values that it is added to
 MOST_GAIN = 64
@@ -94,8 +95,11 @@ class Sensitivity:
         """What is needed of the outputs of the bodies of `u`, which a loop also feeds back to them."""
         return max(self[u], _need_inside(u) if u.arg_as(Node).op_type != "If" else Need.NOTHING)
 
-    def objection(self, roots: Collection[UOp], trade: Trade) -> str | None:
+    def objection(self, roots: Collection[UOp], trade: Trade, is_exact: bool) -> str | None:
         """Why `roots` may not be computed by other arithmetic, if they may not."""
+        if is_exact:
+            is_chaotic = reshapes_sum(trade) and any(self[root] is Need.BITS for root in roots)
+            return "a kernel for another shape may round otherwise, and every bit of it counts" if is_chaotic else None
         changed = [u for u in (*trade.dead, *trade.born) if _rounds(u)]
         if not changed:
             return None

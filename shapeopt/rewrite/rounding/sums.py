@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Pool, Reduce
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.ledger import Trade
+from shapeopt.rewrite.rounding.constants import PRODUCTS
 from shapeopt.rewrite.rounding.exactness import is_float
 
 LANES = 16  # partial sums that a Sum or a Mean over the last axes keeps
@@ -23,6 +25,16 @@ def lengthens_sum(trade: Trade) -> bool:
     old = [steps for u in trade.dead if (steps := _steps(u))]
     allowed = [SHORT * LANES, *old, *(min(LANES * steps, LONGEST * LANES) for steps in map(dim.low, old))]
     return not all(any(dim.at_most(steps, most) for most in allowed) for steps in new)
+
+
+def reshapes_sum(trade: Trade) -> bool:
+    """Whether a product or a sum gets other sizes, for which the runtime may add in another order."""
+
+    def kernels(side: list[UOp]) -> set[Hashable]:
+        sums = (u for u in side if not u.is_constant and is_float(u) and (u.op in PRODUCTS or _steps(u)))
+        return {(u.op, _steps(u), u.count, *((x.count, x.shape[-1:]) for x in u.src[:2])) for u in sums}
+
+    return bool(new := kernels(trade.born)) and not new <= kernels(trade.dead)
 
 
 def _steps(u: UOp) -> Dim:

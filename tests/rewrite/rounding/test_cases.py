@@ -75,6 +75,14 @@ def test_a_hidden_layer_before_a_sine_takes_its_scale():
     assert "Mul" not in portable(ROWS, body, weights=LAYER, max_fold_size=4096).ops
 
 
+@pytest.mark.parametrize(("last", "is_first"), [("y = Tanh(c)", True), ("s = CumSum(c, $2); y = Sin(s)", False)])
+def test_a_conv_before_a_large_phase_keeps_its_sizes(last, is_first):
+    body = """r = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, "", $[1.0, 1, 2]);
+        c = Conv(r, k);"""
+    done = portable("float[1, 16, 50] x", body + last, weights={"k": rand(8, 16, 1)})
+    assert (done.ops[0] == "Conv") == is_first
+
+
 def test_fourier_features_of_an_input_keep_their_phase():
     feeds = [{"x": rand(4, 16) * 1e5}]
     portable(ROWS, "g = Gemm(x, w, b); s = Mul(g, $6.283); y = Sin(s)", weights=LAYER, feeds=feeds, tolerance=0)
