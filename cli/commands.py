@@ -153,7 +153,7 @@ def _report_files(
 ) -> ReportFiles:
     """`files`, once it is sure that nothing is written over a file that is needed."""
     if files.paths or copies or len(targets) > 1:  # a single output is checked by its run
-        named = chosen({name: given[name] for name in ("input_data", "custom_ops", "external_data")})
+        named = chosen({name: given[name] for name in ("input_data", "custom_ops", "external_data", "choices", "tune")})
         shapeopt.check_paths(models, targets, files.paths, copies=copies, **named)
     return files
 

@@ -68,8 +68,6 @@ REWRITING = _topic(
     ("--skip", "Do not use this rule or stage. `shapeopt rules` lists them.", _RULES),
     ("--exact", "Use only rules that keep the arithmetic and its order.", _SWITCH),
     ("--contrib", "Allow com.microsoft operators where they are faster.", _SWITCH),
-    ("--tune", "Time the choices that depend on the machine, on the first provider, and keep the winners.", _SWITCH),
-    ("--tune-seconds", "The time that --tune may take: 60.", _one(float, "SECONDS")),
     ("--opset", "Convert to this opset first.", _one(int, "N")),
     ("--max-fold-size", "How much folded constants may grow the file: 1.5% of its weights.", _one(values.BYTES)),
     ("--no-split", "Do not split reductions.", _SWITCH),
@@ -78,6 +76,18 @@ REWRITING = _topic(
     ("--split-max-intermediate", "The most elements between the two stages.", _one(click.IntRange(1), "N")),
     ("--trust-dim-names", "Take input axes with equal names to have equal sizes.", _SWITCH),
     ("--keep-tensor keep_tensors", "Keep this tensor, under its name.", _many(str, "TENSOR")),
+)
+TUNING = _topic(
+    "Tuning",
+    ("--tune", "Time the choices that depend on the machine, on the first provider, and keep the winners.", _SWITCH),
+    ("--tune-seconds", "The time that --tune may take: 60.", _one(float, "SECONDS")),
+    ("--tune-memory", "How much --tune may grow the loaded model: twice its weights.", _one(values.BYTES)),
+    (
+        "--choices",
+        "With --tune, store its decisions here. Without, replay them.",
+        _one(click.Path(readable=False), "FILE"),
+    ),
+    ("--threads", "The threads of timed runs. By default onnxruntime chooses.", _one(click.IntRange(0, 4096), "N")),
 )
 INTERFACE = _topic(
     "Inputs and outputs",
@@ -154,4 +164,4 @@ KERNELS = _topic(
     ("--fuse-buffers", "A value that more buffers feed is stored: 3.", _one(_COUNT, "N")),
     ("--fuse-ratio", "At level 2, the output/input ratio from which a reduction is repeated: 10.", _one(float, "X")),
 )
-OPTIMIZING = [*REWRITING, *INTERFACE, *RUNNING, *TOLERANCE, *BACKING_OFF, *FILES, *BUDGETS]
+OPTIMIZING = [*REWRITING, *TUNING, *INTERFACE, *RUNNING, *TOLERANCE, *BACKING_OFF, *FILES, *BUDGETS]

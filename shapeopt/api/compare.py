@@ -42,11 +42,11 @@ def bench(
     options: Options | None = None,
     *,
     seconds: float = 3.0,
-    threads: int = 0,
     progress: Progress = lambda _: None,
     **changes: Any,
 ) -> list[Benchmark]:
     """Time one model, or two in turns, for `seconds` on each provider. With `threads` 0, onnxruntime chooses."""
-    settings = replace(options or Options(), **changes).part(VerifySettings)
+    options = replace(options or Options(), **changes)
+    settings, threads = options.part(VerifySettings), options.threads
     models = [read(source) for source in (first, second) if source is not None]
     return benchmark([(m, m.path) for m in models], settings, seconds=seconds, threads=threads, progress=progress)

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Progress = Callable[[str], None]  # is told each step as it starts
 Part = TypeVar("Part", bound="DataclassInstance")
 
+MOST_THREADS = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options(Request, Layout, VerifySettings, RewriteOptions):
@@ -30,9 +32,15 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
     blame_seconds: float = 60.0
     """The search for the rewrites at fault stops once it would take longer than this."""
     tune: bool = False
-    """Time the result with and without each rule whose gain depends on the machine, and keep what wins."""
+    """Time the alternatives wherever the fastest depends on the machine, and keep what wins."""
     tune_seconds: float = 60.0
-    """No further trial starts once it would end later than this."""
+    """The time that tuning may take."""
+    tune_memory: int | None = None
+    """The bytes by which tuning may grow the loaded constants. By default, twice the weights."""
+    choices: str | os.PathLike[str] | None = None
+    """With `tune`, the file to store its decisions in. Without, a file whose decisions are replayed."""
+    threads: int = 0
+    """The threads of timed runs. With 0, onnxruntime chooses."""
     max_nodes: int | None = None
     """Fail if the result has more nodes."""
     max_slowdown: float | None = None
@@ -46,6 +54,10 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
             raise BadInput(f"--max-slowdown: {self.max_slowdown} is not a positive number")
         if not 0 < self.tune_seconds < math.inf:
             raise BadInput(f"--tune-seconds: {self.tune_seconds} is not a positive number")
+        if self.tune_memory is not None and not self.tune_memory >= 0:
+            raise BadInput(f"--tune-memory: {self.tune_memory} is not a size")
+        if not (isinstance(self.threads, int) and 0 <= self.threads <= MOST_THREADS):
+            raise BadInput(f"--threads: {self.threads} is not a whole number from 0 to {MOST_THREADS}")
         if not self.blame_seconds >= 0:
             raise BadInput(f"--blame-seconds: {self.blame_seconds} is not a number of zero or more")
         for field in fields(self):  # a string is a sequence too, of letters

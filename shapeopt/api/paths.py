@@ -29,6 +29,8 @@ def check_paths(
     input_data: Sequence[PathLike | Mapping[str, object]] = (),
     custom_ops: Sequence[PathLike] = (),
     external_data: str | bool = False,
+    choices: PathLike | None = None,
+    tune: bool = False,
     copies: Mapping[Path, Path] | None = None,
 ) -> None:
     """Raise BadInput if an output or a report is a file that the runs read or write otherwise.
@@ -42,7 +44,9 @@ def check_paths(
         if (owner := owners.setdefault(_identity(target), index)) != index:
             raise BadInput(f"{target}: is needed by both {sources[owner]} and {sources[index]}")
     data = {source: files_of(source)[1:] for source in sources}
-    roles = _given_files(input_data, custom_ops)
+    if choices is not None and tune and len(sources) > 1:
+        raise BadInput(f"--choices {choices}: holds the decisions for one model, so tune each with a file of its own")
+    roles = _given_files(input_data, custom_ops, choices)
     for source in sources:
         roles |= _roles(data[source], f"the external data of {source}")
     for target in targets:
@@ -71,16 +75,19 @@ def check_output(output: Path, model: Model, options: Options) -> None:
 
 
 def check_spared(written: Iterable[Path], options: Options) -> None:
-    """Raise BadInput if a feed or a library is among the files to be `written`."""
-    roles = _given_files(options.input_data, options.custom_ops)
+    """Raise BadInput if a feed, a library or the choices file is among the files to be `written`."""
+    roles = _given_files(options.input_data, options.custom_ops, options.choices)
     for file in written:
         _refuse(file, roles, "cannot be written")
 
 
-def _given_files(input_data: Sequence[PathLike | Mapping[str, object]], custom_ops: Sequence[PathLike]) -> Roles:
+def _given_files(
+    input_data: Sequence[PathLike | Mapping[str, object]], custom_ops: Sequence[PathLike], choices: PathLike | None
+) -> Roles:
     feeds = [Path(source) for source in input_data if not isinstance(source, Mapping)]
     files = [*feeds, *(file for folder in feeds for file in _test_data_files(folder))]
-    return _roles(files, "given as --input-data") | _roles(map(Path, custom_ops), "given as --custom-ops")
+    roles = _roles(files, "given as --input-data") | _roles(map(Path, custom_ops), "given as --custom-ops")
+    return roles | _roles([] if choices is None else [Path(choices)], "given as --choices")
 
 
 def _test_data_files(folder: Path) -> Iterator[Path]:

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from shapeopt import pipeline
-from shapeopt.api import budgets, paths, validity
+from shapeopt.api import budgets, choices, paths, validity
 from shapeopt.api.backoff import Backoff, Firings, Outcome, Plan
 from shapeopt.api.options import Options, Progress
 from shapeopt.api.source import Source, read
@@ -43,10 +43,9 @@ class Run:
             save.check_writable(self._output)
             paths.check_output(self._output, loaded, options)
         self._options = options = _with_profile(options, self._reference)
-        if options.tune:
-            from shapeopt.api.tune import tuned
-
-            self._options = options = tuned(self._reference, options, report, progress)
+        with _collector_paused():
+            self._decided = choices.decide(self._reference, self._on_disk, options, report, progress)
+        self._plan = choices.plan(self._reference, options, self._decided)
         if defaults := prepare.overridable(self._reference.proto.graph):
             report.hints.append(
                 f"the inputs list {len(defaults):,} of the weights, so no rule may change them; "
@@ -69,6 +68,7 @@ class Run:
         with self._staging:
             self._settle()
             self._check_budgets()
+            choices.store(self._options, self._decided)
             if not (self._staged and self._output):
                 result = self._result
                 return lambda: result
@@ -79,7 +79,7 @@ class Run:
 
     def _settle(self) -> None:
         """Stage a result that may be handed over, or raise."""
-        report, plan = self._report, Plan(self._options)
+        report, plan = self._report, self._plan
         try:
             outcome = self._propose(plan, "")
         except CannotVerify as error:
@@ -130,7 +130,7 @@ class Run:
             gc.collect()  # the last attempt's arena
         with _collector_paused():
             try:
-                rewritten = pipeline.rewrite(self._reference, plan.options, plan.limit, plan.left_out)
+                rewritten = pipeline.rewrite(self._reference, plan.options, plan.limit, plan.left_out, plan.picks)
             except Exception as error:
                 if not isinstance(error, ShapeoptError) and (fault := validity.fault(self._reference)):
                     raise BadInput(f"{self._report.model or 'the model'}: is not valid ONNX: {fault}") from error
@@ -149,9 +149,9 @@ class Run:
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)
-        for cap in rewritten.trace.caps:
-            if (hint := f"rewriting stopped after {cap}; a second run may find more") not in report.hints:
-                report.hints.append(hint)
+        hints = [f"rewriting stopped after {cap}; a second run may find more" for cap in rewritten.trace.caps]
+        hints += choices.describe(report, rewritten, self._plan.picks)
+        report.hints += [hint for hint in hints if hint not in report.hints]
         if self._options.show:
             from shapeopt.report.explain import explain
 
@@ -187,7 +187,8 @@ class Run:
             from shapeopt.runtime.timing import benchmark
 
             models = [(self._reference, self._on_disk), (self._result, self._staged.path if self._staged else None)]
-            report.benchmarks = benchmark(models, self._options.part(VerifySettings), progress=self._progress)
+            settings, threads = self._options.part(VerifySettings), self._options.threads
+            report.benchmarks = benchmark(models, settings, threads=threads, progress=self._progress)
         if exceeded := list(budgets.exceeded(self._options, report, self._result)):
             raise CheckFailed("; ".join(exceeded))
 

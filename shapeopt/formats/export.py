@@ -17,16 +17,24 @@ from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Tensor
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Origin, UOp
+
+NodeOrigins = dict[str, tuple[Origin, ...]]  # what each node came from, by its name
 
 COPIED_BYTES = 64  # each body gets its own copy of a constant this small, where shape inference can see it
 
 
-def emit(graph: Graph, original: Model, keep: Sequence[str] = ()) -> Model:
-    """`graph`, in a model that is otherwise `original`. Its outputs past the declared ones are named by `keep`."""
+def emit(graph: Graph, original: Model, keep: Sequence[str] = (), origins: NodeOrigins | None = None) -> Model:
+    """`graph`, in a model that is otherwise `original`. Its outputs past the declared ones are named by `keep`.
+
+    `origins` is filled in.
+    """
     header = {field.name: value for field, value in original.proto.ListFields() if field.name != "graph"}
     model = replace(original, proto=ModelProto(**header), weights={})
-    Emitter(graph, original, model).main_graph(keep)
+    emitter = Emitter(graph, original, model)
+    emitter.main_graph(keep)
+    if origins is not None:
+        origins |= emitter.origins
     return model
 
 
@@ -60,6 +68,7 @@ class Emitter:
         self.descriptions = Descriptions(original, self.sizes)
         shared = (u for u, readers in graph.constant_readers.items() if readers > 1)
         self.shared = {u for u in shared if u.arg_as(Tensor).nbytes > COPIED_BYTES}
+        self.origins: NodeOrigins = {}
         self.main = self._open(model.proto.graph, graph)
 
     def main_graph(self, keep: Sequence[str]) -> None:
@@ -149,6 +158,7 @@ class Emitter:
         if node.overload:
             proto.overload = node.overload
         self._label(proto, u)
+        self.origins[proto.name] = u.origins
         for encoded in node.encoded:
             proto.attribute.add().MergeFromString(encoded)
         proto.attribute.extend([_attribute(name, value) for name, value in node.attrs])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from onnx import ModelProto
 
 from shapeopt.emit.spell import spell
-from shapeopt.formats.export import emit
+from shapeopt.formats.export import NodeOrigins, emit
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.opsets import convert_opset
@@ -35,6 +35,8 @@ class Rewritten:
     trace: Trace
     choices: dict[str, Choice]  # by their keys
     is_unchanged: bool  # it has the operators, attributes, wiring and weights of the model that was given
+    node_origins: NodeOrigins  # empty if `model` is the one that was given
+    interim_origins: NodeOrigins = field(default_factory=dict)  # if it was rewritten twice, those of the first result
 
 
 def rewrite(
@@ -63,7 +65,8 @@ def rewrite(
         second,
         before=first.before,
         trace=trace,
-        choices=first.choices | second.choices,
+        choices=second.choices | first.choices,
+        interim_origins=first.node_origins,
         is_unchanged=same_model(model, second.model),
     )
 
@@ -83,14 +86,15 @@ def _rewrite_once(
     lifted, rewriter = lift_model(model, options, limit, left_out, picks)
     graph = _for_target(rewriter, _portable(rewriter, rewriter.run(stages.share, lifted)))
     graph = rewriter.run(stages.share, graph)
-    written = emit(spell(graph, rewriter.arena, rewriter.claim), model, options.keep_tensors)
+    origins: NodeOrigins = {}
+    written = emit(spell(graph, rewriter.arena, rewriter.claim), model, options.keep_tensors, origins)
     if options.contrib:
         _import_contrib(written.proto)
     if limit is None and gains_nothing(given, written) and is_as_tidy(given, written):
         # Rules may have taken apart what a target's rules then put together again, under other names.
-        written = given
+        written, origins = given, {}
     is_unchanged = written is given or same_model(given, written)
-    return Rewritten(written, lifted, graph, rewriter.trace, rewriter.chooser.choices, is_unchanged)
+    return Rewritten(written, lifted, graph, rewriter.trace, rewriter.chooser.choices, is_unchanged, origins)
 
 
 def _portable(rewriter: Rewriter, graph: Graph) -> Graph:

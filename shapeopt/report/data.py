@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from shapeopt.errors import ShapeoptError
 from shapeopt.report.wording import some
-from shapeopt.runtime.benchmark import Benchmark
+from shapeopt.runtime.benchmark import Benchmark, Estimate
 from shapeopt.verification.outcome import Verification
 
 if TYPE_CHECKING:
@@ -109,6 +109,49 @@ class Movement:
     nodes: list[str]
 
 
+@dataclass(frozen=True)
+class Machine:
+    processor: str
+    runtime: str
+    provider: str
+    threads: int  # 0 if onnxruntime chose
+
+
+@dataclass(frozen=True)
+class TimedAlternative:
+    """The time of the kernels that it changes, at all the places of its site."""
+
+    name: str
+    milliseconds_without: float
+    milliseconds: float
+    extra_bytes: int
+
+
+@dataclass(frozen=True)
+class TunedSite:
+    key: str
+    rule: str
+    count: int
+    nodes: list[str]
+    default: str
+    picked: str
+    alternatives: list[TimedAlternative]
+
+
+@dataclass
+class Tuning:
+    machine: Machine
+    feed: dict[str, list[int]] = field(default_factory=dict)
+    replayed: bool = False
+    changed: int = 0  # the sites that do not take their default
+    speedup: Estimate | None = None  # over the untuned result
+    extra_bytes: int = 0
+    seconds: float = 0.0
+    trials: int = 0
+    ran_out: bool = False
+    sites: list[TunedSite] = field(default_factory=list)
+
+
 @dataclass
 class Report:
     model: str | None = None
@@ -131,6 +174,7 @@ class Report:
     kernels: list[KernelEntry] | None = None
     uops: str | None = None
     left_out: list[Omission] = field(default_factory=list)
+    tuning: Tuning | None = None
 
     def fail(self, error: Exception) -> None:
         self.status = "failed"

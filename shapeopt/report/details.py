@@ -10,6 +10,26 @@ from shapeopt.report.wording import counted, size, some
 _LONGEST_CHAIN = 8
 
 
+def tuned_sites(report: Report, most: int | None) -> Iterator[Block]:
+    if report.rewrites is None or not report.tuning or not report.tuning.sites:
+        return
+    yield Heading("Sites that were timed", 2)
+    for site in report.tuning.sites[:most]:
+        yield Line(site.key, indent=1)
+        yield Line(f"{counted(site.count, 'time')}, at {some(site.nodes)}; default: {site.default}", "faint", 2)
+        rows = [
+            (
+                f"  {each.name}" + " (picked)" * (each.name == site.picked),
+                f"{each.milliseconds_without:.3f}",
+                f"{each.milliseconds:.3f}",
+                size(each.extra_bytes) * bool(each.extra_bytes),
+            )
+            for each in site.alternatives
+        ]
+        yield Table(("", "ms without", "ms with", "extra memory"), rows, "<>>>")
+    yield from more(report.tuning.sites, most)
+
+
 def operators(report: Report) -> Iterator[Block]:
     if report.rewrites is not None and (counts := changed_operators(report)):
         yield Heading("Operators that changed", 2)

@@ -35,6 +35,7 @@ def _article(report: Report) -> Iterator[str]:
     if report.rewrites:
         yield _block(Heading("Rewrites", 2))
         yield from (_effect(effect, is_open=index < 3) for index, effect in enumerate(report.rewrites))
+    yield from map(_block, details.tuned_sites(report, _MOST))
     yield from map(_block, details.remainder(report, _MOST))
     yield from map(_block, details.listings(report))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from shapeopt.report import details
-from shapeopt.report.data import Figures, Report, RuleInfo
+from shapeopt.report.data import Figures, Report, RuleInfo, Tuning
 from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.wording import counted, size, some
 from shapeopt.runtime.benchmark import Benchmark, Estimate
@@ -27,6 +27,7 @@ def outline(subject: Subject, most: int | None) -> Iterator[Block]:
     match subject:
         case Report():
             yield from summary(subject)
+            yield from details.tuned_sites(subject, most)
             yield from details.operators(subject)
             yield from details.rewrites(subject, most)
             yield from details.remainder(subject, most)
@@ -56,6 +57,8 @@ def summary(report: Report) -> Iterator[Block]:
         yield from _verification(report.verification)
     elif not report.error:
         yield Line("not verified", "warning")
+    if report.tuning:
+        yield from _tuning(report.tuning)
     for benchmark in report.benchmarks:
         assert benchmark.speedup
         yield Line(f"speedup on {benchmark.provider}: {_estimate(benchmark.speedup, 'x')}")
@@ -74,6 +77,31 @@ def _figures(before: Figures, after: Figures) -> Table:
 
 def change(old: int, new: int) -> str:
     return f"{new / old - 1:+.0%}" if old and abs(new - old) > old / 200 else ""
+
+
+def _tuning(found: Tuning) -> Iterator[Block]:
+    machine, sites = found.machine, counted(found.changed, "site")
+    effort = f"{counted(found.trials, 'trial')} in {found.seconds:.0f} s" + f" at {_feed(found.feed)}" * bool(
+        found.feed
+    )
+    if found.replayed:
+        yield Line(f"choices replayed: {sites} changed")
+    elif found.speedup:
+        memory = f", {size(found.extra_bytes)} more once loaded" * (found.extra_bytes > 0)
+        yield Line(f"tuned: {_estimate(found.speedup, 'x')} as fast as untuned, with {sites} changed{memory}", "good")
+        yield Line(effort, "faint", 1)
+    else:
+        yield Line(f"tuned: nothing was surely faster than the untuned result; {effort}")
+    if found.ran_out:
+        yield Line("note: --tune-seconds ran out before all was tried", "warning")
+    if found.changed:
+        threads = f", {counted(machine.threads, 'thread')}" * bool(machine.threads)
+        where = f"{machine.processor}, {machine.runtime} on {machine.provider}{threads}"
+        yield Line(f"note: the result is for one machine ({where}); do not quantize or convert it", "warning")
+
+
+def _feed(shapes: dict[str, list[int]]) -> str:
+    return some([f"{name}{shape}".replace(" ", "") for name, shape in shapes.items()]) or "no inputs"
 
 
 def _verification(found: Verification) -> Iterator[Block]:
@@ -104,8 +132,7 @@ def _placement(nodes: dict[str, int]) -> str:
 
 
 def _benchmark(found: Benchmark) -> Iterator[Block]:
-    feed = [f"{name}{shape}".replace(" ", "") for name, shape in found.feed.items()]
-    yield Heading(f"{found.provider}: {some(feed) or 'no inputs'}")
+    yield Heading(f"{found.provider}: {_feed(found.feed)}")
     labels = "AB"[: len(found.timings)]
     rows = [
         (label, _estimate(timing.milliseconds, " ms"), f"{timing.runs:,}", _placement(timing.providers))

@@ -10,7 +10,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Node
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Origin, UOp
 from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.target import Target
 
@@ -33,8 +33,10 @@ class Choice:
     rule: str
     default: str
     picked: str
-    alternatives: list[str]
+    alternatives: list[str] = field(default_factory=list)
+    for_clock: list[str] = field(default_factory=list)  # those of them that only `--tune` may pick
     roots: list[UOp] = field(default_factory=list)
+    origins: dict[Origin, None] = field(default_factory=dict)  # of the nodes that its alternatives replace
 
 
 def key_of(rule: str, root: UOp) -> str:
@@ -60,8 +62,13 @@ class Chooser:
         trades = {UNCHANGED: None} | {offer.name: offer.trade for offer in offers}
         default = self._cheapest(offers)
         picked = asked if (asked := self.picks.get(key)) in trades else default
-        choice = self.choices.setdefault(key, Choice(rule, default, picked, []))
+        choice = self.choices.setdefault(key, Choice(rule, default, picked))
+        if picked == asked:  # its other roots may not offer that
+            choice.picked = picked
         choice.alternatives += [name for name in trades if name not in choice.alternatives]
+        choice.for_clock += [o.name for o in offers if not o.keeps_promise and o.name not in choice.for_clock]
+        replaced = (u for offer in offers if offer.trade for u in offer.trade.dead if not u.is_constant)
+        choice.origins |= dict.fromkeys(origin for u in (root, *replaced) for origin in u.origins)
         if root not in choice.roots:
             choice.roots.append(root)
         return trades[picked]

@@ -9,16 +9,19 @@ import sys
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
+
+Answer = TypeVar("Answer")
 
 
 def _keep_child(started: Future[subprocess.Popen[bytes]]) -> None:
@@ -83,6 +86,16 @@ def _take() -> _Worker:
 def _stop_idle() -> None:
     for worker in _idle[os.getpid()]:
         worker.stop()
+
+
+def call(function: Callable[..., Answer], arguments: Sequence[object], seconds: float) -> Answer:
+    """`function(*arguments)` in the child. It is refused if it takes more than `seconds`."""
+    worker = _take()
+    try:
+        return cast(Answer, worker.call("call", function, arguments, seconds))
+    finally:
+        if worker.alive:
+            _idle[os.getpid()].append(worker)
 
 
 class IsolatedSession:

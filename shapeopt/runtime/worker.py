@@ -6,7 +6,9 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnxruntime as ort
@@ -17,6 +19,9 @@ from shapeopt.runtime.providers import CPU
 from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_options
 from shapeopt.runtime.settings import VerifySettings
 
+Answer = TypeVar("Answer")
+
+_SHORTEST_WAIT = 1e-3
 _LONGEST_WAIT = 1e6  # seconds: a longer one overflows some clocks
 _PR_SET_PDEATHSIG = 1
 
@@ -31,10 +36,13 @@ class Host:
         return self._session.placement()
 
     def run(self, feed: Values, seconds: float = _LONGEST_WAIT) -> Values:
+        return self.call(self._session.run, [feed], min(self._seconds, seconds))
+
+    def call(self, function: Callable[..., Answer], arguments: Sequence[object], seconds: float) -> Answer:
         # This watchdog ends the process even if a kernel never returns, or the parent is gone.
-        faulthandler.dump_traceback_later(min(self._seconds, seconds, _LONGEST_WAIT), exit=True)
+        faulthandler.dump_traceback_later(min(max(seconds, _SHORTEST_WAIT), _LONGEST_WAIT), exit=True)
         try:
-            return self._session.run(feed)
+            return function(*arguments)
         finally:
             faulthandler.cancel_dump_traceback_later()
 

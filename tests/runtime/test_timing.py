@@ -3,6 +3,7 @@ from runtime.checking import model
 
 from shapeopt.errors import BadInput, CannotVerify
 from shapeopt.runtime.settings import VerifySettings
+from shapeopt.runtime.stopwatch import kernels_in
 from shapeopt.runtime.timing import benchmark, estimate, operator_times
 
 FIRST = "g (float[B, T, 8] x) => (float[B, T, 8] y) { t = Exp(x)  y = Softmax(t) }"
@@ -40,7 +41,7 @@ def test_neither_the_first_run_nor_one_stall_changes_the_time_of_an_operator():
         events.append({"name": "model_run", "ts": start, "dur": 50_000})
         for operator, took in [("Exp", exp), ("Add", 1000), ("Add", 1000), ("Loop", 7000)]:
             events.append({"name": "node_kernel_time", "ts": start, "dur": took, "args": {"op_name": operator}})
-    assert list(operator_times(events).items()) == [("Add", 2.0), ("Exp", 0.5)]
+    assert list(operator_times(kernels_in(events)).items()) == [("Add", 2.0), ("Exp", 0.5)]
 
 
 def test_models_that_cannot_be_timed_say_why():

@@ -1,0 +1,168 @@
+"""Build results with given picks, and time them in the worker, which is stopped when the time is up."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import math
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from shapeopt import pipeline
+from shapeopt.formats import save
+from shapeopt.formats.model import Model
+from shapeopt.rewrite.choices import Choice
+from shapeopt.rewrite.cost import cost
+from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.runtime import edits, isolation, providers
+from shapeopt.runtime.benchmark import Estimate
+from shapeopt.runtime.runnable import Runnable
+from shapeopt.runtime.session import Refused
+from shapeopt.runtime.stopwatch import Stopwatch, undisturbed
+from shapeopt.runtime.timing import SAMPLES, estimate
+from shapeopt.tuning.places import Effect, Layout, Place, Tagged, Usages, loaded_constants, places_of
+
+Answer = TypeVar("Answer")
+Picks = Mapping[str, str]
+
+_PROFILE_SECONDS, _PROFILED_RUNS = 0.4, 2
+_RACE_SECONDS = 2.0  # of runs
+_RACE_SHARE = 0.12  # of the whole time, that loading further sessions for the race may take
+_SLACK = 1.25  # the next trial may take this much longer than the slowest so far
+
+
+class OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Site:
+    """A choice without its UOps, which would keep an arena alive."""
+
+    rule: str
+    default: str
+    picked: str
+    alternatives: list[str]
+    for_clock: list[str]
+    count: int
+    places: list[Place]
+    cost: float  # its share of the model's, by estimate
+
+    @staticmethod
+    def of(choice: Choice, rewritten: pipeline.Rewritten, total_cost: int) -> Site:
+        places, share = places_of(choice.origins, rewritten), sum(map(cost, choice.roots)) / max(total_cost, 1)
+        names = choice.rule, choice.default, choice.picked
+        return Site(*names, choice.alternatives, choice.for_clock, len(choice.roots), places, share)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One result, built and profiled."""
+
+    picks: Picks
+    sites: dict[str, Site]
+    usages: Usages
+    seconds: float  # of one run
+    load_seconds: float
+    path: Path
+
+    @property
+    def nbytes(self) -> int:
+        return round(sum(usage.nbytes for usage in self.usages.values()))
+
+
+class Lab:
+    def __init__(
+        self, original: Model, options: RewriteOptions, stopwatch: Stopwatch, folder: Path, deadline: float
+    ) -> None:
+        self.layout, self.trials = Layout(original), 0
+        # Other providers return before their kernels end, or run the whole graph as one.
+        self.sees_kernels = stopwatch.engine.provider == providers.CPU
+        self._options, self._stopwatch, self._folder, self._deadline = options, stopwatch, folder, deadline
+        self._allowed, self._serials = self.seconds_left, itertools.count()
+        self._slowest_trial = self._shortest_race = 0.0
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def has_time_for(self, trials: int) -> bool:
+        """Whether a race can still follow them."""
+        return _SLACK * (trials * self._slowest_trial + self._shortest_race) < self.seconds_left
+
+    def measure(self, picks: Picks) -> Trial:
+        """Raises Refused if the runtime cannot run the result."""
+        start = time.monotonic()
+        rewritten = pipeline.rewrite(self.layout.model, self._options, picks=picks)
+        total_cost = sum(cost(u) for graph in rewritten.after.nested() for u in graph.order)
+        sites = {key: Site.of(choice, rewritten, total_cost) for key, choice in rewritten.choices.items()}
+        tagged, usages = Tagged(rewritten), loaded_constants(rewritten)
+        del rewritten
+        path = self._write(tagged.model)
+        gc.collect()
+        self.trials += 1
+        profile = self._in_worker(self._stopwatch.profile, path, _PROFILE_SECONDS, _PROFILED_RUNS)
+        tagged.book(profile.kernels, usages)
+        trial = Trial(picks, sites, dict(usages), undisturbed(profile.run_seconds), profile.load_seconds, path)
+        self._slowest_trial = max(self._slowest_trial, time.monotonic() - start)
+        if not picks:
+            self._shortest_race = 2 * (trial.load_seconds + (1 + SAMPLES) * trial.seconds)
+        return trial
+
+    def build(self, options: RewriteOptions) -> Path:
+        return self._write(pipeline.rewrite(self.layout.model, options).model)
+
+    def keep_only(self, *trials: Trial) -> None:
+        for folder in set(self._folder.iterdir()) - {trial.path.parent for trial in trials}:
+            shutil.rmtree(folder)
+
+    def seconds_at(self, trial: Trial, site: Site) -> float:
+        if not self.sees_kernels:
+            return site.cost * trial.seconds
+        return sum(trial.usages[place].seconds for place in site.places if place in trial.usages)
+
+    def effects(self, old: Trial, new: Trial) -> dict[str, Effect]:
+        """For each site at which `new` was asked for another alternative than `old` has, and took it."""
+        asked = (key for key, name in new.picks.items() if key in old.sites and old.sites[key].picked != name)
+        keys = [key for key in asked if key in new.sites and new.sites[key].picked == new.picks[key]]
+        if not self.sees_kernels:
+            whole = old.seconds, new.seconds, new.nbytes - old.nbytes
+            return {key: Effect(*(amount / len(keys) for amount in whole)) for key in keys}
+        sites = {key: {*old.sites[key].places, *new.sites[key].places} for key in keys}
+        return self.layout.effects(old.usages, new.usages, sites)
+
+    def race(self, untuned: Path, tuned: Trial) -> Estimate:
+        """The speedup, from runs in turns without the profiler. Each sample has fresh sessions, if time allows."""
+        opening = 2 * (tuned.load_seconds + tuned.seconds)
+        seconds = min(_RACE_SECONDS, self.seconds_left / 4)
+        pairs = int(np.clip(min(_RACE_SHARE * self._allowed, self.seconds_left / 3) / opening, 1, SAMPLES))
+        ratios: list[float] = []
+        for _ in range(pairs):
+            times = self._in_worker(
+                self._stopwatch.interleaved, [untuned, tuned.path], seconds / pairs, math.ceil(SAMPLES / pairs)
+            )
+            ratios += (old / new for old, new in zip(*times))
+        return estimate([statistics.median(sample.tolist()) for sample in np.array_split(ratios, SAMPLES)])
+
+    def _write(self, model: Model) -> Path:
+        path = self._folder / str(next(self._serials)) / "model.onnx"
+        path.parent.mkdir()
+        with save.stage(edits.made_runnable(Runnable.of(model, None)).model, path) as staged:
+            staged.commit()
+        return path
+
+    def _in_worker(self, method: Callable[..., Answer], *arguments: object) -> Answer:
+        try:
+            if self.seconds_left > 0:
+                return isolation.call(method, arguments, self.seconds_left)
+        except Refused:
+            if self.seconds_left > 0:
+                raise
+        raise OutOfTime

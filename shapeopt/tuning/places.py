@@ -1,0 +1,167 @@
+"""Where a result spends time and memory, by the nodes of the original: what two results can be compared by."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.model import Model
+from shapeopt.formats.walk import all_nodes
+from shapeopt.ir.uop import Origin, UOp
+from shapeopt.pipeline import Rewritten
+from shapeopt.report.labels import node_names
+from shapeopt.rewrite.cost import nbytes
+from shapeopt.runtime.stopwatch import Kernel, undisturbed
+
+Place = str  # a node of the original, by the name that `Layout` gives it
+NOWHERE: Place = ""
+
+_TAG = re.compile(r"<(\d+)>")
+_DOWNSTREAM, _UPSTREAM = 2, 3  # distances: an activation between two sites belongs to the one before it
+_LEAST_STEADY = 0.05  # the share of the time that must be in unchanged kernels for them to show the machine's drift
+
+
+@dataclass
+class Usage:
+    seconds: float = 0.0
+    nbytes: float = 0.0  # of constants, once they are loaded
+    kernels: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+
+Usages = Mapping[Place, Usage]
+
+
+class Effect(NamedTuple):
+    """Of a change, on the part of the model that it touched."""
+
+    before: float  # seconds
+    after: float
+    extra_bytes: float
+
+    @property
+    def gain(self) -> float:
+        return self.before - self.after
+
+
+class Layout:
+    """The original, with a name of its own for every node, and which nodes are neighbours."""
+
+    def __init__(self, original: Model) -> None:
+        self.model = inline_functions(original).copy()
+        nodes = list(all_nodes(self.model.proto.graph))
+        self.labels: dict[Place, str] = {}
+        for index, node in enumerate(nodes):
+            (self.labels[f"node {index}"],) = node_names([Origin(node.name, node.op_type)])
+            node.name = f"node {index}"
+        makers = {
+            name: node.name for node in nodes if node.op_type not in ("Constant", "Shape") for name in node.output
+        }
+        self._steps: dict[Place, list[tuple[int, Place]]] = defaultdict(list)
+        for node in nodes:
+            for maker in (makers[name] for name in node.input if name and name in makers):
+                self._steps[maker].append((_DOWNSTREAM, node.name))
+                self._steps[node.name].append((_UPSTREAM, maker))
+
+    def around(self, places: Iterable[Place]) -> set[Place]:
+        return {near for place in places for _, near in (*self._steps[place], (0, place))}
+
+    def effects(self, before: Usages, after: Usages, sites: Mapping[str, Iterable[Place]]) -> dict[str, Effect]:
+        """What changing all the `sites` at once did at each. A kernel that changed is put down to the nearest."""
+        owners, inside = self._nearest(sites), {place for places in sites.values() for place in places}
+        pairs = {place: (before.get(place, Usage()), after.get(place, Usage())) for place in (*before, *after)}
+        changed = {place for place, (old, new) in pairs.items() if place in inside or old.kernels != new.kernels}
+        drift = _drift([pair for place, pair in pairs.items() if place not in changed], total_seconds(before))
+        sums = {key: [0.0, 0.0, 0.0] for key in sites}
+        for place in changed:
+            (old, new), keys = pairs[place], owners.get(place) or list(sites)
+            for key in keys:
+                for index, amount in enumerate((old.seconds, new.seconds / drift, new.nbytes - old.nbytes)):
+                    sums[key][index] += amount / len(keys)
+        return {key: Effect(*amounts) for key, amounts in sums.items()}
+
+    def _nearest(self, sites: Mapping[str, Iterable[Place]]) -> dict[Place, list[str]]:
+        owners: dict[Place, list[str]] = defaultdict(list)
+        for key, places in sites.items():
+            for place in places:
+                owners[place].append(key)
+        reached, frontier = set(), sorted((0, place, place) for place in owners)
+        while frontier:
+            distance, place, start = heapq.heappop(frontier)
+            if place not in reached:
+                reached.add(place)
+                owners[place] = owners[start]
+                for step, near in self._steps[place]:
+                    heapq.heappush(frontier, (distance + step, near, start))
+        return owners
+
+
+def total_seconds(usages: Usages) -> float:
+    return sum(usage.seconds for usage in usages.values())
+
+
+def _drift(steady: Sequence[tuple[Usage, Usage]], total: float) -> float:
+    """How much slower the machine has become: the median, weighted by time, over the kernels that did not change."""
+    ratios = sorted((new.seconds / old.seconds, old.seconds) for old, new in steady if old.seconds and new.seconds)
+    if (left := sum(weight for _, weight in ratios) / 2) >= _LEAST_STEADY * total / 2:
+        for ratio, weight in ratios:
+            if (left := left - weight) <= 0:
+                return ratio
+    return 1.0
+
+
+def places_of(origins: Iterable[Origin], rewritten: Rewritten) -> list[Place]:
+    earlier = (each for origin in origins for each in rewritten.interim_origins.get(origin.name, (origin,)))
+    return list(dict.fromkeys(origin.name for origin in earlier))
+
+
+def loaded_constants(rewritten: Rewritten) -> dict[Place, Usage]:
+    """The runtime folds constant expressions as it loads, so it holds those that the other nodes read."""
+    readers: dict[UOp, UOp] = {}
+    for u in (u for graph in rewritten.after.nested() for u in graph.order if not u.is_constant):
+        readers |= {source: u for source in u.src if source.is_constant and source not in readers}
+    usages: dict[Place, Usage] = defaultdict(Usage)
+    for constant, reader in readers.items():
+        for place in (places := places_of(reader.origins, rewritten) or [NOWHERE]):
+            usages[place].nbytes += nbytes(constant) / len(places)
+    return usages
+
+
+class Tagged:
+    """A result whose kernels can be traced to their places, under the names that onnxruntime's fusions give them."""
+
+    def __init__(self, rewritten: Rewritten) -> None:
+        self.model = rewritten.model.copy()
+        self._places: list[list[Place]] = []
+        self._makers: dict[str, int] = {}
+        for index, node in enumerate(all_nodes(self.model.proto.graph)):
+            origins = rewritten.node_origins.get(node.name, (Origin(node.name, node.op_type),))
+            self._places.append(places_of(origins, rewritten))
+            self._makers |= dict.fromkeys(filter(None, node.output), index)
+            node.name = f"<{index}>"
+
+    def book(self, kernels: Sequence[Kernel], usages: dict[Place, Usage]) -> None:
+        """A kernel of unknown descent goes with the one before it, and a ReorderInput with the one after."""
+        found = [self._descent(kernel.name) for kernel in kernels]
+        for index in reversed(range(len(kernels) - 1)):
+            if kernels[index].operator == "ReorderInput":
+                found[index] = found[index + 1]
+        places = [NOWHERE]
+        for kernel, own in zip(kernels, found):
+            for place in (places := own or places):
+                usages[place].seconds += undisturbed(kernel.seconds) / len(places)
+                usages[place].kernels[kernel.operator, kernel.shapes] += 1
+
+    def _descent(self, name: str) -> list[Place]:
+        """A fused node is named after one of its nodes, and a blocked one after its result."""
+        stem = name
+        while stem and stem not in self._makers:
+            stem = stem.rpartition("_")[0]
+        if stem and "_nchwc" in name:
+            return self._places[self._makers[stem]]
+        tag = _TAG.search(name)
+        return self._places[int(tag[1])] if tag and int(tag[1]) < len(self._places) else []

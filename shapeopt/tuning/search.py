@@ -1,0 +1,157 @@
+"""The search for the fastest picks.
+
+One trial changes many sites at once, and its profile says what each change did. A round tries the open moves against
+the best result so far, joins the winners, and times them together, since each one's neighbours have changed.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+from shapeopt.runtime.session import Refused
+from shapeopt.tuning.lab import Lab, OutOfTime, Picks, Trial
+from shapeopt.tuning.places import Effect, Place
+
+# Shares of the model's time.
+_LEAST_SITE = 0.002
+_LEAST_TRIAL = 0.02  # in all the sites of a trial
+_LEAST_GAIN = 0.001  # of one move
+_LEAST_PROGRESS = 0.005  # of one round
+# Shares of a site's time.
+_NOISE = 0.04
+_CLEAR_LOSS = 0.2
+
+
+class Move(NamedTuple):
+    key: str
+    alternative: str
+
+
+class Search:
+    def __init__(self, lab: Lab, untuned: Trial, extra_bytes: int, progress: Callable[[str], None]) -> None:
+        self._lab, self._untuned, self._progress = lab, untuned, progress
+        self._most_bytes = untuned.nbytes + extra_bytes
+        self.best = self._base = untuned  # the round's trials are compared with the second
+        self._best_gain = 0.0  # in this round
+        self._closed: set[Move] = set()
+        self._reopened: set[Move] = set()
+        self._losses: Counter[str] = Counter()
+        self.timed: dict[Move, Effect] = {}
+        self.sites = dict(untuned.sites)  # all that were met
+        self.ran_out = False
+
+    def run(self) -> None:
+        try:
+            while self._round():
+                pass
+        except OutOfTime:
+            self.ran_out = True
+
+    def _round(self) -> bool:
+        """Whether it found a better result, whose sites may have further moves."""
+        self._base, self._best_gain = self.best, _LEAST_PROGRESS * self.best.seconds
+        found: dict[Move, Effect] = {}
+        while batch := self._next_batch():
+            if not self._lab.has_time_for(trials=2 if found else 1):
+                self.ran_out = True
+                break
+            self._closed.update(batch)
+            found |= (effects := self._try(batch))
+            self._losses.update(
+                move.key for move, effect in effects.items() if -effect.gain > _CLEAR_LOSS * effect.before
+            )
+        winners = {move: effect for move, effect in found.items() if self._wins(effect)}
+        self._join(self._affordable(winners))
+        self._reopen(winners)
+        return self.best is not self._base
+
+    def _next_batch(self) -> list[Move]:
+        """The costliest sites first. Sites of one rule change together, as a chain needs; other neighbours wait."""
+        base, moves = self._base, list[tuple[float, Move]]()
+        for key, site in base.sites.items():
+            names = sorted(site.alternatives, key=lambda name: name not in site.for_clock)
+            untried = [move for name in names if name != site.picked and (move := Move(key, name)) not in self._closed]
+            share = self._lab.seconds_at(base, site) / base.seconds / 2 ** self._losses[key]
+            if untried and share >= _LEAST_SITE:
+                moves.append((share, untried[0]))
+        shares = {move: share for share, move in sorted(moves, reverse=True)}
+        while shares:
+            batch = self._apart(shares, self._lab.layout.around) if self._lab.sees_kernels else [next(iter(shares))]
+            if sum(map(shares.pop, batch)) >= _LEAST_TRIAL:
+                return batch
+        return []
+
+    def _apart(self, moves: Iterable[Move], reach: Callable[[list[Place]], Iterable[Place]]) -> list[Move]:
+        """Each that is out of the reach of the earlier ones of other rules."""
+        rules: dict[Place, set[str]] = defaultdict(set)
+        kept = []
+        for move in moves:
+            site = self._base.sites[move.key]
+            if all(rules[place] <= {site.rule} for place in site.places):
+                kept.append(move)
+                for place in reach(site.places):
+                    rules[place].add(site.rule)
+        return kept
+
+    def _try(self, moves: Iterable[Move]) -> dict[Move, Effect]:
+        """Time the round's base with these moves, and keep the result if it is the best."""
+        picks = dict(moves)
+        rules = Counter(self._base.sites[key].rule for key in picks)
+        so_far = f", {self._untuned.seconds / self.best.seconds:.2f}x so far" * (self.best is not self._untuned)
+        self._progress(f"trial {self._lab.trials + 1}, {', '.join(rules)}{so_far}")
+        effects: dict[str, Effect] = {}
+        with suppress(Refused):  # then none of them is taken
+            trial = self._lab.measure({**self._base.picks, **picks})
+            effects = self._lab.effects(self._base, trial)
+            self.sites = trial.sites | self.sites
+            gain = sum(effect.gain for effect in effects.values())
+            if gain > self._best_gain and trial.nbytes <= self._most_bytes:
+                self.best, self._best_gain = trial, gain
+        self._lab.keep_only(self._untuned, self.best)
+        found = {Move(key, picks[key]): effect for key, effect in effects.items() if key in picks}
+        self.timed |= found
+        return found
+
+    def _wins(self, effect: Effect) -> bool:
+        return effect.gain > max(_NOISE * effect.before, _LEAST_GAIN * self._base.seconds)
+
+    def _affordable(self, winners: Mapping[Move, Effect]) -> list[Move]:
+        """One move for each site, within the memory: again and again, the step that gains most for each byte."""
+        room, nothing = float(self._most_bytes - self._base.nbytes), Effect(0, 0, 0)
+        chosen: dict[str, Move] = {}
+
+        def step(move: Move) -> tuple[float, float]:
+            old, new = winners[chosen[move.key]] if move.key in chosen else nothing, winners[move]
+            return new.gain - old.gain, new.extra_bytes - old.extra_bytes
+
+        while steps := {move: s for move in winners if (s := step(move))[0] > 0 and s[1] <= room}:
+            move = max(steps, key=lambda move: steps[move][0] / max(steps[move][1], 1))
+            chosen[move.key] = move
+            room -= steps[move][1]
+        return self._apart(sorted(chosen.values(), key=lambda move: -winners[move].gain), lambda places: places)
+
+    def _join(self, moves: list[Move]) -> None:
+        """Time the moves together, and again without those that then lose or do not fit."""
+        while moves and self._picks_with(moves) != self.best.picks and self._lab.has_time_for(trials=1):
+            effects = self._try(moves)
+            holding = self._affordable({move: effect for move, effect in effects.items() if effect.gain > 0})
+            lost = sum(max(-effect.gain, 0) for effect in effects.values())
+            is_settled = self._picks_with(moves) == self.best.picks and lost < _LEAST_PROGRESS * self._base.seconds
+            if is_settled or len(holding) == len(moves):
+                return
+            moves = holding
+
+    def _picks_with(self, moves: Iterable[Move]) -> Picks:
+        return {**self._base.picks, **dict(moves)}
+
+    def _reopen(self, winners: Mapping[Move, Effect]) -> None:
+        """A winner that had to make way gets one more try, beside what was taken. One that was taken stays."""
+        for move, effect in winners.items():
+            if self.best.picks.get(move.key) != self._base.picks.get(move.key):
+                self._closed.add(Move(move.key, self._base.sites[move.key].picked))
+            elif move not in self._reopened and self.best.nbytes + effect.extra_bytes <= self._most_bytes:
+                self._reopened.add(move)
+                self._closed.remove(move)
