@@ -1,0 +1,25 @@
+"""Quantizers, and the readers of a DequantizeLinear, which lifting leaves opaque."""
+
+from __future__ import annotations
+
+from shapeopt.ir.args import Node
+from shapeopt.ir.ops import FLOAT32, Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.match import standard_type
+
+
+def is_dequantized(u: UOp) -> bool:
+    """Whether `u` is the float32 result of a DequantizeLinear."""
+    return standard_type(u) == "DequantizeLinear" and u.is_typed and u.dtype == FLOAT32
+
+
+def is_quantizer(u: UOp) -> bool:
+    return isinstance(u.arg, Node) and not u.arg.domain and u.arg.op_type in ("QuantizeLinear", "DynamicQuantizeLinear")
+
+
+def unwrapped(u: UOp) -> UOp:
+    """Arithmetic on a dequantized value as the operator that rules know. Anything else stays as it is."""
+    op_type = standard_type(u)
+    if op_type not in ("Add", "Mul", "Div") or not any(map(is_dequantized, u.src)) or u.arg_as(Node).encoded:
+        return u
+    return u.src[0].apply(Op(op_type), u.src[1]) if all(x.is_typed for x in (u, *u.src)) else u

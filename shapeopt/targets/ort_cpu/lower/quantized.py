@@ -1,0 +1,79 @@
+"""Between a DequantizeLinear and a QuantizeLinear, spellings with the same bits for which the runtime has fast kernels.
+
+Rejected: a table of the 256 values of an activation, since a Gather of single bytes is slower than the arithmetic.
+Nothing goes between a QuantizeLinear and its DequantizeLinear: onnxruntime makes int8 pairs unsigned only as neighbours.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Node, Type
+from shapeopt.ir.graph import Users
+from shapeopt.ir.ops import FLOAT32, Op
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.match import either_order, is_close, standard_type, with_number
+from shapeopt.passes.patterns.quantized import is_dequantized, is_quantizer, unwrapped
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.stages import lower
+from shapeopt.targets.ort_cpu.target import OrtCpu
+
+LEAST_ELEMENTS = 4096  # below this, starting the further kernels takes as long as they save
+
+
+@lower.regional_rule(Op.NODE, must_pay=False, target=OrtCpu)
+def keep_softmax_in_floats(u: UOp, users: Users) -> Iterator[Proposal]:
+    """The CPU's QLinearSoftmax is a scalar loop. A Flatten keeps a quantized Softmax from being fused into it."""
+    if standard_type(u) != "Softmax" or not is_dequantized(x := u.src[0]) or elements(u) < LEAST_ELEMENTS:
+        return
+    axis = u.arg_as(Node).given.get("axis", -1 if u.arena.dialect.opset >= 13 else 1)
+    if axis not in (-1, x.rank - 1) or not any(standard_type(user) == "QuantizeLinear" for user in users[u]):
+        return
+    matrix = Type(FLOAT32, (dim.product(x.shape[:-1]), x.shape[-1]))
+    (rows,) = u.arena.node(Node("Flatten", (matrix,), (("axis", x.rank - 1),)), (x,))
+    yield {u: rows.apply(Op.SOFTMAX, axis=1).from_nodes_of(u).reshape(x.shape)}
+
+
+@lower.regional_rule(Op.ERF, must_pay=False, target=OrtCpu)
+def spell_quantized_gelu_to_fuse(erf: UOp, users: Users) -> Iterator[Proposal]:
+    """A GELU beside a quantizer gets the order of factors that onnxruntime fuses, which has the same bits.
+
+    A dequantized input passes through a Sum first, or each of its readers would get a DequantizeLinear of its own.
+    """
+    divided = with_number(unwrapped(erf.src[0]), Op.DIV)
+    if erf.dtype != FLOAT32 or elements(erf) < LEAST_ELEMENTS or not divided:
+        return
+    (x, root), gate = divided, users.only(erf)
+    if not is_close(root, math.sqrt(2), x) or not gate or with_number(gate, Op.ADD) != (erf, 1):
+        return
+    if not (found := _halved_product(x, gate, users)):
+        return
+    gelu, halved = found
+    if is_dequantized(x) and x.arena.dialect.opset >= 8:
+        (x,) = x.arena.node(Node("Sum", (x.type,)), (x,))
+    elif halved is not gate or not any(map(is_quantizer, users[gelu])):
+        return
+    new_gate = x.apply(Op.DIV, root).apply(Op.ERF).apply(Op.ADD, 1)
+    # Half of the gate is exact, and so is half of x wherever the gate is not 1.
+    is_halved_last = halved is not gate and halved is not divided[0]
+    first, last = (new_gate, x.constant(0.5)) if is_halved_last else (x.constant(0.5), new_gate)
+    yield {gelu: x.apply(Op.MUL, first).apply(Op.MUL, last)}
+
+
+def _halved_product(x: UOp, gate: UOp, users: Users) -> tuple[UOp, UOp] | None:
+    """`x * gate / 2`, and the value in it that is halved."""
+    if not (reader := users.only(gate)):
+        return None
+    for _, other in (pair for pair in either_order(unwrapped(reader), Op.MUL) if pair[0] is gate):
+        if with_number(unwrapped(other), Op.MUL) == (x, 0.5):
+            return reader, x
+        if not (outer := users.only(reader)):
+            return None
+        if other is x and with_number(outer, Op.MUL) == (reader, 0.5):
+            return outer, reader
+        if with_number(reader, Op.MUL) == (gate, 0.5) and (x, reader) in either_order(unwrapped(outer), Op.MUL):
+            return outer, gate
+    return None
