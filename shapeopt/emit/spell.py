@@ -84,9 +84,18 @@ class Speller:
             return self.sizes.readings[size]
         if reading := self.graph.unknowns.get(size) or self._first_broadcast(size):
             return Reading(self._lower(reading.value), reading.axis)
-        if not self.parent or not (reading := self.parent._find(size)):
+        if not self.parent or not (reading := self.parent._find(self.parent._own(size))):
             return None
         return Reading(self.borrowed.setdefault(reading.value, self.arena.param(reading.value.type)), reading.axis)
+
+    def _own(self, size: Dim) -> Dim:
+        """A symbol as this graph has it: a branch may know a higher bound for it."""
+
+        def serial(size: Dim) -> int | None:
+            return atom.symbol.serial if (atom := dim.atom_of(size)) and atom.symbol else None
+
+        known = (*self.sizes.readings, *self.graph.unknowns) if serial(size) is not None else ()
+        return next((own for own in known if serial(own) == serial(size)), size)
 
     def _first_broadcast(self, size: Dim) -> Reading | None:
         """The operator that broadcasts two sizes to this one, unless it waits for what is being lowered."""

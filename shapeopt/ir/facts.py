@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Hashable
+from collections import ChainMap, Counter
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim, Symbol
+
+
+@dataclass
+class Learned:
+    """What holds in one graph and in its bodies, by the symbols' serials."""
+
+    lows: ChainMap[int, int] = field(default_factory=ChainMap)
+    values: ChainMap[int, Dim] = field(default_factory=ChainMap)
+    branches: dict[Hashable, Learned] = field(default_factory=dict)
 
 
 class Facts:
@@ -19,13 +30,12 @@ class Facts:
     def __init__(self) -> None:
         self._symbols: dict[Hashable, Symbol] = {}
         self._names: Counter[str] = Counter()
-        self._lows: dict[int, int] = {}
-        self._values: dict[int, Dim] = {}
+        self._here = Learned()
         self.start_over()
 
     def start_over(self) -> None:
         self.learned = False
-        self.listening = True  # off inside a body, which may never run
+        self.listening = True  # off inside a loop, whose sizes are only supposed
         self.now = 0  # 0 for the graph's inputs, then one more for each node
         self._born: dict[int, int] = {}
         self._exact: dict[Dim, tuple[Dim, Dim]] = {}  # quotients that leave no remainder, with their operands
@@ -37,21 +47,37 @@ class Facts:
             unique = name if self._names[name] == 1 else f"{name}.{self._names[name]}"
             symbol = self._symbols[key] = Symbol(len(self._symbols), unique, typical=typical)
         self._born[symbol.serial] = self.now
-        return self._resolved(dim.symbol(symbol))
+        return self.resolved(dim.symbol(symbol))
 
-    def _resolved(self, size: Dim) -> Dim:
+    def resolved(self, size: Dim) -> Dim:
         """Definitions build on one another, so each is worked out once, and used only while it stays short."""
 
         @cache
         def best(symbol: Symbol) -> Dim:
-            value = self._values.get(symbol.serial)
+            value = self._here.values.get(symbol.serial)
             if value is not None and all(s.serial in self._born for s in dim.symbols(value)):
                 value = dim.substitute(value, best)
                 if not dim.is_tangled(value):
                     return value
-            return dim.symbol(symbol._replace(low=self._lows.get(symbol.serial, 0)))
+            return dim.symbol(symbol._replace(low=self._here.lows.get(symbol.serial, 0)))
 
         return dim.substitute(size, best)
+
+    @contextmanager
+    def in_branch(self, key: Hashable) -> Iterator[None]:
+        """A branch may never run, so what its operators imply holds only inside it."""
+        outer, exact = self._here, self._exact
+        self._here = outer.branches.setdefault(key, Learned(outer.lows.new_child(), outer.values.new_child()))
+        self._exact = exact.copy()
+        try:
+            yield
+        finally:
+            self._here, self._exact = outer, exact
+
+    def _note_learning(self) -> None:
+        """The branches learn anew, or a definition of theirs could close a cycle with this graph's."""
+        self.learned = True
+        self._here.branches.clear()
 
     def known_before(self, size: Dim, time: int) -> bool:
         return all(self._born[s.serial] < time for s in dim.symbols(size))
@@ -70,7 +96,7 @@ class Facts:
             if side in self._exact and other not in self._exact:
                 dividend, divisor = self._exact[side]
                 self.equal(dividend, other * divisor)
-        difference = self._resolved(a - b)
+        difference = self.resolved(a - b)
         if not isinstance(difference, int):
             self._solve(dim.cancel(difference, dim.terms(difference)[0][1])[0])
 
@@ -79,10 +105,10 @@ class Facts:
         alone = [(atoms[0].symbol, c) for atoms, c in dim.terms(zero) if len(atoms) == 1 and atoms[0].symbol]
         for symbol, c in sorted(alone, key=lambda pair: (self._born[pair[0].serial], pair[0].serial), reverse=True):
             value = dim.symbol(symbol) - c * zero
-            defined = abs(c) == 1 and symbol not in dim.symbols(value) and symbol.serial not in self._values
+            defined = abs(c) == 1 and symbol not in dim.symbols(value) and symbol.serial not in self._here.values
             if defined and dim.at_most(0, value) and self.known_before(value, self._born[symbol.serial] + 1):
-                self._values[symbol.serial] = value
-                self.learned = True
+                self._here.values[symbol.serial] = value
+                self._note_learning()
                 self.at_least(value, symbol.low)
                 return
 
@@ -99,9 +125,9 @@ class Facts:
                 self._atom_at_least(atom, bound if len(atoms) == 1 else 1)
 
     def _atom_at_least(self, atom: dim.Atom, bound: int) -> None:
-        if atom.symbol and bound > self._lows.get(atom.symbol.serial, 0):
-            self._lows[atom.symbol.serial] = bound
-            self.learned = True
+        if atom.symbol and bound > self._here.lows.get(atom.symbol.serial, 0):
+            self._here.lows[atom.symbol.serial] = bound
+            self._note_learning()
         elif atom.kind == "floordiv":
             self.at_least(atom.args[0], bound * max(dim.low(atom.args[1]), 1))
         else:

@@ -184,3 +184,41 @@ def test_scan_of_opset_8_has_a_batch_axis():
             body = b (float[2] state, float[2] row) => (float[2] next) { next = Add(state, row) }>
     }"""
     assert Rewrite(parse(text, opset=8)).ops == ["Scan", "Add"]
+
+
+def test_a_branch_knows_what_its_own_operators_imply():
+    model = parse(
+        """g (bool c, float[N, 3] x, float[M, K] past) => (float[?, ?] y) {
+            y = If(c) <then_branch = a () => (float[?, ?] p) {
+                           j = Concat<axis = 1>(past, x)  n = Shape<end = 1>(x)  s = Concat<axis = 0>(n, rest)
+                           p = Reshape(j, s) },
+                       else_branch = b () => (float[?, ?] q) { q = Neg(past) }>
+        }""",
+        rest=[-1],
+    )
+    feeds = [{"c": c, "x": rand(2, 3), "past": rand(rows, 4)} for c, rows in ((YES, 2), (NO, 2), (NO, 5), (NO, 0))]
+    assert sorted(Rewrite(model, feeds=feeds).ops) == ["Concat", "If", "Neg"]
+
+
+def test_a_size_is_known_outside_though_one_branch_knows_more_of_it():
+    model = parse(
+        """g (bool c, float[N, K] x) => (int64[1] s) {
+            y = If(c) <then_branch = a () => (float[?, ?] p) { p = MatMul(x, w) },
+                       else_branch = b () => (float[?, ?] q) { q = Neg(x) }>
+            s = Shape<start = 1>(y)
+        }""",
+        w=rand(3, 3),
+    )
+    assert Rewrite(model, feeds=[{"c": YES, "x": rand(2, 3)}, {"c": NO, "x": rand(2, 5)}]).ops == ["Shape"]
+
+
+def test_a_branch_reads_a_size_outside_of_which_it_knows_a_bound():
+    model = parse(
+        """g (bool c, float[N] x, float[M] z) => (float[?, ?] y) {
+            n = Shape(x)
+            y = If(c) <then_branch = a () => (float[?, ?] p) { s = Concat<axis = 0>(n, rest)  p = Reshape(z, s) },
+                       else_branch = b () => (float[?, ?] q) { q = Unsqueeze(x, rest) }>
+        }""",
+        rest=[-1],
+    )
+    Rewrite(model, feeds=[{"c": c, "x": rand(n), "z": rand(6)} for c, n in ((YES, 2), (YES, 1), (NO, 0), (NO, 4))])

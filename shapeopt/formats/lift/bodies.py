@@ -8,6 +8,7 @@ from onnx import GraphProto
 
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import Guess, declared
+from shapeopt.formats.lift.scope import Path
 from shapeopt.ir.args import Body
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph
@@ -17,7 +18,11 @@ Lifted = tuple[Graph, list[UOp]]  # a body, and what it captures
 LiftBody = Callable[[int, Sequence[Guess]], Lifted]
 
 
-def lift_bodies(call: Call, lift_body: LiftBody) -> tuple[list[Guess], list[Body], list[UOp]]:
+def body_path(call: Call, path: Path, index: int) -> Path:
+    return (*path, *call.node.output, index)
+
+
+def lift_bodies(call: Call, path: Path, lift_body: LiftBody) -> tuple[list[Guess], list[Body], list[UOp]]:
     """A node's result types, its bodies, and what they capture."""
     node, start = call.node, call.facts.now
     protos = [body.block.proto for body in node.bodies]
@@ -40,9 +45,26 @@ def lift_bodies(call: Call, lift_body: LiftBody) -> tuple[list[Guess], list[Body
     else:
         lifted = [lift_body(index, _without_shapes(proto)) for index, proto in enumerate(protos)]
         branches = [results(graph, proto) for (graph, _), proto in zip(lifted, protos)]
-        guesses = list(map(Guess.join, *branches)) if kind == "If" else []
+        guesses = [_either(call, path, *pair) for pair in zip(*branches)] if kind == "If" else []
     bodies = [Body(nested.attribute, graph, nested.is_listed) for nested, (graph, _) in zip(node.bodies, lifted)]
     return guesses, bodies, [u for _, captured in lifted for u in captured]
+
+
+def _either(call: Call, path: Path, first: Guess, second: Guess) -> Guess:
+    """The sizes that a result has in both branches, though each branch may know them by another name."""
+    if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
+        return first.join(second)
+
+    def holds(size: Dim, index: int, own: Dim) -> bool:
+        with call.facts.in_branch(body_path(call, path, index)):
+            return call.facts.resolved(size) == call.facts.resolved(own)
+
+    def shared(a: Dim | None, b: Dim | None) -> Dim | None:
+        if a is None or b is None:
+            return None
+        return call.facts.resolved(a) if holds(a, 1, b) else call.facts.resolved(b) if holds(b, 0, a) else None
+
+    return first._replace(shape=tuple(map(shared, first.shape, second.shape)))
 
 
 def _without_shapes(proto: GraphProto) -> list[Guess]:

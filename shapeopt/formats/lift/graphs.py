@@ -8,7 +8,7 @@ from functools import partial
 from onnx import GraphProto
 
 from shapeopt.formats.lift import quantized, sequences
-from shapeopt.formats.lift.bodies import Lifted, lift_bodies
+from shapeopt.formats.lift.bodies import Lifted, body_path, lift_bodies
 from shapeopt.formats.lift.branches import Branches, decide
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import Guess
@@ -16,7 +16,7 @@ from shapeopt.formats.lift.infer import Inference
 from shapeopt.formats.lift.known import MERGE_DUPLICATES, adopt, lift_known
 from shapeopt.formats.lift.opaque import lift_opaque
 from shapeopt.formats.lift.parameters import input_types, sparse_types
-from shapeopt.formats.lift.scope import Path, Scope
+from shapeopt.formats.lift.scope import Scope
 from shapeopt.formats.lift.statements import Block, Reader
 from shapeopt.formats.model import Model
 from shapeopt.formats.profile import Profile
@@ -149,7 +149,9 @@ class Lifter:
         may_merge = partial(self.rewriter.claim, MERGE_DUPLICATES, (call.node.origin,))
         if call.node.bodies:
             lift_body = partial(self._body, call, scope, len(self.rewriter.trace.firings))
-            results = lift_opaque(call, scope, self.fold, *lift_bodies(call, lift_body), may_merge=may_merge)
+            results = lift_opaque(
+                call, scope, self.fold, *lift_bodies(call, scope.path, lift_body), may_merge=may_merge
+            )
         else:
             guesses = [Guess(*u.type) for u in like] or self.inference.results(call, scope.containers)
             results = lift_opaque(call, scope, self.fold, guesses, may_merge=may_merge, is_unique=is_unique)
@@ -157,15 +159,17 @@ class Lifter:
         return results
 
     def _body(self, call: Call, scope: Scope, fired: int, index: int, inputs: Sequence[Guess]) -> Lifted:
-        """A body, and the values that it captures. It may never run, so nothing is learned from it."""
+        """A body, and the values that it captures. Only the branches of an If learn, each for itself."""
         node, facts = call.node, scope.facts
         if index == 0:  # a loop's body may be lifted again, and then only that counts
             del self.rewriter.trace.firings[fired:]
-        path: Path = (*scope.path, *node.output, index)
+        path = body_path(call, scope.path, index)
+        is_branch = node.op_type == "If" and node.operator.is_standard
         inner = scope.body(path, repeats=node.op_type != "If")
-        listening, facts.listening = facts.listening, False
+        listening, facts.listening = facts.listening, facts.listening and is_branch
         facts.now += 1
-        graph = self._graph(node.bodies[index].block, inner, inputs)
+        with facts.in_branch(path):
+            graph = self._graph(node.bodies[index].block, inner, inputs)
         facts.listening = listening
         return graph, list(inner.captures)
 

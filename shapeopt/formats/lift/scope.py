@@ -9,7 +9,7 @@ from onnx import TypeProto
 
 from shapeopt.formats.lift.guess import Guess
 from shapeopt.ir import dim
-from shapeopt.ir.args import Type
+from shapeopt.ir.args import Sizes, Type
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.facts import Facts
 from shapeopt.ir.graph import Reading
@@ -55,10 +55,14 @@ class Scope:
             return self.arena.absent
         assert self.parent, f"{name} is not defined"
         outer = self.parent.lookup(name)
-        if self.path is not self.home or outer.op in (Op.CONST, Op.SIZES):
+        if self.path is not self.home or outer.op is Op.CONST:
             return outer
+        # A branch may know more of a size than the graph around it does.
+        if isinstance(outer.arg, Sizes):
+            return self.arena.sizes(map(self.facts.resolved, outer.arg.values), dim.static(outer.shape), outer.dtype)
         if outer not in self.captures:
-            self.captures[outer] = self.arena.param(outer.type)
+            shape = outer.type.shape and tuple(map(self.facts.resolved, outer.shape))
+            self.captures[outer] = self.arena.param(Type(outer.type.dtype, shape))
             if outer in self.containers:
                 self.containers[self.captures[outer]] = self.containers[outer]
         return self.captures[outer]
