@@ -1,7 +1,7 @@
 """Between a DequantizeLinear and a QuantizeLinear, spellings with the same bits for which the runtime has fast kernels.
 
 Rejected: a table of the 256 values of an activation, since a Gather of single bytes is slower than the arithmetic.
-Nothing goes between a QuantizeLinear and its DequantizeLinear: onnxruntime makes int8 pairs unsigned only as neighbours.
+Nothing goes inside a Quantize and Dequantize pair: onnxruntime makes an int8 pair unsigned only if they touch.
 """
 
 from __future__ import annotations
