@@ -59,11 +59,15 @@ def assert_agree(expected, actual, tolerance=1e-4):
 class Rewrite:
     """Optimizes a model, and asserts that the result is valid, agrees with it, and is left alone by a second run."""
 
-    def __init__(self, model, sizes=None, feeds=None, tolerance=1e-4, stable=True, **options):
+    def __init__(self, model, sizes=None, feeds=None, tolerance=1e-4, stable=True, picks=None, **options):
+        """`picks` names an alternative for some rules, which all their sites that have it then take, as if tuned."""
         self.original = parse(model) if isinstance(model, str) else model
         options = RewriteOptions(**options)
         reference, _ = prepared(load(self.original), options)
         self.result = pipeline.rewrite(reference, options)
+        if picks:
+            by_key = {key: picks[each.rule] for key, each in self.result.choices.items() if each.rule in picks}
+            self.result = pipeline.rewrite(reference, options, picks=by_key)
         self.model = self.result.model.to_proto()
         self.ops = [node.op_type for node in all_nodes(self.model.graph) if node.op_type != "Constant"]
         self.fired = {firing.rule for firing in self.result.trace.firings}

@@ -105,6 +105,7 @@ class Users:
             for source in dict.fromkeys(u.src):
                 self._users[source].append(u)
         self.tried: set[object] = set()  # so that a rule proposes a region once, not from each of its members
+        self.replaced: dict[UOp, UOp] = {}  # by the rewrites so far in this sweep
 
     def __getitem__(self, u: UOp) -> list[UOp]:
         return self._users.get(u, [])

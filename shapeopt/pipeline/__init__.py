@@ -117,7 +117,7 @@ def _for_target(rewriter: Rewriter, graph: Graph) -> Graph:
         graph = rewriter.exhaust((stages.fold, stages.simplify, stages.layout), specialized)
     else:
         rewriter.trace.note_cap(f"{MOST_ROUNDS} rounds of specialize")
-    return rewriter.exhaust((stages.fuse,), rewriter.run(stages.lower, graph))
+    return rewriter.exhaust((stages.fuse,), rewriter.run(stages.tile, rewriter.run(stages.lower, graph)))
 
 
 def _import_contrib(model: ModelProto) -> None:

@@ -182,12 +182,15 @@ class Rewriter:
         if not (roots := [u for u in graph.order if u.op in rules]):
             return graph
         users, ledger = Users(graph), Ledger(_use_counts(graph))
+        users.replaced = ledger.forwards
 
         def weigh(proposal: Proposal) -> Trade | None:
             proposal = {old: new for old, new in proposal.items() if old is not new}
             return ledger.weigh(proposal) if _is_current(proposal, ledger, users) else None
 
-        def objection(trade: Trade, is_exact: bool) -> str | None:
+        def objection(rule: Rule[Any], root: UOp, trade: Trade, is_exact: bool) -> str | None:
+            if not rule.keeps_zeros and needs[root]:
+                return "it may be exactly 0, and an operator after it would magnify one rounding"
             return needs.objection(trade.proposal, trade, is_exact)
 
         for u in roots:
@@ -196,7 +199,7 @@ class Rewriter:
                     continue
                 try:
                     for alternatives in _alternatives(rule, u, users):
-                        if trade := self._accept(rule, u, alternatives, ledger, weigh, objection):
+                        if trade := self._accept(rule, u, alternatives, ledger, weigh, partial(objection, rule, u)):
                             ledger.forwards |= trade.proposal
                             break
                 except Declined as reason:
@@ -248,7 +251,7 @@ class Rewriter:
             return self._refuse(rule, root, f"{min(added)} is forbidden")
         if self.limits.rank is not None and trade.new_rank > self.limits.rank:
             return self._refuse(rule, root, f"it needs rank {trade.new_rank}")
-        if trade.bypassed and trade.saving < 0:
+        if trade.bypassed and trade.saving < 0 and rule.keeps_promise:
             return self._refuse(rule, root, "an inner value is used elsewhere")
         if rule.must_pay and trade.saving <= 0:
             return False

@@ -42,6 +42,7 @@ class Rule(Generic[Apply]):
     target: type[Target] = Target  # it is for this one and its subclasses. Each of its sites is then a choice
     contrib: bool = False  # it needs `--contrib`
     keeps_promise: bool = True  # otherwise only the clock picks it
+    keeps_zeros: bool = True  # otherwise the rounding of its neighbours gets into an element that is exactly 0
     has_alternatives: bool = False
 
 
@@ -52,6 +53,7 @@ class Flags(TypedDict, total=False):
     target: type[Target]
     contrib: bool
     keeps_promise: bool
+    keeps_zeros: bool
 
 
 RULES: dict[str, Rule[Any]] = {}

@@ -12,8 +12,9 @@ layout = Stage("layout")
 # The rest belong to the targets.
 specialize = Stage("specialize")
 lower = Stage("lower")
+tile = Stage("tile")  # after `lower`, because no other rule should look into its tables and strips
 fuse = Stage("fuse")
 
 ORDER = tuple(
-    stage.name for stage in (lift, fold, share, simplify, recognize, algebra, layout, specialize, lower, fuse)
+    stage.name for stage in (lift, fold, share, simplify, recognize, algebra, layout, specialize, lower, tile, fuse)
 )

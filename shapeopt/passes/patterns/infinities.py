@@ -26,7 +26,7 @@ TRANSPARENT |= {"Expand", "Split", "Tile", "GatherND", "GatherElements", "Scatte
 def require_poolable_values(x: UOp) -> None:
     """For a rule that makes, removes or reshapes a max pool of `x`."""
     require_no_nan(x)
-    if x.dtype.kind == "f" and _sign(x) < 0 and _may_be_infinite(x):
+    if x.dtype.kind == "f" and _sign(x) < 0 and may_be_infinite(x):
         raise Declined("the graph may fill a window with -inf, which MaxPool turns into a finite number")
 
 
@@ -38,10 +38,10 @@ def require_no_nan(x: UOp) -> None:
 
 def may_hold_nan(x: UOp) -> bool:
     """Only `--exact` reckons with one."""
-    return x.dtype.kind == "f" and not x.arena.finite_inputs and _may_be_infinite(x)
+    return x.dtype.kind == "f" and not x.arena.finite_inputs and may_be_infinite(x)
 
 
-def _may_be_infinite(root: UOp) -> bool:
+def may_be_infinite(root: UOp) -> bool:
     known: dict[UOp, bool] = root.arena.memo.setdefault("infinite", {})
     for u in toposort([root], known, _float_sources):
         known[u] = _makes_infinity(u) or any(known[source] for source in _float_sources(u))

@@ -130,7 +130,7 @@ class Sensitivity:
             if weight := weight_of(user):
                 gains.append(peak(weight) * (1 if is_trained(weight) else self._gain(user, depth - 1)))
             elif user.op in ELEMENTWISE or user.op in (*MOVES, Op.REDUCE, Op.POOL, Op.PAD, Op.BATCH_NORM):
-                gains.append(_factor(user) * self._gain(user, depth - 1))
+                gains.append(factor_of(user) * self._gain(user, depth - 1))
         return max(gains)
 
 
@@ -201,7 +201,7 @@ def _is_large_phase(phase: UOp) -> bool:
 
     factors: dict[UOp, float] = {}
     for u in toposort([phase], sources=operands):
-        own = math.inf if _op_type(u) == "CumSum" else _factor(u)
+        own = math.inf if _op_type(u) == "CumSum" else factor_of(u)
         if weight := weight_of(u):  # the first layer after an input may get times or coordinates of any size
             is_first = all(exactness(x) is Exactness.ALL for x in u.src[:2] if x is not weight)
             own = math.inf if is_first else peak(weight)
@@ -209,7 +209,7 @@ def _is_large_phase(phase: UOp) -> bool:
     return factors[phase] > MOST_GAIN
 
 
-def _factor(u: UOp) -> float:
+def factor_of(u: UOp) -> float:
     """The largest constant that `u` multiplies by."""
     if u.op is Op.BATCH_NORM and all(x.op is Op.CONST for x in u.src[1:]):
         return peak(u.src[1]) / max(math.sqrt(max(u.src[4].values.min(initial=1), 0) + u.attrs["epsilon"]), 1e-30)

@@ -1,0 +1,1 @@
+"""Fast convolution by Winograd's method, written in standard operators."""

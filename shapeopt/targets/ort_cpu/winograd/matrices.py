@@ -1,0 +1,49 @@
+"""The matrices of F(m, r), which gets m outputs of a filter of r taps from m + r - 1 multiplications."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from shapeopt.ir.tensor import Array
+
+# The finite points at which the polynomials are evaluated, by the size of a tile; the last point is infinity.
+# They have few bits, so that the matrices for data are exact in float32. The usual 1 and 2 round 3 times worse.
+POINTS = {
+    1: (),
+    2: (0,),
+    3: (1, -1),
+    4: (0, 1, -1),
+    5: (1 / 2, -1 / 2, 3 / 2, -3 / 2),
+    6: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2),
+    7: (1 / 4, -1 / 4, 3 / 4, -3 / 4, 3 / 2, -3 / 2),
+    8: (0, 1 / 2, -1 / 2, 1, -1, 2, -2),
+    9: (1 / 4, -1 / 4, 3 / 4, -3 / 4, 5 / 4, -5 / 4, 5 / 2, -5 / 2),
+    10: (0, 3 / 8, -3 / 8, 3 / 4, -3 / 4, 5 / 4, -5 / 4, 5 / 2, -5 / 2),
+}
+
+
+class Transforms(NamedTuple):
+    """The outputs are `outputs @ ((filters @ taps) * (inputs @ tile))`."""
+
+    inputs: Array
+    filters: Array
+    outputs: Array
+
+
+@cache
+def transforms(outputs: int, taps: int) -> Transforms:
+    size = outputs + taps - 1
+    points = np.array(POINTS[size], np.float64)
+
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    # Lagrange's polynomials, whose denominators go to the filters.
+    others = [np.delete(points, index) for index in range(size - 1)]
+    numerators = [np.polynomial.polynomial.polyfromroots(roots) for roots in (*others, points)]
+    denominators = [*(np.prod(point - roots) for point, roots in zip(points, others)), 1]
+    inputs = np.array([np.pad(row, (0, size - len(row))) for row in numerators])
+    return Transforms(inputs, evaluation(taps) / np.array(denominators)[:, None], evaluation(outputs).T)

@@ -1,0 +1,160 @@
+"""How an image is cut into tiles, and the tables of indices that pick them. The runtime computes the tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Ints, Pad
+from shapeopt.ir.dim import Dim, Shape
+from shapeopt.ir.ops import Op
+from shapeopt.ir.steps import Reshape
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import Arena, UOp
+from shapeopt.targets.ort_cpu.target import OrtCpu
+
+MOST_STRIPS = 24
+LEAST_STRIP = 16  # tiles of one image, so that filling up the last strip wastes little
+
+
+class Reach(NamedTuple):
+    """The pixels that a tile reads along one axis: `stride` times its first position, plus `offsets`."""
+
+    offsets: Array  # of two axes. The first goes before the tiles in a table, and the second after them
+    before: int = 0  # the padding that the image's own outputs read
+    after: int = 0
+    stride: int = 1
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """An image's pixels in the order [strip, place in the tile, batch, tile]. The last tiles overhang the image.
+
+    A strip goes through all the steps of a layer while it is in the cache.
+    """
+
+    arena: Arena
+    batch: Dim
+    sizes: Shape
+    tile: Ints
+    dilations: Ints  # between the pixels of a tile, so that this many tiles interleave
+
+    @staticmethod
+    def of(image: UOp, tile: Ints, dilations: Ints) -> Tiling:
+        return Tiling(image.arena, image.shape[0], image.shape[2:], tile, dilations)
+
+    @cached_property
+    def counts(self) -> Shape:
+        """The tiles along each axis."""
+        return tuple(dim.ceildiv(size, m * d) * d for size, m, d in zip(self.sizes, self.tile, self.dilations))
+
+    @property
+    def tiles(self) -> Dim:
+        """Of one image."""
+        return dim.product(self.counts)
+
+    @cached_property
+    def strips(self) -> int:
+        return max(1, min(dim.typical(self._wanted), MOST_STRIPS, dim.typical(self.tiles) // LEAST_STRIP))
+
+    @property
+    def _wanted(self) -> Dim:
+        return (self.batch * self.tiles + OrtCpu.strip_tiles // 2) // OrtCpu.strip_tiles
+
+    @cached_property
+    def used(self) -> Dim:
+        """A small image leaves the later strips empty, where a Reshape can say so. Each would read all the weights."""
+        if not self.arena.dialect.allowzero:
+            return self.strips
+        return 1 + dim.minimum(dim.maximum(self._wanted, 1) - 1, self.strips - 1)
+
+    @cached_property
+    def length(self) -> Dim:
+        """The tiles that a strip has of each image."""
+        return 1 + (self.tiles - 1) // self.used
+
+    def _is_used(self, strip: int) -> Dim:
+        return dim.minimum(self.used // (strip + 1), 1) if strip else 1
+
+    @cached_property
+    def strip_shapes(self) -> list[Shape]:
+        return [(math.prod(self.tile), self.batch, self._is_used(strip) * self.length) for strip in range(self.strips)]
+
+    @property
+    def own_pixels(self) -> list[Reach]:
+        return [Reach(np.arange(m)[:, None] * d) for m, d in zip(self.tile, self.dilations)]
+
+    def places(self) -> UOp:
+        """The row of each pixel, as an image of [batch, *sizes]."""
+        arena, batch, length = self.arena, self.batch, self.length
+        tiles, phases = [], []
+        for axis, (size, m, d) in enumerate(zip(self.sizes, self.tile, self.dilations)):
+            position = reshaped(arena.ramp(size), (size, *[1] * (len(self.sizes) - axis - 1)))
+            tile = _sum(_times(_quotient(position, m * d), d), _remainder(position, d))
+            tiles.append(_times(tile, dim.product(self.counts[axis + 1 :])))
+            phase = _remainder(_quotient(position, d), m)
+            phases.append(phase and _times(phase, math.prod(self.tile[axis + 1 :]) * batch * length))
+        samples = reshaped(_times(arena.ramp(batch), length), (batch, *[1] * len(self.sizes)))
+        jumps = _times(_quotient(_sum(*tiles), length), (math.prod(self.tile) * batch - 1) * length)
+        return _sum(samples, *map(_sum, tiles, phases), jumps if self.strips > 1 else None)
+
+    def tables(self, places: UOp, reaches: Sequence[Reach], filler: int | None) -> list[UOp]:
+        """For each strip, the `places` that its tiles read, in the order [first offsets, batch, tile, second offsets].
+
+        Outside the image that is `filler`, or without one the place of the nearest pixel.
+        """
+        arena, padded = self.arena, self._padded(places, reaches, filler)
+        strides = [dim.product(padded.shape[axis + 1 :]) for axis in range(padded.rank)]
+        tiles = reshaped(arena.ramp(self.used * self.length), (self.used, 1, 1, self.length, 1))
+        starts, offsets = [reshaped(_times(arena.ramp(self.batch), strides[0]), (self.batch, 1, 1))], []
+        grid = np.indices([reach.offsets.shape[side] for side in (0, 1) for reach in reaches])
+        leading = math.prod(len(reach.offsets) for reach in reaches)
+        for axis, (reach, m, d) in enumerate(zip(reaches, self.tile, self.dilations)):
+            tile = _quotient(tiles, dim.product(self.counts[axis + 1 :]))
+            if position := _remainder(tile, self.counts[axis]) if axis else tile:
+                start = _sum(_times(_quotient(position, d), m * d), _remainder(position, d))
+                starts.append(_times(start, reach.stride * strides[axis + 1]))
+            spread = reach.offsets[grid[axis], grid[len(reaches) + axis]].reshape(leading, 1, 1, -1)
+            offsets.append(_times(places.constant(spread), strides[axis + 1]))
+        indices = _sum(_sum(*starts), _sum(*offsets))
+        indices = reshaped(indices, (self.used, dim.product(indices.shape[1:])))
+        table = reshaped(padded, (dim.product(padded.shape),)).apply(Op.GATHER, indices, axis=0)
+        picks = (arena.ramp(self._is_used(strip), strip) for strip in range(self.strips))
+        return [table.apply(Op.GATHER, pick, axis=0) for pick in picks] if self.strips > 1 else [table]
+
+    def _padded(self, places: UOp, reaches: Sequence[Reach], filler: int | None) -> UOp:
+        """Far enough for the tiles that overhang, and for those that only fill up the last strip."""
+        after = [
+            reach.after + ((1 if axis else self.used) * m * d - 1) * reach.stride
+            for axis, (reach, m, d) in enumerate(zip(reaches, self.tile, self.dilations))
+        ]
+        pad = Pad((0, *(reach.before for reach in reaches)), (0, *after), "edge" if filler is None else "constant")
+        return self.arena.make(Op.PAD, (places, places.constant(filler or 0)), pad)
+
+
+def reshaped(u: UOp, shape: Sequence[Dim]) -> UOp:
+    """By a plain Reshape. No rule tidies up after these, and a search for better steps would find none."""
+    return u if u.shape == tuple(shape) else u.step(Reshape(u.shape, tuple(shape)))
+
+
+def _times(indices: UOp, factor: Dim) -> UOp:
+    return indices if factor == 1 else indices.apply(Op.MUL, indices.arena.sizes([factor], ()))
+
+
+def _quotient(indices: UOp, divisor: Dim) -> UOp:
+    return indices if divisor == 1 else indices.apply(Op.DIV, indices.arena.sizes([divisor], ()))
+
+
+def _remainder(indices: UOp, divisor: Dim) -> UOp | None:
+    """None stands for zeros."""
+    return None if divisor == 1 else indices.apply(Op.MOD, indices.arena.sizes([divisor], ()))
+
+
+def _sum(*terms: UOp | None) -> UOp:
+    return reduce(lambda a, b: a.apply(Op.ADD, b), filter(None, terms))

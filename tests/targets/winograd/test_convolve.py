@@ -1,0 +1,112 @@
+import itertools
+
+import numpy as np
+import pytest
+from helpers import Rewrite, assert_agree, rand, run
+from passes.building import Builder, model
+from targets.winograd.tiled import LARGE, RULE, SAME, SMALL, filters, tuned
+
+from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.winograd import choice, tiling
+from shapeopt.targets.ort_cpu.winograd.matrices import POINTS, transforms
+
+
+def layer(shape="1, 128, 16, 16", conv=SAME, **options):
+    return model(f"float[{shape}] x", f"y = {conv}(x, w, b)", w=filters(128, 128, 3, 3), b=rand(128), **options)
+
+
+@pytest.mark.parametrize("pick", [LARGE, SMALL])
+def test_a_wide_conv_becomes_three_products_and_the_file_does_not_grow(pick):
+    done = tuned(layer("1, 128, 32, 32"), pick)
+    assert "Conv" not in done.ops and done.ops.count("MatMul") == 4  # one is for the weights
+    assert done.model.ByteSize() < 1.02 * done.original.ByteSize()
+
+
+def test_only_the_clock_picks_it():
+    done = Rewrite(layer())
+    assert done.ops == ["Conv"]
+    assert [each.alternatives for each in done.result.choices.values()] == [["unchanged", LARGE, SMALL]]
+
+
+@pytest.mark.parametrize(
+    ("shape", "conv", "weight"),
+    [
+        ("1, 16, 64, 64", SAME, (16, 16, 3, 3)),
+        ("1, 128, 3, 3", SAME, (128, 128, 3, 3)),
+        ("1, 128, 32, 32", "Conv", (128, 128, 1, 1)),
+        ("1, 128, 32, 32", "Conv<strides = [2, 2]>", (128, 128, 3, 3)),
+        ("1, 256, 32, 32", "Conv<group = 2>", (256, 128, 3, 3)),
+    ],
+)
+def test_nothing_is_offered_where_it_cannot_win(shape, conv, weight):
+    done = Rewrite(model(f"float[{shape}] x", f"y = {conv}(x, w)", w=filters(*weight)))
+    assert RULE not in {each.rule for each in done.result.choices.values()}
+
+
+@pytest.mark.parametrize("options", [{"exact": True}, {"target": "portable"}, {"forbid_ops": ["Gather"]}])
+def test_options_keep_it_out(options):
+    assert tuned(layer(), **options).ops == ["Conv"]
+
+
+def test_float16_stays():
+    half = model("float16[1, 128, 16, 16] x", f"y = {SAME}(x, w)", w=filters(128, 128, 3, 3).astype(np.float16))
+    assert tuned(half, tolerance=1e-3).ops == ["Conv"]
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
+def test_automatic_pads(mode):
+    even = model("float[1, 128, 24, 24] x", f'y = Conv<auto_pad = "{mode}">(x, w)', w=filters(128, 128, 2, 3))
+    assert RULE in tuned(even, "F(4,2)xF(4,3)").fired
+
+
+@pytest.mark.parametrize("size", sorted(POINTS))
+def test_the_matrices_convolve(size):
+    for outputs in range(1, size + 1):
+        inputs, weights, back = transforms(outputs, size + 1 - outputs)
+        tile, taps = rand(size), rand(size + 1 - outputs)
+        np.testing.assert_allclose(back @ ((weights @ taps) * (inputs @ tile)), np.correlate(tile, taps), atol=1e-5)
+
+
+def reference(x, weight, bias, pads, dilations):
+    spatial = x.ndim - 2
+    x = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *zip(pads[:spatial], pads[spatial:])])
+    sizes = [size - (taps - 1) * d for size, taps, d in zip(x.shape[2:], weight.shape[2:], dilations)]
+    total = bias.reshape(-1, *[1] * spatial).astype(np.float64)
+    for tap in itertools.product(*map(range, weight.shape[2:])):
+        window = x[:, :, *(slice(t * d, t * d + size) for t, d, size in zip(tap, dilations, sizes))]
+        total = total + np.einsum("nc...,kc->nk...", window, weight[:, :, *tap])
+    return total.astype(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_convolutions_against_float64(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(OrtCpu, "strip_tiles", int(rng.choice([4, 30, 1000])))
+    monkeypatch.setattr(tiling, "LEAST_STRIP", 1)
+    monkeypatch.setattr(tiling, "MOST_STRIPS", 5)
+    monkeypatch.setattr(choice, "LEAST_CHANNELS", 1)
+    monkeypatch.setattr(choice, "MOST_SHARE", np.inf)
+    spatial = int(rng.choice([1, 2, 2, 2, 3]))
+    kernel = [int(rng.choice([1, 2, 3, 3, 3, 4, 5])) for _ in range(spatial - 1)]
+    kernel.append(int(rng.integers(2, 14 if spatial == 1 else 6)))
+    dilations, pads = rng.choice([1, 1, 1, 2, 3], spatial).tolist(), rng.integers(0, 4, 2 * spatial).tolist()
+    least = [max((k - 1) * d + 1 - a - b, 1) for k, d, a, b in zip(kernel, dilations, pads, pads[spatial:])]
+    weight, bias = filters(5, 6, *kernel, seed=seed), rand(5)
+
+    def shape(batch, most):
+        return [batch, 6, *(size + int(rng.integers(most)) for size in least)]
+
+    usual, is_dynamic = shape(int(rng.integers(1, 4)), 20), seed % 4 > 0
+    build = Builder(int(rng.choice([11, 13, 14, 18, 21])))
+    x = build.input(["N", 6, *"DHW"[:spatial]] if is_dynamic else usual)
+    conv = build.model(build("Conv", x, weight, bias, pads=pads, dilations=dilations))
+    options = {"test_shapes": {x: usual}, "feeds": [], "skip": ["specialize"], "max_fold_size": 10000}
+    (offered,) = Rewrite(conv, stable=False, **options).result.choices.values()
+    done = tuned(conv, str(rng.choice(offered.alternatives[1:])), **options)
+    assert "Conv" not in done.ops, done.refusals
+    for each in [usual, shape(0, 9), shape(1, 1), shape(1, 6), shape(2, 30)] if is_dynamic else [usual]:
+        values = rand(*each)
+        for optimized in (False, True):
+            assert_agree(
+                [reference(values, weight, bias, pads, dilations)], run(done.model, {x: values}, optimized), 1e-5
+            )
