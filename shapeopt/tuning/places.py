@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from onnx import NodeProto
 
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
@@ -21,7 +24,8 @@ from shapeopt.runtime.stopwatch import Kernel, undisturbed
 Place = str  # a node of the original, by the name that `Layout` gives it
 NOWHERE: Place = ""
 
-_TAG = re.compile(r"<(\d+)>")
+_TAG = re.compile(r"<\d+>")
+_MOST_FUSED = 6  # nodes that are looked at, for the one that a kernel stands for
 _DOWNSTREAM, _UPSTREAM = 2, 3  # distances: an activation between two sites belongs to the one before it
 _LEAST_STEADY = 0.05  # the share of the time that must be in unchanged kernels for them to show the machine's drift
 
@@ -136,17 +140,17 @@ class Tagged:
 
     def __init__(self, rewritten: Rewritten) -> None:
         self.model = rewritten.model.copy()
-        self._places: list[list[Place]] = []
-        self._makers: dict[str, int] = {}
+        self._places: dict[str, list[Place]] = {}
+        self._makers: dict[str, NodeProto] = {}
         for index, node in enumerate(all_nodes(self.model.proto.graph)):
             origins = rewritten.node_origins.get(node.name, (Origin(node.name, node.op_type),))
-            self._places.append(places_of(origins, rewritten))
-            self._makers |= dict.fromkeys(filter(None, node.output), index)
             node.name = f"<{index}>"
+            self._places[node.name] = places_of(origins, rewritten)
+            self._makers |= dict.fromkeys(filter(None, node.output), node)
 
     def book(self, kernels: Sequence[Kernel], usages: dict[Place, Usage]) -> None:
         """A kernel of unknown descent goes with the one before it, and a ReorderInput with the one after."""
-        found = [self._descent(kernel.name) for kernel in kernels]
+        found = [self._descent(kernel) for kernel in kernels]
         for index in reversed(range(len(kernels) - 1)):
             if kernels[index].operator == "ReorderInput":
                 found[index] = found[index + 1]
@@ -156,12 +160,21 @@ class Tagged:
                 usages[place].seconds += undisturbed(kernel.seconds) / len(places)
                 usages[place].kernels[kernel.operator, kernel.shapes] += 1
 
-    def _descent(self, name: str) -> list[Place]:
+    def _descent(self, kernel: Kernel) -> list[Place]:
         """A fused node is named after one of its nodes, and a blocked one after its result."""
-        stem = name
-        while stem and stem not in self._makers:
-            stem = stem.rpartition("_")[0]
-        if stem and "_nchwc" in name:
-            return self._places[self._makers[stem]]
-        tag = _TAG.search(name)
-        return self._places[int(tag[1])] if tag and int(tag[1]) < len(self._places) else []
+        if "_nchwc" in (stem := kernel.name):
+            while stem and stem not in self._makers:
+                stem = stem.rpartition("_")[0]
+            # That may be the result of an activation that it has taken on.
+            if nodes := list(itertools.islice(self._upstream(stem), _MOST_FUSED)):
+                return self._places[next((node for node in nodes if node.op_type == kernel.operator), nodes[0]).name]
+        tag = _TAG.search(kernel.name)
+        return self._places.get(tag[0], []) if tag else []
+
+    def _upstream(self, tensor: str) -> Iterator[NodeProto]:
+        """The nodes that lead to `tensor`, the nearest first."""
+        tensors = [tensor]
+        for name in tensors:
+            if node := self._makers.get(name):
+                yield node
+                tensors += node.input

@@ -60,12 +60,14 @@ class Search:
                 break
             self._closed.update(batch)
             found |= (effects := self._try(batch))
+            if len({self._base.sites[move.key].rule for move in batch}) > 1:  # one may have taken another's site away
+                self._reopen(move for move in batch if move not in effects)
             self._losses.update(
                 move.key for move, effect in effects.items() if -effect.gain > _CLEAR_LOSS * effect.before
             )
         winners = {move: effect for move, effect in found.items() if self._wins(effect)}
         self._join(self._affordable(winners))
-        self._reopen(winners)
+        self._review(winners)
         return self.best is not self._base
 
     def _next_batch(self) -> list[Move]:
@@ -147,11 +149,15 @@ class Search:
     def _picks_with(self, moves: Iterable[Move]) -> Picks:
         return {**self._base.picks, **dict(moves)}
 
-    def _reopen(self, winners: Mapping[Move, Effect]) -> None:
+    def _review(self, winners: Mapping[Move, Effect]) -> None:
         """A winner that had to make way gets one more try, beside what was taken. One that was taken stays."""
         for move, effect in winners.items():
             if self.best.picks.get(move.key) != self._base.picks.get(move.key):
                 self._closed.add(Move(move.key, self._base.sites[move.key].picked))
-            elif move not in self._reopened and self.best.nbytes + effect.extra_bytes <= self._most_bytes:
-                self._reopened.add(move)
-                self._closed.remove(move)
+            elif self.best.nbytes + effect.extra_bytes <= self._most_bytes:
+                self._reopen([move])
+
+    def _reopen(self, moves: Iterable[Move]) -> None:
+        fresh = set(moves) - self._reopened
+        self._reopened |= fresh
+        self._closed -= fresh
