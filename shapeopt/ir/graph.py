@@ -113,6 +113,9 @@ class Users:
     def __contains__(self, u: UOp) -> bool:
         return u in self._users
 
+    def __iter__(self) -> Iterator[UOp]:
+        return iter(self._users)
+
     def escapes(self, u: UOp) -> bool:
         """Whether the graph hands `u` out as it is."""
         return u in self._roots
