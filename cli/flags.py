@@ -68,7 +68,7 @@ REWRITING = _topic(
     ("--skip", "Do not use this rule or stage. `shapeopt rules` lists them.", _RULES),
     ("--exact", "Use only rules that keep the arithmetic and its order.", _SWITCH),
     ("--contrib", "Allow com.microsoft operators where they are faster.", _SWITCH),
-    ("--opset", "Convert to this opset first.", _one(int, "N")),
+    ("--opset", "Convert to this opset first, up or down.", _one(int, "N")),
     ("--max-fold-size", "How much folded constants may grow the file: 1.5% of its weights.", _one(values.BYTES)),
     ("--no-split", "Do not split reductions.", _SWITCH),
     ("--split-ratio", "Split only reductions with this many inputs for each output.", _one(click.IntRange(1), "N")),
@@ -91,7 +91,12 @@ TUNING = _topic(
 )
 INTERFACE = _topic(
     "Inputs and outputs",
-    ("--input-shape input_shapes", "Fix an input's shape, as in image:1,3,224,224.", _many(values.SHAPE)),
+    (
+        "--input-shape input_shapes",
+        "Fix an input's shape or change its batch: image:1,3,224,224.",
+        _many(values.INPUT_SHAPE),
+    ),
+    ("--dynamic-batch", "Free a fixed batch.", _SWITCH),
     ("--dim dims", "Fix every input axis of this name, as in batch=1.", _many(values.DIM)),
     ("--inputs", "Cut the model so that this tensor is an input.", _many(str, "TENSOR")),
     ("--outputs", "Cut the model so that these tensors are its outputs.", _many(str, "TENSOR")),

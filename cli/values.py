@@ -36,6 +36,11 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[,x]", text))) if text else ()
 
 
+def _perhaps_named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition(":")
+    return name, _shape(sizes)
+
+
 def _range(text: str) -> tuple[float, float]:
     low, high = map(float, text.split(","))
     return low, high
@@ -61,6 +66,7 @@ def _bytes(text: str) -> int:
 
 
 SHAPE = _spelled("NAME:SHAPE", "image:1,3,224,224", _named(":", _shape))
+INPUT_SHAPE = _spelled("[NAME:]SHAPE", "image:1,3,224,224", _perhaps_named_shape)
 DIM = _spelled("NAME=SIZE", "batch=1", _named("=", int))
 RANGE = _spelled("NAME:LOW,HIGH", "image:0,255", _named(":", _range))
 DIVISORS = _spelled("LOW,HIGH", "8,256", _divisors)

@@ -44,6 +44,16 @@ def test_input_shapes_fix_the_outputs_too(optimize):
     assert "Reshape" not in ops(result)
 
 
+def test_an_only_input_needs_no_name(optimize):
+    result = optimize(parse("g (float[N, M] x) => (float[N, M] y) { y = Sin(x) }"), "--input-shape 2,3")
+    assert shapes(result.graph.output) == {"y": [2, 3]}
+
+
+def test_an_output_size_that_is_known_is_written(optimize):
+    text = "g (float[N, 4] x) => (float[rows, columns] y) { y = Concat<axis = 1>(x, x) }"
+    assert shapes(optimize(parse(text), "").graph.output) == {"y": ["rows", 8]}
+
+
 def test_a_dim_is_fixed_wherever_it_is_named(optimize):
     graph = optimize(parse(LAYERS, w=W), "--dim batch=3").graph
     assert list(shapes([*graph.input, *graph.output]).values()) == [[3, "length", 32]] * 3
@@ -118,7 +128,7 @@ def test_another_opset_keeps_results_weights_and_notes(optimize, old, new):
 @pytest.mark.parametrize(
     ("node", "old", "new", "reason"),
     [
-        ("Softmax<axis = 1>(x)", 13, 12, "all the axes after its own"),
+        ("Hardmax<axis = 1>(x)", 13, 12, "all the axes after its own"),
         ("Resize(x, scales)", 10, 11, "may shrink"),
         ("AveragePool<kernel_shape = [2], dilations = [2]>(x)", 19, 18, "dilations"),
     ],
@@ -133,6 +143,7 @@ def test_a_conversion_that_would_go_wrong_is_refused(optimize, node, old, new, r
     [
         ("--input-shape x:1,5", "needs 3 sizes"),
         ("--input-shape x:1,5,31", "is 32, not 31"),
+        ("--input-shape 1,5,32", "needs a name"),
         ("--input-shape z:1", "no tensor input 'z'"),
         ("--dim width=2", "no input has a size named 'width'"),
         ("--outputs z", "no tensor 'z'"),

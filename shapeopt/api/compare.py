@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from shapeopt.api.options import Options, Progress
+from shapeopt.api.reference import reference_for
 from shapeopt.api.source import Source, read
 from shapeopt.errors import CheckFailed
 from shapeopt.pipeline.requested import prepared
@@ -28,7 +29,7 @@ def verify(
     """
     options = replace(options or Options(), **changes)
     first, second = read(original), read(candidate)
-    (reference, _), (result, _) = prepared(first, options), prepared(second, Options())
+    reference, result = reference_for(first, options, progress, checks=True).model, prepared(second, Options())[0]
     verifier = Verifier(reference, options.part(VerifySettings), first.path if reference is first else None, progress)
     verification = verifier.check(result, second.path if result is second else None)
     if verification.mismatch:

@@ -12,13 +12,13 @@ from shapeopt import pipeline
 from shapeopt.api import budgets, choices, paths, validity
 from shapeopt.api.backoff import Backoff, Firings, Outcome, Plan
 from shapeopt.api.options import Options, Progress
+from shapeopt.api.reference import reference_for
 from shapeopt.api.source import Source, read
 from shapeopt.errors import BadInput, CannotVerify, CheckFailed, ShapeoptError
 from shapeopt.formats import prepare, save
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.stored import File
-from shapeopt.pipeline.requested import prepared
 from shapeopt.report import measure
 from shapeopt.report.data import Report
 from shapeopt.runtime.settings import VerifySettings
@@ -36,12 +36,13 @@ class Run:
         loaded = read(source)
         self._files = [File.at(loaded.path), *loaded.data_files.values()] if loaded.path else []
         self._file_bytes = measure.stored_bytes(loaded)
-        self._reference, report.fixed_axes = prepared(loaded, options)
-        self._on_disk = loaded.path if self._reference is loaded else None
         self._output = None if options.fail_if_changed else output
         if self._output:
             save.check_writable(self._output)
             paths.check_output(self._output, loaded, options)
+        checks = options.verify and not options.fail_if_changed
+        self._reference, report.fixed_axes, report.batch_axes = reference_for(loaded, options, progress, checks=checks)
+        self._on_disk = loaded.path if self._reference is loaded else None
         self._options = options = _with_profile(options, self._reference)
         with _collector_paused():
             self._decided = choices.decide(self._reference, self._on_disk, options, report, progress)
@@ -56,7 +57,7 @@ class Run:
         self._staged: save.Staged | None = None
         self._staging = ExitStack()
         self._checker = None
-        if options.verify and not options.fail_if_changed:
+        if checks:
             from shapeopt.api.checker import ResultChecker
 
             self._checker = ResultChecker(
@@ -145,7 +146,7 @@ class Run:
         report = self._report
         report.before = measure.figures(inline_functions(self._reference), rewritten.before, self._file_bytes)
         report.after = measure.figures(rewritten.model, rewritten.after, file_bytes=0)  # known once it is laid out
-        same = rewritten.is_unchanged
+        same = rewritten.is_unchanged and not report.batch_axes
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)

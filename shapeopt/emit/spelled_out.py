@@ -19,7 +19,7 @@ def spelled_out(u: UOp) -> UOp | None:
         return x.apply(Op.MUL, x.apply(Op.HARD_SIGMOID, alpha=1 / 6, beta=0.5))
     if u.op is not Op.GELU:
         return _norm(u)
-    if u.attrs["approximate"] == "none":
+    if u.attrs.get("approximate", "none") == "none":
         return x.apply(Op.MUL, x.apply(Op.DIV, math.sqrt(2)).apply(Op.ERF).apply(Op.ADD, 1)).apply(Op.MUL, 0.5)
     inside = x.apply(Op.ADD, x.apply(Op.POW, 3).apply(Op.MUL, TANH_CUBIC)).apply(Op.MUL, TANH_SCALE)
     return x.apply(Op.MUL, 0.5).apply(Op.MUL, inside.apply(Op.TANH).apply(Op.ADD, 1))

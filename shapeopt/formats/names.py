@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from onnx import GraphProto, TypeProto, ValueInfoProto, helper
 
+from shapeopt.formats.prepare import input_size_names
 from shapeopt.ir import dim
 from shapeopt.ir.args import Type
 from shapeopt.ir.dim import Dim
@@ -46,6 +47,7 @@ class SizeNames:
             size: name for name, (size, *others) in reversed(meanings.items()) if name and not others
         }
         self._types: dict[object, TypeProto] = {}
+        self._input_names = input_size_names(declared)
         self._inputs = {s for param in graph.params for size in param.type.shape or () for s in dim.symbols(size)}
 
         # Equal names let a runtime fuse more and round differently, which a dynamic quantizer turns into whole
@@ -80,7 +82,7 @@ class SizeNames:
         value.type.tensor_type.CopyFrom(self.type_proto(type, value.name).tensor_type)
 
     def correct(self, output: ValueInfoProto, type: Type, *, is_read: bool) -> None:
-        """Keep the names in an output's declared shape; fill in what it lacks, and replace what is false.
+        """Write an output's sizes that are known, keep the names of the others, and replace what is false.
 
         A number that cannot be confirmed stays, unless a node reads the output: a runtime would build on it.
         """
@@ -91,7 +93,7 @@ class SizeNames:
             self.describe(output, type)
             return
         for declared, size in zip(shape.dim, type.shape):
-            if declared.dim_param:
+            if declared.dim_param and (declared.dim_param in self._input_names or not isinstance(size, int)):
                 continue
             if isinstance(size, int):
                 declared.dim_value = size

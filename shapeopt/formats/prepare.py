@@ -1,8 +1,8 @@
-"""Apply what the user asked for before any rule runs: fixed sizes, a cut, frozen defaults, an opset."""
+"""Apply what the user asked for before any rule runs: fixed sizes, a cut, frozen defaults."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
@@ -14,6 +14,12 @@ def overridable(graph: GraphProto) -> list[str]:
     """Inputs that have a default, and so are no constants."""
     defaults = {tensor.name for tensor in graph.initializer}
     return [value.name for value in graph.input if value.name in defaults]
+
+
+def fed(graph: GraphProto) -> list[ValueInfoProto]:
+    """The inputs that have no default."""
+    defaults = set(overridable(graph))
+    return [value for value in graph.input if value.name not in defaults]
 
 
 def freeze_initializers(model: ModelProto) -> None:
@@ -30,12 +36,10 @@ def _keep(items: Sequence[object], wanted: Callable[..., object]) -> None:
 
 
 def fix_shapes(graph: GraphProto, shapes: Mapping[str, Sequence[int]]) -> list[str]:
-    """Returns the axes that were fixed. A size of -1 leaves its axis as it is."""
-    inputs, fixed = {value.name: value for value in graph.input}, []
-    for name, sizes in shapes.items():
-        if name not in inputs or not inputs[name].type.HasField("tensor_type"):
-            raise BadInput(f"--input-shape: there is no tensor input {name!r}; the inputs are {list(inputs)}")
-        tensor = inputs[name].type.tensor_type
+    """Returns the axes that were fixed. One that has a size already stays, and so does one that is given -1."""
+    fixed = []
+    for value, sizes in _shaped_inputs(graph, shapes):
+        name, tensor = value.name, value.type.tensor_type
         if not tensor.HasField("shape"):
             tensor.shape.SetInParent()
             for _ in sizes:
@@ -43,13 +47,40 @@ def fix_shapes(graph: GraphProto, shapes: Mapping[str, Sequence[int]]) -> list[s
         if len(sizes) != len(tensor.shape.dim) or min(sizes, default=0) < -1:
             raise BadInput(f"--input-shape: {name!r} needs {len(tensor.shape.dim)} sizes, not {list(sizes)}")
         for axis, (declared, size) in enumerate(zip(tensor.shape.dim, sizes)):
-            if declared.HasField("dim_value") and declared.dim_value >= 0:
-                if size not in (-1, declared.dim_value):
-                    raise BadInput(f"--input-shape: axis {axis} of {name!r} is {declared.dim_value}, not {size}")
-            elif size >= 0:
+            if size >= 0 and not (declared.HasField("dim_value") and declared.dim_value >= 0):
                 declared.dim_value = size
                 fixed.append(f"{name}[{axis}]={size}")
     return fixed
+
+
+def changed_batch(graph: GraphProto, shapes: Mapping[str, Sequence[int]]) -> tuple[int, int, dict[str, int]] | None:
+    """The old and the new batch, and its axis in each input, where `shapes` contradict what `fix_shapes` left."""
+    changes = [
+        (value.name, axis, declared.dim_value, size)
+        for value, sizes in _shaped_inputs(graph, shapes)
+        for axis, (declared, size) in enumerate(zip(value.type.tensor_type.shape.dim, sizes))
+        if size not in (-1, declared.dim_value)
+    ]
+    batch = next(((old, new) for _, axis, old, new in changes if axis == 0 and old and new), None)
+    axes: dict[str, int] = {}
+    for name, axis, old, new in changes:
+        if (old, new) != batch or axes.setdefault(name, axis) != axis:
+            raise BadInput(f"--input-shape: axis {axis} of {name!r} is {old}, not {new}, and only a batch can change")
+    return batch and (*batch, axes)
+
+
+def _shaped_inputs(
+    graph: GraphProto, shapes: Mapping[str, Sequence[int]]
+) -> Iterator[tuple[ValueInfoProto, Sequence[int]]]:
+    inputs = {value.name: value for value in graph.input}
+    for name, sizes in shapes.items():
+        if not name:
+            if len(names := [value.name for value in fed(graph)]) != 1:
+                raise BadInput(f"--input-shape: needs a name, as in NAME:SHAPE; the inputs are {names}")
+            name = names[0]
+        if name not in inputs or not inputs[name].type.HasField("tensor_type"):
+            raise BadInput(f"--input-shape: there is no tensor input {name!r}; the inputs are {list(inputs)}")
+        yield inputs[name], sizes
 
 
 def fix_dims(graph: GraphProto, sizes: Mapping[str, int]) -> list[str]:

@@ -51,6 +51,8 @@ def _parts(u: UOp) -> list[str]:
     if u.op is Op.HARD_SWISH:
         return ["HardSigmoid", "Mul"]
     if u.op is Op.GELU:
-        inside = ["Div", "Erf"] if u.attrs["approximate"] == "none" else ["Pow", "Mul", "Add", "Mul", "Tanh"]
+        inside = (
+            ["Div", "Erf"] if u.attrs.get("approximate", "none") == "none" else ["Pow", "Mul", "Add", "Mul", "Tanh"]
+        )
         return [*inside, "Add", "Mul", "Mul"]
     return ["ReduceMean", "Sub", *RMS_NORM_PARTS, "Add"] if u.op is Op.LAYER_NORM else RMS_NORM_PARTS

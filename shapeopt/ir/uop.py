@@ -196,6 +196,7 @@ class Arena:
         self.memo: dict[Hashable, Any] = {}  # for answers that are costly to find
         self.inputs: set[UOp] = set()  # the parameters that the user feeds
         self.finite_inputs = True  # whether rules may take those to hold no infinity and no NaN
+        self.keeps_quantize_groups = True  # whether the reader of a dequantized value is lifted as a NODE
         self._interned: dict[Hashable, UOp] = {}
         self.absent = self.make(Op.ABSENT, (), None, Type(None, ()))
 

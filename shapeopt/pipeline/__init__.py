@@ -11,13 +11,13 @@ from shapeopt.emit.spell import spell
 from shapeopt.formats.export import NodeOrigins, emit
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
-from shapeopt.formats.opsets import convert_opset
 from shapeopt.formats.walk import all_nodes
 from shapeopt.formats.wiring import gains_nothing, is_as_tidy, same_model
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Pool
 from shapeopt.ir.graph import Graph
 from shapeopt.pipeline.configure import lift_model
+from shapeopt.pipeline.older_opset import at_opset
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.choices import Choice
 from shapeopt.rewrite.driver import Rewriter
@@ -82,7 +82,7 @@ def _rewrite_once(
 ) -> Rewritten:
     model = inline_functions(given)
     if options.opset is not None:
-        model = convert_opset(model, options.opset)
+        model = at_opset(model, options.opset, options.keep_tensors)
     lifted, rewriter = lift_model(model, options, limit, left_out, picks)
     graph = _for_target(rewriter, _portable(rewriter, rewriter.run(stages.share, lifted)))
     graph = rewriter.run(stages.share, graph)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,6 +45,15 @@ def lift_model(
     start = partial(Rewriter, _arena(model, target, options), target, _chosen_rules(target, options), limits)
     profile = size_profile(model.proto.graph, options.test_shapes)
     return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names, profile)
+
+
+def lift_to_edit(model: Model, keep: Sequence[str]) -> tuple[Graph, Arena]:
+    """The graph of `model` with only its sizes folded, to be changed and written back before any other rule runs."""
+    options = RewriteOptions(target="portable")
+    arena = _arena(model, target := _target(options), options)
+    arena.keeps_quantize_groups = False
+    start = partial(Rewriter, arena, target, _chosen_rules(target, options), Limits(0))
+    return lift(model, start, stages.fold, keep, False, size_profile(model.proto.graph, {}))[0], arena
 
 
 def _target(options: RewriteOptions) -> Target:

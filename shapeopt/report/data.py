@@ -175,6 +175,7 @@ class Report:
     uops: str | None = None
     left_out: list[Omission] = field(default_factory=list)
     tuning: Tuning | None = None
+    batch_axes: list[str] = field(default_factory=list)
 
     def fail(self, error: Exception) -> None:
         self.status = "failed"

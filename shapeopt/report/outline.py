@@ -47,6 +47,9 @@ def summary(report: Report) -> Iterator[Block]:
         yield _figures(report.before, report.after)
     if report.fixed_axes:
         yield Line(f"fixed: {', '.join(report.fixed_axes)}")
+    if report.batch_axes:
+        checked = ", checked against the original sample by sample" * bool(report.verification)
+        yield Line(f"new batch: {', '.join(report.batch_axes)}{checked}")
     if report.rules:
         fired = [f"{rule} {count:,}" for rule, count in report.rules.items()]
         yield Line(f"{counted(sum(report.rules.values()), 'rewrite')}: {some(fired)}")

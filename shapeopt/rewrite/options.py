@@ -17,7 +17,9 @@ class RewriteOptions:
     contrib: bool = False
     """Allow onnxruntime's own operators where they are faster."""
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """Fix the shapes of inputs. A size of -1 stays as it is."""
+    """Fix the shapes of inputs, or change a fixed batch. A size of -1 stays, and a model's only input may be ""."""
+    dynamic_batch: bool = False
+    """Free a fixed batch."""
     test_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """The shapes that inputs usually have, for costs and generated feeds. The model stays dynamic."""
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -33,7 +35,7 @@ class RewriteOptions:
     freeze_initializers: bool = False
     """Make constants of the inputs that have defaults."""
     opset: int | None = None
-    """Convert to this opset first."""
+    """Convert to this opset first, up or down."""
     max_rank: int | None = None
     """No rewrite makes a tensor of higher rank."""
     forbid_ops: Sequence[str] = ()

@@ -79,7 +79,7 @@ def test_every_option_has_a_flag():
         ("inspect text.txt --report text.txt", 2, "text.txt: cannot hold a report"),
         ("optimize m.onnx --target tpu", 2, "'tpu' is not one of"),
         ("optimize m.onnx --skip nope", 2, "there is no rule 'nope'"),
-        ("optimize m.onnx --input-shape x", 2, "'x' is not NAME:SHAPE, such as"),
+        ("optimize m.onnx --input-shape x", 2, "'x' is not [NAME:]SHAPE, such as"),
         ("optimize m.onnx --input-shape x:1,2", 2, "m.onnx: --input-shape: 'x' needs 3 sizes"),
         ("optimize m.onnx --max-fold-size lots", 2, "'lots' is not SIZE"),
         ("optimize m.onnx --split-divisors 0,4", 2, "'0,4' is not LOW,HIGH"),

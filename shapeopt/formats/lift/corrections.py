@@ -176,6 +176,10 @@ def _by_heads(x: UOp, heads: int | None) -> dim.Shape:
     return x.shape[0], known(heads), x.shape[1], x.shape[2] // known(heads)
 
 
+def _same_batch(call: Call, guess: PartialShape | None) -> Shapes:
+    return {0: guess and (call.x.shape[0], *guess[1:])}
+
+
 def _like_input(call: Call, _: PartialShape | None) -> Shapes:
     return {0: call.x.shape}
 
@@ -191,6 +195,7 @@ CORRECTIONS: dict[str, Correction] = {
     "Concat": _concat,
     "Resize": _resize,
     "Upsample": _resize,
+    "Col2Im": _same_batch,
     "Einsum": _einsum,
     "Attention": _attention,
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),

@@ -117,7 +117,7 @@ class Lifter:
         self.branches.check_rank(call, scope.home)
         if not (results := lift_known(call, self.rewriter, self.elements)):
             return self._opaque(call, scope)
-        if quantized.is_in_group(call, results[0]):
+        if call.arena.keeps_quantize_groups and quantized.is_in_group(call, results[0]):
             return self._opaque(quantized.member(call, results[0]), scope, like=results)
         if not adopt(call, results, self.rewriter, scope.seen):
             return self._opaque(call, scope, like=results, is_unique=True)
