@@ -107,9 +107,9 @@ class SizeBuilder:
     def _compute(self, size: Dim) -> UOp:
         if atom := dim.atom_of(size):
             return self._atom(size, atom)
-        for known in self.readings:
-            if isinstance(offset := size - known, int):
-                return self._binary("Add", known, offset)
+        for known in self.readings:  # there can be thousands, and to subtract is slow
+            if _varying(known) == _varying(size):
+                return self._binary("Add", known, size - known)
         *rest, (atoms, c) = dim.terms(size)
         if rest:
             return self._binary("Add" if c > 0 else "Sub", dim.polynomial(rest), dim.polynomial([(atoms, abs(c))]))
@@ -136,3 +136,7 @@ class SizeBuilder:
         distance = self.writer.node("Abs", (self._binary("Sub", a, b),), type)
         twice = self.writer.node("Sub", (self._binary("Add", a, b), distance), type)
         return self.writer.node("Div", (twice, self.arena.sizes([2])), type)
+
+
+def _varying(size: Dim) -> list[object]:
+    return [(atoms, c) for atoms, c in dim.terms(size) if atoms]
