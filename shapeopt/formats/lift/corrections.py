@@ -180,6 +180,17 @@ def _same_batch(call: Call, guess: PartialShape | None) -> Shapes:
     return {0: guess and (call.x.shape[0], *guess[1:])}
 
 
+def _stft(call: Call, _: PartialShape | None) -> Shapes:
+    """onnxruntime also takes a signal of rank 2, and fails on one that is shorter than a frame."""
+    window, hops = call.input(2), known(call.ints(1))
+    lengths = known(window.type.shape if window else call.ints(3))
+    require(call.x.rank in (2, 3) and len(hops) == len(lengths) == 1 and hops[0] > 0)
+    (batch, samples), points = call.x.shape[:2], known(dim.static(lengths))[0]
+    require(dim.high(samples) >= points > 0)
+    bins = points // 2 + 1 if call.attrs.get("onesided", 1) else points
+    return {0: (batch, dim.maximum((samples - points) // hops[0], 0) + 1, bins, 2)}
+
+
 def _like_input(call: Call, _: PartialShape | None) -> Shapes:
     return {0: call.x.shape}
 
@@ -197,6 +208,7 @@ CORRECTIONS: dict[str, Correction] = {
     "Upsample": _resize,
     "Col2Im": _same_batch,
     "Einsum": _einsum,
+    "STFT": _stft,
     "Attention": _attention,
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool"), _pool),
     **dict.fromkeys(("Conv", "ConvTranspose", "MaxUnpool"), _spatial_unknown),

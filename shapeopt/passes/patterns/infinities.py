@@ -26,7 +26,7 @@ TRANSPARENT |= {"Expand", "Split", "Tile", "GatherND", "GatherElements", "Scatte
 def require_poolable_values(x: UOp) -> None:
     """For a rule that makes, removes or reshapes a max pool of `x`."""
     require_no_nan(x)
-    if x.dtype.kind == "f" and _sign(x) < 0 and may_be_infinite(x):
+    if x.dtype.kind == "f" and least_sign(x) < 0 and may_be_infinite(x):
         raise Declined("the graph may fill a window with -inf, which MaxPool turns into a finite number")
 
 
@@ -66,7 +66,7 @@ def _makes_infinity(u: UOp) -> bool:
     if u.op in (Op.DIV, Op.RECIPROCAL):
         return not _is_never_zero(u.src[-1])
     if u.op is Op.POW:
-        return _sign(u.src[1]) < 0 and not _is_never_zero(u.src[0])
+        return least_sign(u.src[1]) < 0 and not _is_never_zero(u.src[0])
     if u.op is Op.MAP:
         return u.attrs["op_type"] in UNBOUNDED_MAPS
     return u.op in UNBOUNDED or (isinstance(u.arg, Reduce) and u.arg.kind.startswith("Log"))
@@ -78,10 +78,10 @@ def _is_widening(cast: UOp) -> bool:
 
 
 def _is_never_zero(u: UOp) -> bool:
-    return bool(u.values.all()) if u.op is Op.CONST else _sign(u) > 0
+    return bool(u.values.all()) if u.op is Op.CONST else least_sign(u) > 0
 
 
-def _sign(u: UOp, depth: int = FURTHEST) -> int:
+def least_sign(u: UOp, depth: int = FURTHEST) -> int:
     """1 if `u` is known to be positive, 0 if it is known not to be negative, and -1 otherwise."""
     if u.op is Op.CONST:
         return 1 if (u.values > 0).all() else 0 if (u.values >= 0).all() else -1
@@ -89,11 +89,14 @@ def _sign(u: UOp, depth: int = FURTHEST) -> int:
     kind = u.arg.kind if isinstance(u.arg, Reduce) else ""
     if is_square or u.op in (Op.RELU, Op.ABS, Op.EXP, Op.SIGMOID, Op.SOFTMAX) or kind in ("L1", "L2", "SumSquare"):
         return 0
+    if depth and u.op in (Op.MUL, Op.DIV):  # it may underflow
+        first, second = (least_sign(x, depth - 1) for x in u.src)
+        return 0 if min(first, second) >= 0 and (u.op is Op.MUL or first) else -1
     if not depth or not (u.op in (Op.VIEW, Op.EXPAND, Op.SQRT, Op.ADD, Op.MAX, Op.CLIP) or kind in ("Sum", "Mean")):
         return -1
-    signs = [_sign(x, depth - 1) for x in u.src[:2]]
+    signs = [least_sign(x, depth - 1) for x in u.src[:2]]
     if u.op is Op.CLIP:
-        return max(signs) if u.src[2].op is Op.ABSENT else min(max(signs), _sign(u.src[2], 0))
+        return max(signs) if u.src[2].op is Op.ABSENT else min(max(signs), least_sign(u.src[2], 0))
     if kind:  # a sum of nothing is 0
         return min(signs[0], 0)
     return -1 if u.op is Op.ADD and min(signs) < 0 else max(signs)

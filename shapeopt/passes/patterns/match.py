@@ -30,6 +30,11 @@ def standard_type(u: UOp) -> str | None:
     return u.arg.op_type if isinstance(u.arg, Node) and not u.arg.domain and len(u.arg.outputs) == 1 else None
 
 
+def map_type(u: UOp) -> str | None:
+    """The operator, where `u` is an elementwise one that has no Op of its own."""
+    return u.attrs["op_type"] if u.op is Op.MAP else None
+
+
 def either_order(u: UOp, op: Op) -> list[tuple[UOp, UOp]]:
     """The operands of a commutative operator, both ways round."""
     return [(u.src[0], u.src[1]), (u.src[1], u.src[0])] if u.op is op and len(u.src) == 2 else []

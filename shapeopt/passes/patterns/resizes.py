@@ -3,13 +3,33 @@
 from __future__ import annotations
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Move
+from shapeopt.ir.args import Move, Node
+from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Resize
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.match import standard_type
 
 
 def resized_sizes(resize: UOp) -> dim.Shape | None:
     return (resize.src[3].dims or None) if len(resize.src) > 3 else None
+
+
+def resize_scales(resize: UOp) -> tuple[float, ...] | None:
+    """The constant scales of a Resize from opset 11 on."""
+    scales = resize.src[2]
+    return tuple(scales.values.tolist()) if scales.op is Op.CONST and scales.shape == (resize.rank,) else None
+
+
+def image_resize_mode(u: UOp) -> str | None:
+    """The mode, where `u` is a plain Resize of the rows and columns of a float32 image."""
+    if standard_type(u) != "Resize" or u.arena.dialect.opset < 11 or not (u.is_typed and u.src[0].is_typed):
+        return None
+    given, x = u.arg_as(Node).given, u.src[0]
+    if u.rank != 4 or u.dtype != FLOAT32 or u.shape[:2] != x.shape[:2] or 0 in (*u.shape, *x.shape):
+        return None
+    if given.get("antialias") or "axes" in given or given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    return str(given.get("mode", "nearest")) if (resize_scales(u) or (1, 1))[:2] == (1, 1) else None
 
 
 def upsampling_factors(u: UOp) -> tuple[int, ...] | None:

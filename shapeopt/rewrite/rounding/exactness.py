@@ -10,7 +10,7 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import TypeVar
 
-from shapeopt.ir.args import Pool, Reduce
+from shapeopt.ir.args import Node, Pool, Reduce
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
@@ -62,11 +62,30 @@ def _carried(u: UOp) -> list[UOp]:
     return floats(u) if u.op in (*MOVES, Op.ADD, Op.SUB, Op.SUM, Op.MUL, Op.DIV, Op.NEG, *GATES) else []
 
 
+def is_spectrum(u: UOp) -> bool:
+    """Whether `u` holds results of a Fourier transform, whose kernels round as a product with trained weights does."""
+    while u.op in (Op.VIEW, Op.GATHER):
+        u = u.src[0]
+    return isinstance(u.arg, Node) and not u.arg.domain and u.arg.op_type in ("STFT", "DFT")
+
+
+def _is_power_spectrum(u: UOp) -> bool:
+    """The spectrum itself does not count: a phase depends on the sign of a part that is 0 by symmetry."""
+    is_magnitude = _is_square(u) or (isinstance(u.arg, Reduce) and u.arg.kind in MAGNITUDES)
+    return is_magnitude and is_spectrum(u.src[0])
+
+
+def _is_square(u: UOp) -> bool:
+    return (u.op is Op.MUL and u.src[0] is u.src[1]) or (u.op is Op.POW and u.src[1].uniform == 2)
+
+
 def _exactness(u: UOp, known: dict[UOp, Exactness]) -> Exactness:
     if u.op is Op.CONST:
         return Exactness.ZEROS if is_trained(u) else Exactness.ALL  # as the rows of an embedding
     if u.op in MOVES or u.op is Op.CAST:
         return max((known[x] for x in _carried(u)), default=Exactness.ALL)
+    if _is_power_spectrum(u):
+        return Exactness.ZEROS
     least = min((known[x] for x in _carried(u) if not x.is_constant), default=Exactness.ALL)
     if u.op in PRODUCTS:
         least = Exactness.ZEROS if _is_layer(u) else max(least, Exactness.ZEROS)
@@ -97,8 +116,7 @@ def _signed_by(u: UOp) -> list[UOp]:
 def _is_never_negative(u: UOp, known: dict[UOp, bool]) -> bool:
     if u.op is Op.CONST:
         return u.dtype.kind == "f" and bool((u.values >= 0).all())
-    is_square = (u.op is Op.MUL and u.src[0] is u.src[1]) or (u.op is Op.POW and u.src[1].uniform == 2)
-    if is_square or u.op in (Op.RELU, Op.ABS, Op.EXP, Op.SQRT, Op.SIGMOID, Op.SOFTMAX, Op.HARD_SIGMOID):
+    if _is_square(u) or u.op in (Op.RELU, Op.ABS, Op.EXP, Op.SQRT, Op.SIGMOID, Op.SOFTMAX, Op.HARD_SIGMOID):
         return True
     if isinstance(u.arg, Reduce) and u.arg.kind in MAGNITUDES:
         return True

@@ -21,6 +21,7 @@ from shapeopt.rewrite.rounding.exactness import (
     exactness,
     floats,
     is_float,
+    is_spectrum,
     keeps_relative_error,
 )
 from shapeopt.rewrite.rounding.sums import reshapes_sum
@@ -116,6 +117,7 @@ class Sensitivity:
         if given is Exactness.ALL and any(is_stencil(u) and exactness(u) is Exactness.ALL for u in trade.dead):
             return "its terms cancel exactly where its input is flat"
         loses_zeros = given is Exactness.ALL and any(_cancels(u) and exactness(u) is Exactness.ALL for u in changed)
+        loses_zeros = loses_zeros and not all(map(is_spectrum, roots))  # only silence gives zeros in every kernel
         if need is Need.EXACT or (need is Need.ZEROS and loses_zeros):
             return "it may be exact, and an operator after it would magnify one rounding"
         most = MOST_GAIN_AFTER_CANCELLING if loses_zeros else MOST_GAIN

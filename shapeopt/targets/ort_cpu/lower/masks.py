@@ -1,0 +1,35 @@
+"""Masks on attention scores. The CPU's Where makes three passes on one thread."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import Declined, UOp
+from shapeopt.passes.patterns.infinities import may_be_infinite
+from shapeopt.passes.patterns.match import scalings
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.stages import lower
+from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
+from shapeopt.targets.ort_cpu.target import OrtCpu
+
+LEAST_REPEATS = 2  # how often the scores use each element of the mask
+
+
+# A fill such as -1e4 stays: a score may lie below it, and an Add would not hide a score in a row that is all masked.
+@lower.rule(Op.WHERE, target=OrtCpu)
+def cap_masked_scores(u: UOp) -> UOp | None:
+    """On the CPU, scores that a mask sets to -inf or the lowest float are their Min with one small shared tensor."""
+    mask, *branches = u.src
+    if not is_worth_passes(u) or elements(mask) * LEAST_REPEATS > elements(u):
+        return None
+    for scores, fill in (branches, branches[::-1]):
+        is_lowest = fill.uniform is not None and fill.uniform <= np.finfo(u.dtype).min
+        if is_lowest and elements(scores) == elements(u) and any(x.op is Op.MATMUL for _, x in scalings(scores)):
+            if may_be_infinite(scores):
+                raise Declined("the mask may be there to hide an infinity or a NaN")
+            caps = (u.constant(math.inf if branch is scores else fill.uniform) for branch in branches)
+            return scores.apply(Op.MIN, mask.apply(Op.WHERE, *caps))
+    return None

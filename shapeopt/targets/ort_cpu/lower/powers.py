@@ -1,0 +1,43 @@
+"""Pow, whose kernel calls `pow` for each element unless the exponent is 2 or 3."""
+
+from __future__ import annotations
+
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import Declined, UOp
+from shapeopt.passes.patterns.infinities import least_sign, may_be_infinite
+from shapeopt.rewrite.stages import lower
+from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
+from shapeopt.targets.ort_cpu.target import OrtCpu
+
+LARGEST_EXPONENT = 8  # each factor adds a rounding
+FAST_EXPONENTS = (2, 3)  # which onnxruntime's fusions of norms and Gelu also look for
+
+
+# Any other power could be Exp(p * Log(x)), but that multiplies the Log's rounding by the Log's size.
+@lower.rule(Op.POW, exact=False, target=OrtCpu)
+def power_from_roots_and_products(u: UOp) -> UOp | None:
+    """The CPU's Pow is scalar. A power by a multiple of 1/4 is a product of squares and square roots."""
+    x, exponent = u.src[0], u.src[1].uniform
+    if not exponent or exponent in FAST_EXPONENTS or x.shape != u.shape or not is_worth_passes(u):
+        return None
+    if not abs(exponent) <= LARGEST_EXPONENT or exponent * 4 % 1:
+        return None
+    if exponent % 1 and least_sign(x) < 0 and may_be_infinite(x):
+        raise Declined("its base may be -inf, whose power is a number and whose root is not")
+    if exponent % 1 and exponent < 0 and least_sign(x) < 1:
+        raise Declined("its base may be -0, whose root has the other sign")
+    # Inverting first keeps each factor between 1 and the result, so none leaves the range before the result does.
+    if exponent < 0 and not exponent % 1:
+        return _product(u.constant(1).apply(Op.DIV, x), -exponent)
+    return _product(x, exponent) if exponent > 0 else u.constant(1).apply(Op.DIV, _product(x, -exponent))
+
+
+def _product(x: UOp, exponent: float) -> UOp:
+    if exponent == 1:
+        return x
+    if exponent < 1:
+        return _product(x.apply(Op.SQRT), 2 * exponent)
+    if exponent % 2:
+        odd = exponent % 1 or 1
+        return _product(x, exponent - odd).apply(Op.MUL, _product(x, odd))
+    return _product(x.apply(Op.MUL, x), exponent / 2)

@@ -1,0 +1,123 @@
+"""A cubic Resize as products with gathered rows, one axis at a time. The CPU's kernel is scalar and has one thread."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyval
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Node
+from shapeopt.ir.dim import Dim
+from shapeopt.ir.ops import FLOAT32, INT64, Op
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.infinities import may_be_infinite
+from shapeopt.passes.patterns.resizes import image_resize_mode, resize_scales, resized_sizes
+from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort_cpu.target import OrtCpu
+
+LEAST_PIXELS = 1024
+MAPPINGS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
+EXACT_FACTORS = (2, 4, 8, 16)  # the runtime finds its coordinates in float32, which is exact for these
+TAPS = np.arange(-1, 3)
+SWAP = (0, 1, 3, 2)
+
+
+class Axis(NamedTuple):
+    old: Dim
+    new: Dim
+    scale: float | None  # where the model gives one
+    mapping: str
+    cubic: Array  # each tap's weight as a polynomial in the fraction: [power, tap]
+
+    @property
+    def factor(self) -> int | None:
+        """How many new rows lie around each old one, where their weights repeat."""
+        factor = self.scale or dim.divide(self.new, self.old)
+        return next((n for n in EXACT_FACTORS if n == factor and self.mapping != "align_corners"), None)
+
+
+# A Conv of the phases would be as fast, but a quantizer would make it a ConvInteger and round the picture to 8 bits.
+@specialize.rule(Op.NODE, exact=False, target=OrtCpu)
+def cubic_resize_as_matmuls(u: UOp) -> UOp | None:
+    """The CPU's cubic Resize is scalar. Along each axis it is a product of a few weights with gathered rows."""
+    if image_resize_mode(u) != "cubic" or u.is_constant or elements(u) < LEAST_PIXELS or not (axes := _axes(u)):
+        return None
+    x, (down, across) = u.src[0], axes
+    can_reshape = u.arena.dialect.allowzero or min(map(dim.low, x.shape[2:])) > 0
+    # A fifth tap, of weight 0, would spread an infinity.
+    if down.factor and across.factor and can_reshape and not may_be_infinite(x):
+        wide = _enlarged(x.transpose(SWAP), across).transpose(SWAP)  # so the largest image is not transposed
+        return _enlarged(wide, down)
+    return _resampled(_resampled(x, down).transpose(SWAP), across).transpose(SWAP)
+
+
+def _axes(u: UOp) -> list[Axis] | None:
+    given, old, new = u.arg_as(Node).given, u.src[0].shape[2:], u.shape[2:]
+    mapping, a = given.get("coordinate_transformation_mode", "half_pixel"), given.get("cubic_coeff_a", -0.75)
+    if mapping not in MAPPINGS or given.get("exclude_outside") or not -1 <= a <= 0:
+        return None
+    cubic = np.array([[0, 1, 0, 0], [a, 0, -a, 0], [-2 * a, -a - 3, 2 * a + 3, a], [a, a + 2, -a - 2, -a]])
+    if not (scales := resize_scales(u)):
+        is_known = resized_sizes(u) == u.shape
+        return [Axis(*sizes, None, mapping, cubic) for sizes in zip(old, new)] if is_known else None
+    for size, resized, scale in zip(old, new, scales[2:]):
+        up, down = scale.as_integer_ratio()
+        # The runtime copies an image whose sizes stay, which a scale a little over 1 would have stretched.
+        if resized != size * up // down or (1 < scale < 1.5 and not dim.at_most(size + 1, resized)):
+            return None
+    return [Axis(*sizes, mapping, cubic) for sizes in zip(old, new, scales[2:])]
+
+
+def _enlarged(x: UOp, axis: Axis) -> UOp:
+    """Each old row and its four neighbours give `factor` new rows, by the same weights."""
+    factor = axis.factor or 1
+    shift = 0 if axis.mapping == "asymmetric" else 0.5
+    places = (np.arange(factor) + shift) / factor - shift
+    weights = [np.roll([0, *polyval(place % 1, axis.cubic)], -int(place < 0)) for place in places]
+    return _weighted(x, axis, _positions(x, axis.old), np.arange(-2, 3), x.constant(weights))
+
+
+def _resampled(x: UOp, axis: Axis) -> UOp:
+    """Each new row has its own four weights."""
+    if axis.new == axis.old and axis.scale in (None, 1):
+        return x
+    places = _places(x, axis)
+    rows = places.apply(Op.MAP, op_type="Floor")
+    fractions = places.apply(Op.SUB, rows).reshape((axis.new, 1, 1))
+    weights = x.constant(axis.cubic[-1])
+    for coefficients in axis.cubic[-2::-1]:
+        weights = fractions.apply(Op.MUL, weights).apply(Op.ADD, x.constant(coefficients))
+    return _weighted(x, axis, rows, TAPS, weights)
+
+
+def _places(x: UOp, axis: Axis) -> UOp:
+    """Where each new row lies among the old, by the runtime's own float32 arithmetic."""
+    positions = _positions(x, axis.new)
+    if axis.mapping == "align_corners":
+        return positions.apply(Op.MUL, _real(x, axis.old - 1)).apply(Op.DIV, _real(x, dim.maximum(axis.new - 1, 1)))
+    scale = x.constant(axis.scale) if axis.scale else _real(x, axis.new).apply(Op.DIV, _real(x, axis.old))
+    if axis.mapping == "asymmetric":
+        return positions.apply(Op.DIV, scale)
+    places = positions.apply(Op.ADD, 0.5).apply(Op.DIV, scale).apply(Op.SUB, 0.5)
+    if axis.mapping == "pytorch_half_pixel" and not dim.at_most(2, axis.new):  # a single row lies at 0
+        return places.apply(Op.MUL, _real(x, dim.minimum(axis.new - 1, 1)))
+    return places
+
+
+def _weighted(x: UOp, axis: Axis, rows: UOp, taps: Array, weights: UOp) -> UOp:
+    """The rows around each of `rows`, combined. The weights are on the left, where quantizers leave them alone."""
+    around = rows.apply(Op.ADD, x.constant(taps)).apply(Op.CLIP, 0, _real(x, axis.old - 1))  # in floats, for opset 11
+    gathered = x.apply(Op.GATHER, around.apply(Op.CAST, to=INT64), axis=2)
+    return weights.apply(Op.MATMUL, gathered).reshape((*x.shape[:2], axis.new, x.shape[3]))
+
+
+def _positions(x: UOp, length: Dim) -> UOp:
+    return x.arena.ramp(length).apply(Op.CAST, to=FLOAT32).reshape((length, 1))
+
+
+def _real(x: UOp, size: Dim) -> UOp:
+    return x.constant(size) if isinstance(size, int) else x.arena.sizes([size], ()).apply(Op.CAST, to=FLOAT32)
