@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnx.parser
+import other_runtimes
 from onnx import helper, numpy_helper
 
 from shapeopt import pipeline
@@ -57,7 +58,10 @@ def assert_agree(expected, actual, tolerance=1e-4):
 
 
 class Rewrite:
-    """Optimizes a model, and asserts that the result is valid, agrees with it, and is left alone by a second run."""
+    """Optimizes a model, and asserts that the result is valid, agrees with it, and is left alone by a second run.
+
+    It must also agree in OpenVINO and OpenCV, wherever the model does.
+    """
 
     def __init__(self, model, sizes=None, feeds=None, tolerance=1e-4, stable=True, picks=None, **options):
         """`picks` names an alternative for some rules, which all their sites that have it then take, as if tuned."""
@@ -84,6 +88,8 @@ class Rewrite:
             expected = run(reference, feed)
             for optimized in (False, True):
                 assert_agree(expected, run(self.model, feed, optimized), tolerance)
+        if feeds and not (options.contrib or self.result.is_unchanged):
+            assert not other_runtimes.faults(reference, self.model, feeds[0], run(reference, feeds[0]), 10 * tolerance)
         if stable:
             again = pipeline.rewrite(load(self.model), options)
             second = again.model.to_proto()
