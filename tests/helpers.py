@@ -88,7 +88,7 @@ class Rewrite:
             expected = run(reference, feed)
             for optimized in (False, True):
                 assert_agree(expected, run(self.model, feed, optimized), tolerance)
-        if feeds and not (options.contrib or self.result.is_unchanged):
+        if feeds and not (picks or options.contrib or self.result.is_unchanged):
             assert not other_runtimes.faults(reference, self.model, feeds[0], run(reference, feeds[0]), 10 * tolerance)
         if stable:
             again = pipeline.rewrite(load(self.model), options)

@@ -38,7 +38,7 @@ def write_step(sizes: SizeBuilder, x: UOp, step: Step, read: AsRead | None = Non
         case Tile():
             return writer.node("Tile", (x, sizes.vector(step.repeats)), type)
         case Gather():
-            return writer.node("Gather", (x, arena.const(step.indices)), type, axis=step.axis)
+            return writer.gather(x, arena.const(step.indices), step.axis, type)
         case Slice():
             axes, starts, ends, strides = zip(*step.cuts)
             if writer.opset < 10:

@@ -236,6 +236,8 @@ class Speller:
         return self.writer.with_list(operators(u)[0], x, "axes", axes, [type], keepdims=int(not dropped))[0]
 
     def _whole(self, u: UOp, src: tuple[UOp, ...], attrs: dict[str, Hashable]) -> UOp:
+        if u.op is Op.GATHER:
+            return self.writer.gather(src[0], src[1], u.attrs["axis"], u.type)
         if u.op is Op.EXPAND:
             src, attrs = (*src, self.sizes.vector(u.attrs["shape"])), {}
         elif u.op is Op.CLIP and self.writer.opset < 11:

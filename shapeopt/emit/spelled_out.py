@@ -1,4 +1,4 @@
-"""Operators that the model's opset lacks, in the spellings that onnxruntime fuses back."""
+"""Operators that the model's opset lacks, in the spellings that the target fuses back."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ def spelled_out(u: UOp) -> UOp | None:
     if not is_spelled_out(u):
         return None
     x = u.src[0]
+    if u.op is Op.HARD_SWISH and u.arena.dialect.for_converters:  # OpenVINO fuses this form, and not the other
+        return x.apply(Op.MUL, x.apply(Op.ADD, 3).apply(Op.CLIP, 0, 6)).apply(Op.DIV, 6)
     if u.op is Op.HARD_SWISH:
         return x.apply(Op.MUL, x.apply(Op.HARD_SIGMOID, alpha=1 / 6, beta=0.5))
     if u.op is not Op.GELU:

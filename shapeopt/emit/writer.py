@@ -41,6 +41,11 @@ class Writer:
             return self.nodes(op_type, (x, self.arena.sizes(values)), types, **attrs)
         return self.nodes(op_type, (x,), types, **attrs, **{name: values})
 
+    def gather(self, x: UOp, indices: UOp, axis: int, type: Type) -> UOp:
+        """OpenVINO moves a shuffle along `axis=1` into the next Conv's filters, and gets them wrong."""
+        is_shuffle = axis == 1 and x.is_typed and x.rank > 2 and type.shape == x.shape
+        return self.node("Gather", (x, indices), type, axis=axis - x.rank if is_shuffle else axis)
+
     def unit_axes(self, x: UOp, step: Reshape) -> UOp:
         """A Squeeze or an Unsqueeze."""
         axes = unit_axes(step.source, step.target) or unit_axes(step.target, step.source) or ()

@@ -49,7 +49,7 @@ def is_fill(x: UOp, step: Step) -> bool:
 
 def _parts(u: UOp) -> list[str]:
     if u.op is Op.HARD_SWISH:
-        return ["HardSigmoid", "Mul"]
+        return ["Add", "Clip", "Mul", "Div"] if u.arena.dialect.for_converters else ["HardSigmoid", "Mul"]
     if u.op is Op.GELU:
         inside = (
             ["Div", "Erf"] if u.attrs.get("approximate", "none") == "none" else ["Pow", "Mul", "Add", "Mul", "Tanh"]

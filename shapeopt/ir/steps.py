@@ -22,6 +22,8 @@ class Dialect(NamedTuple):
     opset: int
     allowzero: bool
     fuses_norms: bool = False  # the runtime fuses a spelled-out norm, if it has every parameter
+    only_2d_pools: bool = False  # a pool along one axis gets a height of 1
+    for_converters: bool = False  # channel shuffles and hard-swishes are written as exporters write them
 
 
 @dataclass(frozen=True)
@@ -282,6 +284,9 @@ class Gather(Step):
         grids = np.indices([length for length, _ in self.taps], np.int64, sparse=True)
         indices = np.asarray(self.start + sum(grid * stride for grid, (_, stride) in zip(grids, self.taps)), np.int64)
         return indices.reshape(-1) if self.joined else indices
+
+    def is_safe(self, dialect: Dialect) -> bool:
+        return not (dialect.for_converters and self.joined and len(self.taps) > 1)  # ncnn has no Gather
 
     def _view(self) -> View:
         start = self.start + (self.source[self.axis] if self.start < 0 else 0)

@@ -6,8 +6,20 @@ import numpy as np
 from helpers import Rewrite, parse
 from onnx import TensorProto, helper, numpy_helper, shape_inference
 
+from shapeopt.ir.steps import Dialect
+from shapeopt.rewrite.target import Target
+
 END = 2**63 - 1
 LITERAL = re.compile(r"\$(-?[\w.+-]+|\[[^\]]*\])")
+
+
+class Unbound(Target):
+    """It makes no promise, so it shows all that a rule can match."""
+
+    name = "unbound"
+
+    def dialect(self, opset, has_allowzero):
+        return Dialect(opset, allowzero=opset >= 14)
 
 
 def model(inputs, body, opset=18, **weights):

@@ -13,8 +13,9 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns import guards
+from shapeopt.passes.patterns import guards, quantization
 from shapeopt.passes.patterns.match import along, either_order, folded
+from shapeopt.rewrite.rounding.constants import peak
 
 LINEAR = (Op.CONV, Op.CONV_TRANSPOSE, Op.GEMM, Op.MATMUL)
 
@@ -67,6 +68,7 @@ class Linear:
         shape = tuple(sum(widths) if index == axis else size for index, size in enumerate(first.weight.shape))
         weights = [each.weight for each in linears]
         weight = arena.derive(lambda *parts: np.concatenate(parts, axis), weights, shape, ("joined", axis))
+        quantization.note_joined(weight, weights)
         biases = [each.bias.values if each.bias else np.zeros(n, weight.dtype) for each, n in zip(linears, widths)]
         has_bias = any(each.bias for each in linears)
         return replace(first, weight=weight, bias=weight.constant(np.concatenate(biases)) if has_bias else None)
@@ -128,7 +130,8 @@ class Linear:
             return self._blocks(weight) * self._spread(scale, axis)
 
         key = "scaled", axis, self.conv and self.conv.group
-        return self.weight.arena.derive(compute, (self.weight, vector), self.weight.shape, key)
+        weight = self.weight.arena.derive(compute, (self.weight, vector), self.weight.shape, key)
+        return quantization.note_scaled(weight, self.weight, vector, axis, of_inputs=axis != self.output_axis)
 
     def scale_outputs(self, vector: UOp) -> Linear:
         bias = self.bias and folded(self.bias.apply(Op.MUL, vector))
@@ -165,7 +168,10 @@ class Linear:
             return np.asarray(self._blocks(weight) + outer)
 
         sources, key = (self.weight, unit, self.bias), ("absorbed", self.output_axis)
-        return replace(self, weight=self.weight.arena.derive(compute, sources, self.weight.shape, key), bias=None)
+        weight = self.weight.arena.derive(compute, sources, self.weight.shape, key)
+        return replace(
+            self, weight=quantization.note_widened(weight, self.weight, peak(unit) * peak(self.bias)), bias=None
+        )
 
     def matrix(self, output_axis: int) -> UOp:
         """The weights of a MatMul or a Gemm, with the outputs along this axis."""

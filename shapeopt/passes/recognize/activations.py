@@ -8,9 +8,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.polynomial import polynomial as poly
 
+from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Declined, UOp
+from shapeopt.passes.patterns.gates import MISREAD_GATE, is_swish_gate
 from shapeopt.passes.patterns.gelu import ERF_SCALE, TANH_CUBIC, TANH_SCALE
 from shapeopt.passes.patterns.match import (
     either_order,
@@ -24,6 +26,7 @@ from shapeopt.passes.patterns.match import (
     with_number,
 )
 from shapeopt.passes.simplify.clamps import clamp_of
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import recognize
 
 
@@ -94,9 +97,16 @@ def recognize_hard_swish(u: UOp) -> UOp | None:
     return None
 
 
-@recognize.rule(Op.MUL, Op.DIV, Op.CLIP, exact=False, must_pay=True)
-def recognize_hard_sigmoid(u: UOp) -> UOp | None:
+@recognize.regional_rule(Op.MUL, Op.DIV, Op.CLIP, exact=False)
+def recognize_hard_sigmoid(u: UOp, users: Users) -> Iterator[Proposal]:
     """clip(x + b, 0, h) / h, or clip(a * x + b, 0, 1)."""
+    if gate := _hard_sigmoid(u):
+        if is_swish_gate(gate) and any(user.op is Op.MUL and gate.src[0] not in user.src for user in users[u]):
+            raise Declined(MISREAD_GATE)
+        yield {u: gate}
+
+
+def _hard_sigmoid(u: UOp) -> UOp | None:
     scale, clip = scaling(u) or (1, u)
     clamp = clamp_of(clip) if u.dtype == FLOAT32 else None
     if not clamp or clamp.low != 0 or clamp.high <= 0 or not is_close(scale * clamp.high, 1, u):

@@ -106,6 +106,8 @@ def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, lanes: int) -> UOp | None
         raise Declined("a mean times its length would not give whole sums exactly")
     framed = x if _is_same_unless_empty(x.shape, windows.axes) else x.reshape([axis.size for axis in windows.axes])
     groups = _image_axes(windows.axes)
+    if len(groups) == 3 and x.arena.dialect.only_2d_pools:
+        groups.insert(2, [])
     image, window = window_over(regrouped(framed, groups), [_joined(windows.axes, group) for group in groups[2:]])
     if set(window.dilations) != {1} and x.arena.dialect.opset < (10 if kind in ("Max", "Min") else 19):
         raise Declined("the model's opset has no dilated pool of this kind")
@@ -155,7 +157,7 @@ def _image_axes(axes: Sequence[Axis]) -> list[list[int]]:
 
 def _joined(axes: Sequence[Axis], group: Sequence[int]) -> Axis:
     size = product(axes[index].size for index in group)
-    return axes[group[0]] if len(group) == 1 else axes[group[0]]._replace(size=size, positions=size)
+    return axes[group[0]] if len(group) == 1 else Axis(size, 0, size, stride=1, kernel=1, dilation=1)
 
 
 def _apply(kind: str, x: UOp, window: Window) -> UOp:

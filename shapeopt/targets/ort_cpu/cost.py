@@ -46,7 +46,7 @@ def nanoseconds(u: UOp, block: int) -> float:
     return launches + (0.15 * elements(u) if u.is_typed else 0) + PRODUCT * products(u)
 
 
-def makes_slower_pool(trade: Trade, block: int) -> bool:
+def makes_slower_pool(trade: Trade, block: int, margin: float = MARGIN) -> bool:
     """Whether a fold over slices, or a reduction of a view, would become a pool that takes longer."""
     pool = next((u for u in trade.born if isinstance(u.arg, Pool) and u.arg.whole), None)
     if not pool or any(u.op is Op.POOL for u in trade.dead) or not any(u.op is Op.VIEW for u in trade.dead):
@@ -64,4 +64,4 @@ def makes_slower_pool(trade: Trade, block: int) -> bool:
         before = (2 + copies) * NODE + taps * (0.13 + copies * (1 if is_last else 0.03)) + 0.4 * elements(pool)
     # The margin is for the work on the data: the number of nodes is known.
     launches = sum(NODE * len(operators(u)) for u in made)
-    return launches + MARGIN * (sum(nanoseconds(u, block) for u in made) - launches) > before
+    return launches + margin * (sum(nanoseconds(u, block) for u in made) - launches) > before

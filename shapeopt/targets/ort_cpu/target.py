@@ -2,6 +2,7 @@
 
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.ledger import Trade
+from shapeopt.targets.objections import harm
 from shapeopt.targets.ort.target import Ort, Splitting
 from shapeopt.targets.ort_cpu import cost
 
@@ -20,4 +21,4 @@ class OrtCpu(Ort):
         return cost.nanoseconds(u, self.block)
 
     def objection(self, trade: Trade) -> str | None:
-        return "on the CPU a pool would be no faster" if cost.makes_slower_pool(trade, self.block) else None
+        return "on the CPU a pool would be no faster" if cost.makes_slower_pool(trade, self.block) else harm(trade)

@@ -1,7 +1,8 @@
 """onnxruntime on a GPU, where fewer kernels are better."""
 
+from shapeopt.ir.steps import Dialect
 from shapeopt.rewrite.ledger import Trade
-from shapeopt.targets.objections import splits_einsum
+from shapeopt.targets.objections import harm, uncommon
 from shapeopt.targets.ort.target import Ort, Splitting
 
 
@@ -9,5 +10,8 @@ class OrtGpu(Ort):
     name = "gpu"
     splitting = Splitting(ratio=32768, divisors=(8, 256))
 
+    def dialect(self, opset: int, has_allowzero: bool) -> Dialect:
+        return super().dialect(opset, has_allowzero)._replace(only_2d_pools=True)
+
     def objection(self, trade: Trade) -> str | None:
-        return splits_einsum(trade)
+        return harm(trade) or uncommon(trade)

@@ -4,6 +4,7 @@ import random
 
 import pytest
 from helpers import Rewrite
+from passes.building import Unbound
 from passes.recognize import spellings
 from passes.recognize.spellings import Image
 
@@ -14,9 +15,8 @@ DYNAMIC = ("blocks", "fold", "stack")
 
 def rewritten(image, result):
     tolerance = 0 if image.kind in ("Max", "Min") else 1e-5
-    target = "gpu" if image.dynamic else "portable"  # the portable one may not reshape with `allowzero`
     # A second run learns from the pool that the image is not empty, and may then compute sizes more simply.
-    return Rewrite(image.op.model(result), image.sizes, tolerance=tolerance, target=target)
+    return Rewrite(image.op.model(result), image.sizes, tolerance=tolerance, target=Unbound.name)
 
 
 def assert_pooled(seed, spelling, dynamic):

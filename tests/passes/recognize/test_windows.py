@@ -81,4 +81,5 @@ test_convolutions = table(
 def test_a_long_fold_is_one_pool():
     lanes = "".join(f"s{n} = Slice(x, $[{n}], $[{n + 8}], $[2]); " for n in range(200))
     steps = "".join(f"m{n} = Max(m{n - 1}, s{n}); " for n in range(1, 200))
-    assert portable("float[1, 2, 207] x", f"{lanes} m0 = Identity(s0); {steps} y = Abs(m199)").ops == ["MaxPool", "Abs"]
+    done = portable("float[1, 2, 207, 1] x", f"{lanes} m0 = Identity(s0); {steps} y = Abs(m199)")
+    assert done.ops == ["MaxPool", "Abs"]

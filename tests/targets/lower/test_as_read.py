@@ -116,8 +116,9 @@ def test_a_reshape_keeps_its_attribute_when_its_sizes_become_a_constant():
     ],
 )
 def test_no_forbidden_operator_is_added(body, forbidden):
-    assert forbidden in portable(IMAGE, body, opset=13 if "Hard" in forbidden else 18).ops
-    assert forbidden not in portable(IMAGE, body, opset=13 if "Hard" in forbidden else 18, forbid_ops=(forbidden,)).ops
+    options = {"opset": 13, "target": "gpu"} if "Hard" in forbidden else {}
+    assert forbidden in portable(IMAGE, body, **options).ops
+    assert forbidden not in portable(IMAGE, body, forbid_ops=(forbidden,), **options).ops
 
 
 @pytest.mark.parametrize("elements", [4, 4096])

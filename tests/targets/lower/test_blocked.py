@@ -41,6 +41,7 @@ def test_tokens_enter_a_conv_by_a_transpose_of_the_image(tokens, perm):
     assert perms(Rewrite(model(f"float[N, {tokens}] x", body, w=rand(4, 16, 3, 3)))) == [perm]
 
 
+FFN = "perceptron_as_convolutions"
 PLAIN = "m = MatMul(x, up); a = Add(m, bias); h = Relu(a); y = MatMul(h, down)"
 GATED = "m = MatMul(x, up); s = Sigmoid(m); a = Mul(m, s); g = MatMul(x, gate); h = Mul(a, g); y = MatMul(h, down)"
 
@@ -50,7 +51,7 @@ def perceptron(body, inputs="float[B, T, 512] x", width=1536, opset=18, **option
     weights["back"] = rand(width, 512, seed=1)
     used = {name: values / np.float32(16) for name, values in weights.items() if f" {name})" in body}
     sizes = [{"B": 2, "T": 3}, {"B": 1, "T": 1}, {"B": 2, "T": 0}, {"B": 0, "T": 2}]
-    return Rewrite(model(inputs, body, opset, **used), sizes=sizes, **options)
+    return Rewrite(model(inputs, body, opset, **used), sizes=sizes, **{"picks": {FFN: "rewritten"}} | options)
 
 
 @pytest.mark.parametrize("body", [PLAIN, GATED], ids=["plain", "gated"])
@@ -61,6 +62,7 @@ def test_a_large_perceptron_is_pointwise_convs_also_for_no_tokens(body):
 @pytest.mark.parametrize(
     ("body", "options"),
     [
+        (PLAIN, {"picks": None}),
         (PLAIN, {"width": 256}),
         (PLAIN, {"inputs": "float[1, 513, 512] x"}),
         (PLAIN, {"opset": 13}),
@@ -68,7 +70,7 @@ def test_a_large_perceptron_is_pointwise_convs_also_for_no_tokens(body):
         (PLAIN + "; y2 = Tanh(h)", {}),
         (PLAIN.replace("Relu", "Softmax"), {}),
     ],
-    ids=["small", "many_tokens", "no_allowzero", "exact", "inner_value_is_read", "not_elementwise"],
+    ids=["untuned", "small", "many_tokens", "no_allowzero", "exact", "inner_value_is_read", "not_elementwise"],
 )
 def test_a_perceptron_stays(body, options):
     assert "Conv" not in perceptron(body, **options).ops

@@ -61,8 +61,10 @@ def test_only_the_cpu_keeps_an_add_out_of_a_norm():
 def test_rows_that_are_all_masked_get_zeros_in_one_pass():
     x = rand(3, 4)
     x[1], x[2, :2] = -np.inf, -np.inf
-    assert Rewrite(GUARDED.format("Softmax"), feeds=[{"x": x}]).ops == ["Softmax", "ThresholdedRelu"]
-    assert Rewrite(GUARDED.format("Tanh")).ops == ["Tanh", "IsNaN", "Where"]
+    tuned = {"zero_nan_weights_in_one_pass": "ThresholdedRelu"}
+    assert Rewrite(GUARDED.format("Softmax"), feeds=[{"x": x}], picks=tuned).ops == ["Softmax", "ThresholdedRelu"]
+    assert Rewrite(GUARDED.format("Softmax"), feeds=[{"x": x}]).ops == ["Softmax", "IsNaN", "Where"]
+    assert Rewrite(GUARDED.format("Tanh"), picks=tuned).ops == ["Tanh", "IsNaN", "Where"]
 
 
 @pytest.mark.parametrize(("shape", "ops"), [((4, 1, 1), ["BatchNormalization"]), ((6,), ["Mul", "Add"])])

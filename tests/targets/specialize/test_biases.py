@@ -4,6 +4,7 @@ from helpers import Rewrite, rand, run
 from passes.building import model
 
 RULE = "draw_bias_from_norm"
+TUNED = {RULE: "drawn"}
 NORM = "n = LayerNormalization(x, scale, shift);"
 PRE = NORM + "m = MatMul(n, w); y = Add(m, b);"
 POST = NORM + "m = MatMul(n, w); a = Add(m, b); h = Relu(a); o = MatMul(h, back); p = Add(o, c); s = Add(n, p);"
@@ -11,7 +12,7 @@ POST += "y = LayerNormalization(s, scale, shift);"
 
 
 def layer(body, inputs="float[N, 20, 64] x", **changes):
-    weights = {"scale": 1 + rand(64) / 8, "shift": rand(64, seed=1) / 8, "w": rand(64, 96) / 8, "b": rand(96)}
+    weights = {"scale": 1 + rand(64) / 20, "shift": rand(64, seed=1) / 8, "w": rand(64, 96) / 8, "b": rand(96)}
     weights |= {"back": rand(96, 64) / 8, "c": rand(64, seed=2) / 4} | changes
     return model(inputs, body, **{name: value for name, value in weights.items() if f" {name}" in body})
 
@@ -23,7 +24,14 @@ def test_a_bias_after_a_norm_goes_into_the_weights():
 
 def test_a_scale_may_have_zeros():
     scale = np.where(np.arange(64) % 5, rand(64), 0).astype(np.float32)
-    assert Rewrite(layer(PRE, scale=scale), tolerance=1e-5).ops == ["LayerNormalization", "MatMul"]
+    assert Rewrite(layer(PRE, scale=scale), tolerance=1e-5, picks=TUNED).ops == ["LayerNormalization", "MatMul"]
+
+
+@pytest.mark.parametrize("body", [PRE, POST], ids=["pre", "post"])
+def test_a_norm_with_outlier_channels_is_left_to_the_tuner(body):
+    scale = np.where(np.arange(64) == 9, 0.3, 1).astype(np.float32)
+    original = layer(body.replace("y = LayerNormalization(s, scale", "y = LayerNormalization(s, shift"), scale=scale)
+    assert [RULE in Rewrite(original, picks=picks).fired for picks in (None, TUNED)] == [False, True]
 
 
 def test_rows_may_be_picked_on_the_way_to_a_gemm():
@@ -62,7 +70,7 @@ def test_an_rms_norm_has_no_known_sum():
 
 def test_a_tiny_scale_before_a_skip_would_magnify_rounding():
     scale = np.where(np.arange(64) == 9, 0, 1).astype(np.float32)
-    assert "magnify" in Rewrite(layer(POST, scale=scale)).refusals[RULE]
+    assert "magnify" in Rewrite(layer(POST, scale=scale), picks=TUNED).refusals[RULE]
 
 
 @pytest.mark.parametrize("body", [PRE, POST], ids=["pre", "post"])

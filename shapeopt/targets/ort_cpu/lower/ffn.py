@@ -49,9 +49,12 @@ def _is_large(linear: Linear) -> bool:
     return not linear.conv and is_whole_blocks and elements(linear.weight) in WEIGHTS
 
 
-@lower.regional_rule(Op.MATMUL, Op.GEMM, exact=False, must_pay=False, target=OrtCpu)
+@lower.regional_rule(Op.MATMUL, Op.GEMM, exact=False, must_pay=False, target=OrtCpu, keeps_promise=False)
 def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
-    """On the CPU, a transformer's large feed-forward layer runs as pointwise Convs over an image of its tokens."""
+    """On the CPU, a transformer's large feed-forward layer runs as pointwise Convs over an image of its tokens.
+
+    Only `--tune` picks it: it takes more memory, and `quantize_dynamic` makes the Convs very slow.
+    """
     last = Linear.of(u, users) if u.dtype == FLOAT32 and u.arena.dialect.opset >= 11 else None
     if not last or not _is_large(last) or not (layer := FeedForward.ending_in(last, users)):
         return

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from shapeopt.ir import dim
+from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Alternative
+from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
@@ -32,11 +39,27 @@ def flatten_behind_softmax(u: UOp) -> UOp | None:
     return u.redo(flat).from_nodes_of(u).reshape(u.shape)
 
 
-@lower.rule(Op.WHERE, target=OrtCpu)
-def zero_nan_weights_in_one_pass(u: UOp) -> UOp | None:
-    """A Softmax is never negative, so `Where(IsNaN(p), 0, p)` is a ThresholdedRelu at 0."""
+@lower.choice(Op.WHERE, target=OrtCpu)
+def zero_nan_weights_in_one_pass(u: UOp, users: Users) -> Iterator[Alternative]:
+    """A Softmax is never negative, so `Where(IsNaN(p), 0, p)` is a ThresholdedRelu at 0.
+
+    OpenVINO's keeps a NaN, so only `--tune` picks it where a mask may fill a row with -inf.
+    """
     test, zero, p = u.src
     is_guard = test.op is Op.IS_NAN and test.src[0] is p and p.op is Op.SOFTMAX and zero.uniform == 0
-    if not (is_guard and p.shape == u.shape and u.dtype == FLOAT32):
-        return None
-    return p.apply(Op.MAP, op_type="ThresholdedRelu", alpha=0.0) if u.arena.dialect.opset >= 10 else None
+    if is_guard and p.shape == u.shape and u.dtype == FLOAT32 and u.arena.dialect.opset >= 10:
+        relu = p.apply(Op.MAP, op_type="ThresholdedRelu", alpha=0.0)
+        yield Alternative("ThresholdedRelu", lambda: {u: relu}, _is_finitely_masked(p.src[0]), is_measured=True)
+
+
+def _is_finitely_masked(scores: UOp) -> bool:
+    """Whether the scores come from products and finite constants, of which at most one is as low as a mask."""
+
+    def terms(u: UOp) -> list[UOp]:
+        is_passed = u.op in (Op.VIEW, Op.EXPAND, Op.WHERE, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CAST, Op.CONCAT)
+        return [x for x in u.src if not x.is_typed or x.dtype.kind == "f"] if is_passed else []
+
+    ends = [u for u in toposort([scores], sources=terms) if not terms(u) and u.op not in (Op.MATMUL, Op.CAST)]
+    if any(u.op is not Op.CONST for u in ends):
+        return False
+    return sum(map(peak, ends)) < 1.5 * float(np.finfo(FLOAT32).max)

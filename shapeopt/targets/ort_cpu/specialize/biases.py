@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,13 @@ from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, has_row_constants, keeps_rows
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 LEAST_ELEMENTS = 1024
 MOST_NOISE = 8  # the factor by which rounding errors may grow
+MOST_SPREAD = 1.5  # of the norm's scales
 
 
 class Reader(NamedTuple):
@@ -41,9 +43,13 @@ class Skip(NamedTuple):
     branch: Linear
 
 
-@specialize.regional_rule(Op.LAYER_NORM, exact=False, target=OrtCpu)
-def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Proposal]:
-    """The rows of a LayerNormalization have a known sum, so the products after it can hold their biases as weights."""
+@specialize.choice(Op.LAYER_NORM, exact=False, must_pay=True, target=OrtCpu)
+def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Alternative]:
+    """The rows of a LayerNormalization have a known sum, so the products after it can hold their biases as weights.
+
+    Uneven scales are the mark of outlier channels, which magnify any change to weights that are then quantized. There
+    only `--tune` picks it.
+    """
     if not _is_row_norm(u) or u.dtype != FLOAT32 or elements(u) < LEAST_ELEMENTS:
         return
     if not has_row_constants(u):
@@ -54,6 +60,13 @@ def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     biases = [linear.bias for linear in (*linears, *([skip.branch] if skip else [])) if linear.bias]
     if users.escapes(u) or (others and not skip) or not (linears and biases) or not all(map(is_moderate_shift, biases)):
         return
+    sizes = np.abs(u.src[1].values)
+    is_even = bool(sizes.max() <= MOST_SPREAD * sizes.min())
+    yield Alternative("drawn", partial(_drawn, u, readers, skip), is_even, is_measured=True)
+
+
+def _drawn(u: UOp, readers: list[Reader], skip: Skip | None) -> Proposal:
+    linears = [reader.linear for reader in readers]
     scale = u.src[1].values.astype(np.float64)
     shift = np.zeros_like(scale) if u.src[2].op is Op.ABSENT else u.src[2].values.astype(np.float64)
     with np.errstate(all="ignore"):
@@ -69,7 +82,7 @@ def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     if skip:
         total = norm.apply(Op.ADD, replace(skip.branch, bias=None).build()).from_nodes_of(skip.norm.src[0])
         proposal[skip.norm] = skip.norm.redo(total, *skip.norm.src[1:])
-    yield proposal
+    return proposal
 
 
 def _is_row_norm(u: UOp) -> bool:

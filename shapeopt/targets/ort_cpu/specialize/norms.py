@@ -47,7 +47,8 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
     average = u.constant(np.full((1, channels), 1 / channels))
     centred = pointwise(pointwise(x, average), u.constant(np.full((channels, 1), -1))).apply(Op.ADD, x)
     variance = pointwise(centred.apply(Op.MUL, centred), average, u.constant([norm.attrs["epsilon"]]))
-    factors = pointwise(variance.apply(Op.SQRT).apply(Op.RECIPROCAL), scale.reshape((channels, 1)))
+    # OpenCV would take a Reciprocal of the zeros that fill the one channel's block, too.
+    factors = pointwise(u.constant(1).apply(Op.DIV, variance.apply(Op.SQRT)), scale.reshape((channels, 1)))
     result = centred.apply(Op.MUL, factors)
     return result if shift.op is Op.ABSENT else result.apply(Op.ADD, shift.reshape((channels, 1, 1)))
 

@@ -1,0 +1,136 @@
+"""What a target leaves out, or spells otherwise, for the sake of the places where the model goes next."""
+
+import numpy as np
+import other_runtimes
+import pytest
+from helpers import Rewrite, rand, run
+from passes.building import model, portable
+
+TARGETS = ["cpu", "gpu", "portable"]
+EVEN, UNEVEN = 1 + rand(64) / 32, np.exp(2 * rand(64))
+GATE = "a = Add(g, $3.0); c = Clip(a, $0.0, $6.0); h = Div(c, $6.0); "
+
+
+def attribute(done, op_type, name):
+    (node,) = (node for node in done.model.graph.node if node.op_type == op_type)
+    return next(a for a in node.attribute if a.name == name)
+
+
+@pytest.mark.parametrize("runtime", other_runtimes.RUNTIMES)
+def test_other_runtimes_tell_a_wrong_result_and_one_that_they_refuse(runtime):
+    original, feed = model("float[2, 3] x", "y = Relu(x)"), {"x": rand(2, 3)}
+    wrong, unknown = model("float[2, 3] x", "y = Abs(x)"), model("float[2, 3] x", "y = Relu(x)")
+    unknown.graph.node[0].op_type = "Unheard"
+    results = (original, wrong, unknown)
+    found = [other_runtimes.faults(original, result, feed, run(original, feed), 1e-4) for result in results]
+    assert [runtime in faults for faults in found] == [False, True, True]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("width", "ops"), [(8, ["Gemm"]), (64, ["MatMul", "Add"])])
+def test_a_matmul_that_is_worth_quantizing_becomes_no_gemm(target, width, ops):
+    weights = {"w": rand(64, width), "b": rand(width)}
+    assert portable("float[N, 64] x", "m = MatMul(x, w); y = Add(m, b)", weights=weights, target=target).ops == ops
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("width", "product"), [(8, "Conv"), (64, "MatMul")])
+def test_a_matmul_that_is_worth_quantizing_becomes_no_conv(target, width, product):
+    body = "t = Transpose<perm = [0, 2, 3, 1]>(x); m = MatMul(t, w); y = Transpose<perm = [0, 3, 1, 2]>(m)"
+    assert product in portable("float[1, 64, 9, 9] x", body, weights={"w": rand(64, width)}, target=target).ops
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("body", ["m = MatMul(x, w); y = Mul(m, s)", "m = Mul(x, s); y = MatMul(m, w)"])
+@pytest.mark.parametrize(("scale", "stays"), [(EVEN, False), (np.float32(1000.5), False), (UNEVEN, True)])
+def test_a_scale_that_widens_a_matrix_stays(target, body, scale, stays):
+    done = portable("float[N, 64] x", body, weights={"w": rand(64, 64), "s": scale}, target=target)
+    assert ("Mul" in done.ops, any("int8" in reason for reason in done.refusals.values())) == (stays, stays)
+
+
+def test_a_scale_that_evens_out_a_matrix_goes_in():
+    weights = {"w": rand(64, 64) / UNEVEN, "s": UNEVEN}
+    assert portable("float[N, 64] x", "m = MatMul(x, w); y = Mul(m, s)", weights=weights).ops == ["MatMul"]
+
+
+def test_a_scale_that_damps_an_outlier_of_the_inputs_stays():
+    weights = {"w": rand(64, 64), "s": np.where(np.arange(64) == 5, 0.02, 1).astype(np.float32)}
+    assert "Mul" in portable("float[N, 64] x", "m = Mul(x, s); y = MatMul(m, w)", weights=weights).ops
+
+
+def test_filters_take_any_scale():
+    weights = {"w": rand(64, 64, 1, 1), "s": UNEVEN.reshape(64, 1, 1)}
+    assert portable("float[N, 64, 3, 3] x", "c = Conv(x, w); y = Mul(c, s)", weights=weights).ops == ["Conv"]
+
+
+@pytest.mark.parametrize(("size", "products"), [(1, 1), (8, 2)])
+def test_matrices_of_unlike_ranges_stay_apart(size, products):
+    weights = {"a": rand(64, 64), "b": size * rand(64, 64, seed=1)}
+    done = Rewrite(model("float[1, 64] x", "y = MatMul(x, a); y2 = MatMul(x, b)", **weights))
+    assert done.ops.count("MatMul") == products
+
+
+@pytest.mark.parametrize("target", ["gpu", "portable"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a, b = Split<axis = 1, num_outputs = 2>(x); y = Max(a, b)",
+        "a, b = Split<axis = 3, num_outputs = 2>(x); y = Max(a, b)",
+        "r = Reshape(x, $[2, 4, 2, 3, 2, 3, 2]); y = ReduceMax<keepdims = 0>(r, $[2, 4, 6])",
+    ],
+    ids=["halves_of_channels", "halves_of_rows", "cubes"],
+)
+def test_no_pool_is_dilated_or_3d(target, body):
+    assert "MaxPool" not in portable("float[2, 8, 6, 6] x", body, target=target).ops
+
+
+@pytest.mark.parametrize("target", ["gpu", "portable"])
+def test_a_pool_along_a_sequence_gets_a_height(target):
+    body = "a = Slice(x, $[0], $[8], $[2], $[2]); b = Slice(x, $[1], $[8], $[2], $[2]); y = Max(a, b)"
+    assert attribute(portable("float[N, 3, 8] x", body, target=target), "MaxPool", "kernel_shape").ints == [1, 2]
+
+
+@pytest.mark.parametrize(("target", "ops"), [("portable", "Add Clip Mul Div"), ("cpu", "HardSigmoid Mul")])
+def test_a_hard_swish_is_written_as_the_target_fuses_it(target, ops):
+    assert portable("float[N, 4] g", GATE + "y = Mul(g, h)", 13, target=target).ops == ops.split()
+
+
+def test_a_hard_swish_keeps_its_own_hard_sigmoid():
+    body = "h = HardSigmoid<alpha = 0.16666667>(x); y = Mul(x, h)"
+    assert portable("float[N, 4] x", body, 13).ops == ["HardSigmoid", "Mul"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("gate", "body"),
+    [
+        ("float[1, 8, 1, 1] g", GATE + "y = Mul(x, h)"),
+        ("float[1, 8] g", GATE + "r = Reshape(h, $[1, 8, 1, 1]); y = Mul(x, r)"),
+        (
+            "float[1, 8, 1, 1] g",
+            "f = Flatten(g); h = HardSigmoid<alpha = 0.16666667>(f); r = Reshape(h, $[1, 8, 1, 1]); y = Mul(x, r)",
+        ),
+    ],
+    ids=["spelled_out", "reshaped", "between_reshapes"],
+)
+def test_a_gate_never_comes_to_look_like_a_hard_swish(target, gate, body):
+    nodes = portable(f"float[1, 8, 4, 4] x, {gate}", body, target=target).model.graph.node
+    gates = {node.output[0] for node in nodes if node.op_type == "HardSigmoid"}
+    assert not any(gates & {*node.input} for node in nodes if node.op_type == "Mul")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_channel_shuffle_is_no_gather_that_openvino_or_ncnn_trips_on(target):
+    body = """r = Reshape(x, $[1, 2, 8, 6, 6]); t = Transpose<perm = [0, 2, 1, 3, 4]>(r);
+        s = Reshape(t, $[1, 16, 6, 6]); d = Conv<group = 16>(s, depthwise); y = Conv(d, w)"""
+    weights = {"depthwise": rand(16, 1, 3, 3), "w": rand(16, 16, 1, 1)}
+    done = portable("float[1, 16, 6, 6] x", body, weights=weights, target=target)
+    assert "Gather" not in done.ops if target == "portable" else attribute(done, "Gather", "axis").i == -3
+
+
+@pytest.mark.parametrize(("masked", "guard"), [("-3.4e38", "ThresholdedRelu"), ("-inf", "IsNaN")])
+def test_weights_that_may_be_nan_keep_their_guard(masked, guard):
+    body = f"""s = MatMul(q, k); m = Where(mask, $0.0, ${masked}); a = Add(s, m); p = Softmax(a);
+        n = IsNaN(p); y = Where(n, $0.0, p)"""
+    feed = {"q": rand(2, 4), "k": rand(4, 3), "mask": np.array([[True, False, True], [False] * 3])}
+    assert guard in Rewrite(model("float[2, 4] q, float[4, 3] k, bool[2, 3] mask", body), feeds=[feed]).ops
