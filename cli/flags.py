@@ -62,7 +62,7 @@ REWRITING = _topic(
     "Rewriting",
     (
         "--target",
-        "cpu (the default) or gpu for onnxruntime; portable for other runtimes, converters and quantizers.",
+        "cpu or gpu for onnxruntime, by default as the providers are; portable for other runtimes and converters.",
         _one(click.Choice(["cpu", "gpu", "portable"])),
     ),
     ("--skip", "Do not use this rule or stage. `shapeopt rules` lists them.", _RULES),

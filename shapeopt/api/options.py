@@ -21,10 +21,19 @@ Part = TypeVar("Part", bound="DataclassInstance")
 MOST_THREADS = 4096
 
 
+class _Implied(str):
+    """A target that was not asked for. It follows the providers, also when `replace` changes those."""
+
+
+_FROM_PROVIDERS = _Implied("cpu")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options(Request, Layout, VerifySettings, RewriteOptions):
     """Each field is also a keyword of `optimize`, and is set by a flag of the command."""
 
+    target: str = _FROM_PROVIDERS
+    """`cpu`, `gpu` or `portable`. By default `gpu` if one of the providers is a GPU's, and otherwise `cpu`."""
     verify: bool = True
     """Run both models, and fail unless they agree."""
     strict: bool = False
@@ -64,6 +73,8 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
             value = getattr(self, field.name)
             if isinstance(field.default, tuple) and isinstance(value, str | os.PathLike | Mapping):
                 object.__setattr__(self, field.name, (value,))
+        if isinstance(self.target, _Implied):
+            object.__setattr__(self, "target", _Implied("gpu" if self.has_gpu_provider else "cpu"))
 
     def part(self, kind: type[Part]) -> Part:
         return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})

@@ -3,20 +3,33 @@
 import functools
 import importlib
 import importlib.util
+import json
+import os
 from collections.abc import Mapping, Sequence
 
 import onnxruntime as ort
 
 from shapeopt.errors import CannotVerify
+from shapeopt.runtime.settings import options_for
+from shapeopt.runtime.settings import short_name as short_name
 
 CPU = "CPUExecutionProvider"
 _BUILT_IN: list[str] = ort.get_available_providers()  # before any plugin is registered
-_PACKAGES = {"cuda": "onnxruntime-gpu", "tensorrt": "onnxruntime-gpu", "webgpu": "shapeopt[webgpu]"}
-_STRICT_FLOAT32 = {"CUDAExecutionProvider": {"use_tf32": "0"}}  # TF32 keeps 10 bits, and is CUDA's default
-
-
-def short_name(provider: str) -> str:
-    return provider.lower().removesuffix("executionprovider")
+_PACKAGES = {
+    "cuda": "onnxruntime-gpu[cuda,cudnn]",
+    "tensorrt": "onnxruntime-gpu[cuda,cudnn] and TensorRT",
+    "openvino": "onnxruntime-ep-openvino",
+    "webgpu": "shapeopt[webgpu]",
+}
+_NEXT = {"TensorrtExecutionProvider": "CUDAExecutionProvider"}  # takes the nodes that the first one leaves
+_TENSORRT = ("tensorrt", "nvtensorrtrtx")
+# Left to themselves, these compute a float32 model in TF32, bfloat16 or float16.
+_STRICT_FLOAT32 = {
+    "cuda": {"use_tf32": "0"},
+    "openvino": {"load_config": json.dumps({device: {"INFERENCE_PRECISION_HINT": "f32"} for device in ("CPU", "GPU")})},
+    "coreml": {"ModelFormat": "MLProgram"},
+    "qnn": {"enable_htp_fp16_precision": "0"},
+}
 
 
 def find_all(names: Sequence[str]) -> list[str]:
@@ -26,7 +39,8 @@ def find_all(names: Sequence[str]) -> list[str]:
 def require_work(provider: str, placement: Mapping[str, int]) -> None:
     """A provider that was given no node has checked nothing."""
     if any(placement.values()) and not placement.get(short_name(provider)):
-        raise CannotVerify(f"{provider} ran none of the model's nodes: onnxruntime fell back to the CPU")
+        others = " and ".join("the CPU" if name == "cpu" else name for name in placement)
+        raise CannotVerify(f"{provider} ran none of the model's nodes: onnxruntime fell back to {others}")
 
 
 def _find(name: str) -> str:
@@ -41,23 +55,39 @@ def _find(name: str) -> str:
         if short not in _installed():
             raise CannotVerify(f"the provider {name} is installed, but finds no device")
     if short not in (installed := _installed()):
-        advice = f": install {_PACKAGES[short]}" if short in _PACKAGES else ""
-        raise CannotVerify(f"the provider {name} is not among onnxruntime's ({', '.join(sorted(installed))}){advice}")
+        others = ", ".join(sorted(installed))
+        raise CannotVerify(f"the provider {name} is not among onnxruntime's ({others}){advice(short)}")
     return installed[short]
 
 
 def attach(provider: str, options: ort.SessionOptions, chosen: Mapping[str, str]) -> list[object] | None:
     """Make `provider` the first choice of a session. Returns the session's `providers` argument."""
-    own = {} if provider == CPU else {key: value for key, value in chosen.items() if ":" not in key}
-    for key, value in chosen.items():
-        owner, _, option = key.partition(":")
-        if option and short_name(owner) == short_name(provider):
-            own[option] = value
-    own = _STRICT_FLOAT32.get(provider, {}) | own
-    if _find(provider) in _BUILT_IN:
-        return [(provider, own)]
-    options.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == provider][:1], own)
-    return None
+
+    def own(name: str) -> dict[str, str]:
+        return _STRICT_FLOAT32.get(short_name(name), {}) | options_for(name, chosen)
+
+    if short_name(provider) in _TENSORRT:
+        os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # it has no option for that
+    if short_name(provider) in ("cuda", *_TENSORRT):
+        ort.preload_dlls()  # the linker does not look where pip puts CUDA and cuDNN
+    if _find(provider) not in _BUILT_IN:
+        options.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == provider][:1], own(provider))
+        return None
+    if _NEXT.get(provider) not in _BUILT_IN:
+        return [(provider, own(provider))]
+    # Options for all providers are meant for those that were asked for, but both must be on one device.
+    shared = {key: value for key, value in own(provider).items() if key == "device_id"}
+    named = shared | {key: value for key, value in chosen.items() if ":" in key}
+    following = _NEXT[provider]
+    return [
+        (provider, own(provider)),
+        (following, _STRICT_FLOAT32[short_name(following)] | options_for(following, named)),
+    ]
+
+
+def advice(provider: str) -> str:
+    """What to add to an error that says that it is missing, or did not start."""
+    return f"; it needs {package}" if (package := _PACKAGES.get(short_name(provider))) else ""
 
 
 @functools.cache  # onnxruntime refuses to do it twice

@@ -4,7 +4,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ import onnxruntime as ort
 
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime import providers
+from shapeopt.runtime.capture import captured_log
 from shapeopt.runtime.settings import VerifySettings
 
 Values = dict[str, Any]  # by name: an array, or a list or dict for a sequence or a map
 
 NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\b", re.IGNORECASE)
+_LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:onnxruntime[^\]]*\]")
 _BOILERPLATE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Non-zero status code returned |Status Message: "
     r"|\S+\.(?:cc|h|cpp|cu):\d+ (?:[^\n]*?onnxruntime::[^\n]*?\)(?: const)?(?: \[with .*?\])? (?=[^\s&*,)>])|\S+ )"
@@ -50,10 +52,12 @@ class Session:
         with _refusals():
             for library in dict.fromkeys(Path(library).resolve() for library in settings.custom_ops):
                 options.register_custom_ops_library(str(library))
-            chosen = providers.attach(engine.provider, options, settings.provider_options)
-            self._ort = ort.InferenceSession(model, options, chosen, enable_fallback=False)
-        if engine.provider not in self._ort.get_providers():
-            raise CannotVerify(f"{engine.provider} did not start, and onnxruntime fell back to the CPU")
+        try:
+            self._ort = _start(model, engine.provider, settings, options)
+        except Refused:
+            if engine.provider != providers.CPU:
+                _require_start(engine.provider, settings)
+            raise
         self._outputs: list[str] = [v.name for v in self._ort.get_outputs() if not NOT_IN_NUMPY.search(v.type)]
         self._quiet = ort.RunOptions()
         self._quiet.log_severity_level = 4
@@ -85,6 +89,31 @@ class Session:
         return dict(counts)
 
 
+def _start(model: Path | bytes, provider: str, settings: VerifySettings, options: ort.SessionOptions) -> Any:
+    with ExitStack() as stack, _refusals():
+        log = [] if provider == providers.CPU else stack.enter_context(captured_log())
+        chosen = providers.attach(provider, options, settings.provider_options)
+        session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
+    if provider not in session.get_providers():
+        raise _not_started(provider, _plain("; ".join(filter(_plain, log))) or "onnxruntime gave no reason")
+    return session
+
+
+def _require_start(provider: str, settings: VerifySettings) -> None:
+    """A provider that refuses even a model of one node is at fault itself."""
+    import onnx.parser  # a worker has no other use for it, and it is slow to import
+
+    text = '<ir_version: 8, opset_import: ["": 14]> g (float[2] x) => (float[2] y) { y = Relu(x) }'
+    try:
+        _start(onnx.parser.parse_model(text).SerializeToString(), provider, settings, ort.SessionOptions())
+    except Refused as refusal:
+        raise _not_started(provider, str(refusal)) from None
+
+
+def _not_started(provider: str, reason: str) -> CannotVerify:
+    return CannotVerify(f"{provider} did not start: {reason.rstrip('.')}{providers.advice(provider)}")
+
+
 def bounded_options(settings: VerifySettings, weight_bytes: int = 0) -> ort.SessionOptions:
     """Options under which a run that asks for too much memory is refused."""
     cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
@@ -101,4 +130,8 @@ def _refusals() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # onnxruntime's errors have no base class of their own
-        raise Refused(" ".join(_BOILERPLATE.sub("", str(error)).split())) from None
+        raise Refused(_plain(str(error))) from None
+
+
+def _plain(message: str) -> str:
+    return " ".join(_BOILERPLATE.sub("", _LOG_PREFIX.sub("", message)).split())

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+_ON_GPU = ("cuda", "tensorrt", "nvtensorrtrtx", "webgpu", "dml", "rocm", "migraphx")
+
 
 @dataclass(frozen=True, kw_only=True)
 class VerifySettings:
@@ -28,3 +30,25 @@ class VerifySettings:
     """The GiB that one run may allocate on the CPU, besides twice the model's weights."""
     max_run_seconds: float = 300.0
     """A run that takes longer is stopped, and the model cannot be verified."""
+
+    @property
+    def has_gpu_provider(self) -> bool:
+        def is_gpu(provider: str) -> bool:
+            device = options_for(provider, self.provider_options).get("device_type", "")  # OpenVINO's
+            return short_name(provider) in _ON_GPU or "GPU" in device
+
+        return any(map(is_gpu, self.providers))
+
+
+def short_name(provider: str) -> str:
+    return provider.lower().removesuffix("executionprovider")
+
+
+def options_for(provider: str, chosen: Mapping[str, str]) -> dict[str, str]:
+    """Those of the `provider_options` that are meant for it."""
+    own = {} if short_name(provider) == "cpu" else {key: value for key, value in chosen.items() if ":" not in key}
+    for key, value in chosen.items():
+        owner, _, option = key.partition(":")
+        if option and short_name(owner) == short_name(provider):
+            own[option] = value
+    return own

@@ -124,11 +124,38 @@ class CandidateCheck:
                     self.notes.append(f"the original's own result changes ({engine}), and the model's changes with it")
             elif empties.exempt(self._base.reference([]), self._candidate, index):
                 self.notes.append("the models differ on an empty tensor, where the original's result is not binding")
+            elif isinstance(result, Refused) and self._only_provider_refuses_empty(reference, engine, index):
+                feed, provider = summary(self._base.trials[index].feed), providers.short_name(engine.provider)
+                self.notes.append(f"{provider} refuses the model on an empty feed that it takes on the CPU ({feed})")
             elif may_be_chaotic and reference.is_chaotic(index) and (index or _second_tells(reference)):
                 self.notes.append(f"feed {index + 1} tells nothing: a rounding of it changes the original's own result")
             else:
                 return Difference(self._located(difference.fault, engine, index), largest)
         return Difference(error=largest)
+
+    def _only_provider_refuses_empty(self, reference: Reference, engine: Engine, index: int) -> bool:
+        """Many kernels outside the CPU's take no empty tensor. The CPU must then show that the model is right."""
+        if engine.provider == providers.CPU or not empties.has_empty(reference.feeds[index]):
+            return False
+        whole, cpu = self._base.reference([]).alone(index), Engine()
+        (result,) = self._candidate.run(cpu, whole.settings, whole.feeds).results
+        return not isinstance(result, Refused) and not whole.difference(0, result, cpu, MOST_NOISE).fault
+
+    def new_fallback(self, engine: Engine) -> str:
+        """A node that falls back costs two copies, and keeps the run from being captured as a CUDA graph."""
+        provider = providers.short_name(engine.provider)
+        if engine.provider == providers.CPU or not (count := self._on_cpu(self._candidate, engine)):
+            return ""
+        if self._on_cpu(self._base.runnable, engine) != 0:
+            return ""
+        return (
+            f"{count:,} of its nodes would fall back to the CPU, and {provider} runs all of the original's ({engine})"
+        )
+
+    def _on_cpu(self, runnable: Runnable, engine: Engine) -> int | None:
+        """How many nodes fall back. None if it does not load."""
+        placement = runnable.run(engine, self._base.settings, []).placement
+        return placement.get("cpu", 0) if placement else None
 
 
 def _second_tells(reference: Reference) -> bool:

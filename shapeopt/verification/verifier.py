@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from shapeopt.errors import CannotVerify, ShapeoptError
@@ -61,6 +62,8 @@ class Verifier:
         for engine in (Engine(provider, optimized) for provider in self._providers for optimized in (False, True)):
             self._progress(f"running the result ({engine})")
             difference = judge.difference(engine)
+            if engine.optimized and not difference.fault:  # as it will be run
+                difference = replace(difference, fault=judge.new_fallback(engine))
             largest = max(largest, difference.error)
             if difference.fault:
                 break

@@ -1,9 +1,13 @@
+import os
+from dataclasses import replace
+
 import pytest
 from helpers import parse, rand
 from runtime.checking import mismatch, model, verify
 
+from shapeopt import Options
 from shapeopt.errors import CannotVerify
-from shapeopt.runtime import providers
+from shapeopt.runtime import providers, session
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.timing import benchmark
 
@@ -61,3 +65,67 @@ def test_webgpu_takes_options(webgpu, key):
 def test_webgpu_is_timed(webgpu):
     (found,) = benchmark([(model(MODEL), None)], VerifySettings(providers=["webgpu"]), seconds=0)
     assert (found.provider, found.timings[0].providers) == ("webgpu", {"webgpu": 2})
+
+
+def test_webgpu_fails_a_model_that_newly_falls_back(webgpu):
+    original = "g (float[2, 8] x) => (float[2, 8] y) { y = Neg(x) }"
+    in_double = "d = Cast<to = 11>(x)  n = Neg(d)  m = Cast<to = 1>(n)  y = Min(m, m)"
+    assert "fall back to the CPU" in mismatch(original, "y = Neg(x)", in_double, providers=["webgpu"])
+    assert verify(original.replace("y = Neg(x)", in_double), providers=["webgpu"]).mismatch == ""
+
+
+def test_webgpu_may_refuse_only_an_empty_feed_that_the_cpu_takes(webgpu):
+    original = "g (float[N, 1, 4] x) => (float[N, 1, 4] y) { y = Relu(x) }"
+    attended = "r = Relu(x)  y = com.microsoft.MultiHeadAttention<num_heads = 1>(r, r, r)"
+    feeds = [{"x": rand(n, 1, 4)} for n in (2, 0)]
+    found = verify(original, original.replace("y = Relu(x)", attended), providers=["webgpu"], input_data=feeds)
+    assert found.mismatch == ""
+    assert "webgpu refuses the model on an empty feed" in found.notes[0]
+    picks_first = attended + "  " + "i = Constant<value_ints = [0]>()  f = Gather(r, i)  z = Min(f, f)  y = Max(a, z)"
+    broken = original.replace("y = Relu(x)", picks_first.replace("y = com", "a = com"))
+    feeds[0] = {"x": rand(1, 1, 4)}
+    assert "fails where" in verify(original, broken, providers=["webgpu"], input_data=feeds).mismatch
+
+
+def test_a_gpu_provider_implies_the_gpu_target():
+    assert Options().target == Options(providers=["openvino"]).target == "cpu"
+    assert Options(providers="CUDAExecutionProvider").target == replace(Options(), providers=["webgpu"]).target == "gpu"
+    assert Options(providers=["openvino"], provider_options={"device_type": "GPU.1"}).target == "gpu"
+    assert replace(Options(target="cpu"), providers=["cuda"]).target == "cpu"
+
+
+@pytest.fixture
+def nvidia(monkeypatch):
+    """As if onnxruntime-gpu were installed. Gives the calls that preload its libraries."""
+    calls = []
+    monkeypatch.setattr(providers, "_BUILT_IN", ["TensorrtExecutionProvider", "CUDAExecutionProvider", providers.CPU])
+    monkeypatch.setattr(providers.ort, "preload_dlls", lambda: calls.append(True))
+    monkeypatch.setattr(os, "environ", {})
+    return calls
+
+
+def test_cuda_stands_behind_tensorrt_and_both_keep_float32(nvidia):
+    chosen = {"device_id": "1", "trt_max_workspace_size": "9", "cuda:gpu_mem_limit": "8"}
+    assert providers.attach("TensorrtExecutionProvider", None, chosen) == [
+        ("TensorrtExecutionProvider", {"device_id": "1", "trt_max_workspace_size": "9"}),
+        ("CUDAExecutionProvider", {"use_tf32": "0", "device_id": "1", "gpu_mem_limit": "8"}),
+    ]
+    assert (nvidia, os.environ["NVIDIA_TF32_OVERRIDE"]) == ([True], "0")
+    assert providers.attach("CUDAExecutionProvider", None, {"use_tf32": "1"})[0][1] == {"use_tf32": "1"}
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_the_reason_why_a_provider_did_not_start_is_passed_on(nvidia, monkeypatch, capfd, raises):
+    on_cpu = session.ort.InferenceSession
+
+    def start(model, options, *_, **__):
+        if raises:
+            raise RuntimeError("Require cuDNN 9.")
+        os.write(2, b"\x1b[0;93m2027-01-02 10:00:00.5 [W:onnxruntime:Default, state.cc:9 Create] Require cuDNN 9.\n")
+        return on_cpu(model, options)
+
+    monkeypatch.setattr(session.ort, "InferenceSession", start)
+    arguments = session.Engine("CUDAExecutionProvider"), VerifySettings(), session.ort.SessionOptions()
+    with pytest.raises(CannotVerify, match=r"did not start: Require cuDNN 9; it needs onnxruntime-gpu\[cuda,cudnn\]"):
+        session.Session(parse(MODEL).SerializeToString(), *arguments)
+    assert capfd.readouterr().err == ""
