@@ -14,8 +14,10 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.formats.wiring import gains_nothing, is_as_tidy, same_model
 from shapeopt.ir import dim
-from shapeopt.ir.args import Conv, Pool
+from shapeopt.ir.args import Conv, Node, Pool
+from shapeopt.ir.dim import Shape
 from shapeopt.ir.graph import Graph
+from shapeopt.ir.uop import UOp
 from shapeopt.pipeline.configure import lift_model
 from shapeopt.pipeline.older_opset import at_opset
 from shapeopt.rewrite import stages
@@ -52,9 +54,10 @@ def rewrite(
     """
     first = _rewrite_once(model, options, limit, left_out, picks or {})
     left = None if limit is None else limit - len(first.trace.firings)
-    if left_out or left == 0 or _dynamic_windows(first.after) <= _dynamic_windows(first.before):
+    if left_out or left == 0 or _size_teachers(first.after) <= _size_teachers(first.before):
         return first
-    # A new window implies that its image is not empty, and only lifting learns that and builds on it.
+    # A new window implies that its image is not empty, and fused attention that its operands agree in their sizes.
+    # Only lifting learns that and builds on it.
     second = _rewrite_once(first.model, options, left, left_out, picks or {})
     if second.is_unchanged:
         return first
@@ -71,10 +74,15 @@ def rewrite(
     )
 
 
-def _dynamic_windows(graph: Graph) -> int:
-    """How many pools and convolutions slide over sizes that are not known."""
-    windows = (u for each in graph.nested() for u in each.order if isinstance(u.arg, Pool | Conv))
-    return sum(dim.static(u.src[0].shape[2:]) is None for u in windows)
+def _size_teachers(graph: Graph) -> int:
+    """How many pools, convolutions and fused attentions work on sizes that are not known."""
+
+    def sizes(u: UOp) -> Shape:
+        if isinstance(u.arg, Node) and u.arg.op_type in ("Attention", "MultiHeadAttention"):
+            return u.src[0].type.shape or ()
+        return u.src[0].shape[2:] if isinstance(u.arg, Pool | Conv) else ()
+
+    return sum(dim.static(sizes(u)) is None for each in graph.nested() for u in each.order)
 
 
 def _rewrite_once(

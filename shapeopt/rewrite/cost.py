@@ -1,7 +1,7 @@
 """What a UOp costs, in bytes read and written at typical sizes."""
 
 from shapeopt.ir import dim, steps
-from shapeopt.ir.args import Conv, Move
+from shapeopt.ir.args import Conv, Move, Node
 from shapeopt.ir.ops import LEAVES, Op, Role
 from shapeopt.ir.uop import UOp, memoized
 
@@ -34,6 +34,8 @@ def traffic(u: UOp) -> int:
         return nbytes(u)
     if u.op is Op.GATHER:
         return 2 * nbytes(u) + nbytes(u.src[1])
+    if isinstance(u.arg, Node) and u.arg.op_type == "EmbedLayerNormalization":  # it reads only rows of its tables
+        return sum(nbytes(x) for x in u.src if not x.is_constant)
     return nbytes(u) + sum(map(nbytes, set(u.src)))
 
 

@@ -77,7 +77,13 @@ def _quantize(call: Call) -> Types:
 def _attention(call: Call) -> Types:
     query = _typed(call, 0)
     require(query.rank == 3)
-    return {0: Guess(query.dtype, (*query.shape[:2], _attended_width(call, query.shape[2])))}
+    types = {0: Guess(query.dtype, (*query.shape[:2], _attended_width(call, query.shape[2])))}
+    if call.node.op_type == "MultiHeadAttention" and call.input(6) and not call.input(8):  # else it shares a buffer
+        for index in (1, 2):
+            new, past = _typed(call, index), _typed(call, index + 5)
+            if (new.rank, past.rank) == (3, 4):
+                types[index] = Guess(past.dtype, (*past.shape[:2], past.shape[2] + new.shape[1], past.shape[3]))
+    return types
 
 
 def _attended_width(call: Call, width: Dim) -> Dim | None:

@@ -48,6 +48,16 @@ class Need(IntEnum):
     BITS = 3  # all of it, and so all that it is computed from
 
 
+# Contrib operators that take the steps of the standard ones that they stand for, and what they need of their inputs.
+FUSED = {
+    **dict.fromkeys(
+        ("Attention", "MultiHeadAttention", "RotaryEmbedding", "BiasGelu", "FastGelu", "Gelu"), Need.NOTHING
+    ),
+    "SkipSimplifiedLayerNormalization": Need.ZEROS,
+    **dict.fromkeys(("SkipLayerNormalization", "EmbedLayerNormalization"), Need.EXACT),
+}
+
+
 class Sensitivity:
     """The needs of one graph's values. `outputs` is what the graph around it needs."""
 
@@ -104,6 +114,8 @@ class Sensitivity:
         changed = [u for u in (*trade.dead, *trade.born) if _rounds(u)]
         if not changed:
             return None
+        if is_fusion := any(isinstance(u.arg, Node) and _is_fused(u.arg) for u in trade.born):
+            roots = list(filter(_rounds, roots))  # the cache that it hands back is a copy
         need = max(self[root] for root in roots)
         if need is Need.BITS:
             return "a quantizer, a tree or a large phase after it would magnify one rounding"
@@ -118,6 +130,7 @@ class Sensitivity:
             return "its terms cancel exactly where its input is flat"
         loses_zeros = given is Exactness.ALL and any(_cancels(u) and exactness(u) is Exactness.ALL for u in changed)
         loses_zeros = loses_zeros and not all(map(is_spectrum, roots))  # only silence gives zeros in every kernel
+        loses_zeros = loses_zeros and not is_fusion
         if need is Need.EXACT or (need is Need.ZEROS and loses_zeros):
             return "it may be exact, and an operator after it would magnify one rounding"
         most = MOST_GAIN_AFTER_CANCELLING if loses_zeros else MOST_GAIN
@@ -162,7 +175,13 @@ def _op_type(u: UOp) -> str:
     return u.arg.op_type if isinstance(u.arg, Node) else u.attrs["op_type"] if u.op is Op.MAP else ""
 
 
+def _is_fused(node: Node) -> bool:
+    return node.domain == "com.microsoft" and node.op_type in FUSED
+
+
 def _need_of_opaque(node: Node) -> Need:
+    if _is_fused(node):
+        return FUSED[node.op_type]
     if QUANTIZING.search(node.op_type):
         return Need.BITS
     if node.op_type in ("Shape", "Size") or node.bodies:

@@ -20,6 +20,7 @@ class Splitting:
 class Ort(Target):
     has_contrib = True
     splitting: Splitting
+    prefers_fusions = False  # whether a contrib operator is taken wherever it leaves fewer kernels
     fused_attention_bytes = 0  # the least size of the scores at which the contrib kernel is faster
 
     def __init__(self, options: RewriteOptions) -> None:

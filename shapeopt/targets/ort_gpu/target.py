@@ -8,6 +8,7 @@ from shapeopt.targets.ort.target import Ort, Splitting
 
 class OrtGpu(Ort):
     name = "gpu"
+    prefers_fusions = True
     splitting = Splitting(ratio=32768, divisors=(8, 256))
 
     def dialect(self, opset: int, has_allowzero: bool) -> Dialect:

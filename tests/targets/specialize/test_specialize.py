@@ -62,10 +62,6 @@ def test_contrib_fuses_attention_without_a_mask(no_cache):
     assert "fuse_attention" not in Rewrite(ATTENTION.format("Add(s, mask)"), contrib=True, trust_dim_names=True).fired
 
 
-def test_contrib_leaves_attention_whose_batches_may_broadcast(no_cache):
-    assert "fuse_attention" not in Rewrite(ATTENTION.format("Mul(s, scale)"), contrib=True).fired
-
-
 def test_contrib_is_not_portable():
     with pytest.raises(BadInput, match="only onnxruntime"):
         Rewrite(ATTENTION.format("Mul(s, scale)"), contrib=True, target="portable")

@@ -1,31 +1,116 @@
-"""A norm together with the residual Add before it."""
+"""A norm together with the residual Add, or the embeddings, before it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Node
+from shapeopt.ir.args import Ramp, Type
 from shapeopt.ir.graph import Users
-from shapeopt.ir.ops import FLOAT32, Op
+from shapeopt.ir.operators import is_spelled_out
+from shapeopt.ir.ops import FLOAT32, INT32, Op
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.match import either_order, folded, traced
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import fuse
+from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, fusion, without_bias
 from shapeopt.targets.ort.target import Ort
 
 
-@fuse.regional_rule(Op.RMS_NORM, exact=False, must_pay=False, contrib=True, target=Ort)
-def fuse_skip_norm(u: UOp, users: Users) -> Iterator[Proposal]:
-    """With `--contrib`, an RMS norm and the Add before it are one SkipSimplifiedLayerNormalization."""
-    total, scale, _ = u.src
-    if u.dtype != FLOAT32 or total.op is not Op.ADD or u.rank not in (2, 3):
+@fuse.choice(Op.LAYER_NORM, exact=False, contrib=True, target=Ort)
+def fuse_embedding(u: UOp, users: Users) -> Iterator[Alternative]:
+    """With `--contrib`, the norm of word, position and any segment embeddings is one EmbedLayerNormalization."""
+    total, scale, shift = u.src
+    if not _is_norm_of_sum(u) or u.rank != 3 or u.dtype != FLOAT32 or u.arena.dialect.opset < 10:
         return
-    is_plain = u.attrs["axis"] == u.rank - 1 and scale.shape == u.shape[-1:] and dim.at_most(1, u.shape[-1])
-    is_weight = scale.is_constant or scale.op is Op.PARAM  # one that is computed from the sum would close a cycle
-    if is_plain and is_weight and all(x.shape == u.shape for x in total.src):
+    terms = [y for x in total.src for y in (x.src if x.op is Op.ADD and users.only(x) else [x])]
+    lookups = [x for x in terms if _is_lookup(x) and x.shape == u.shape and users.only(x)]
+    others = [x for x in terms if x not in lookups]
+    if len(others) > 1 or len(terms) > 3 or not lookups:
+        return
+    if not (positions := _first_rows(others[0], u) if others else lookups[-1].src[0]):
+        return
+    position_ids = None if others else lookups.pop()
+
+    def propose() -> Proposal:
+        words, segments = (*lookups, None)[:2]
+        ids = [x and _unsigned_ids(x) for x in (words, segments, position_ids)]
+        tables = words and words.src[0], positions, segments and segments.src[0]
+        beta = folded(scale.constant(0).expand(scale.shape)) if shift.op is Op.ABSENT else shift
+        is_read = users.only(total) is None
+        outputs = [u.type, Type(INT32, u.shape[:1]), *[u.type] * is_read]
+        inputs = *ids[:2], *tables, scale, beta, None, ids[2]
+        results = contrib("EmbedLayerNormalization", inputs, outputs, epsilon=u.attrs["epsilon"])
+        return {u: results[0]} | ({total: results[2]} if is_read else {})
+
+    yield fusion("EmbedLayerNormalization", propose, Ort.of(u).prefers_fusions)
+
+
+@fuse.choice(Op.LAYER_NORM, Op.RMS_NORM, exact=False, contrib=True, target=Ort)
+def fuse_skip_norm(u: UOp, users: Users) -> Iterator[Alternative]:
+    """With `--contrib`, a norm and the Add before it are one SkipLayerNormalization, or its simplified form.
+
+    On the CPU only the simplified one, for an RMS norm, is faster.
+    """
+    total, scale, shift = u.src
+    is_rms = u.op is Op.RMS_NORM
+    if not _is_norm_of_sum(u) or (is_rms and u.dtype != FLOAT32):
+        return
+    orders = [(*without_bias(x, users), skip) for x, skip in either_order(total, total.op) if x.shape == u.shape]
+    if not orders:
+        return
+    x, bias, skip = next((order for order in orders if order[1]), orders[0])
+    if skip.shape != u.shape and (is_rms or skip.is_constant or not (bias or is_spelled_out(u))):
+        return  # an Expand would take the Add's place
+    op_type = "SkipSimplifiedLayerNormalization" if is_rms else "SkipLayerNormalization"
+
+    def propose() -> Proposal:
         is_read = users.only(total) is None
         outputs = (u.type, None, None, u.type) if is_read else (u.type,)
-        attrs = (("epsilon", u.attrs["epsilon"]),)
-        node = Node("SkipSimplifiedLayerNormalization", outputs, attrs, domain="com.microsoft")
-        results = u.arena.node(node, (*total.src, scale))
-        yield {u: results[0]} | ({total: results[3]} if is_read else {})
+        inputs = x, skip.expand(u.shape), scale, *([] if is_rms else [shift]), bias
+        results = contrib(op_type, inputs, outputs, epsilon=u.attrs["epsilon"])
+        return {u: results[0]} | ({total: results[3]} if is_read else {})
+
+    yield fusion(op_type, propose, is_rms or Ort.of(u).prefers_fusions)
+
+
+def _is_norm_of_sum(u: UOp) -> bool:
+    total, *weights = u.src
+    if u.dtype not in KERNEL_TYPES or total.op not in (Op.ADD, Op.SUM) or len(total.src) != 2 or u.rank not in (2, 3):
+        return False
+    # A weight that is computed from the sum would close a cycle.
+    are_weights = (
+        x.op is Op.ABSENT or (x.shape == u.shape[-1:] and (x.is_constant or x.op is Op.PARAM)) for x in weights
+    )
+    return u.attrs["axis"] == u.rank - 1 and dim.at_most(1, u.shape[-1]) and all(are_weights)
+
+
+def _is_lookup(u: UOp) -> bool:
+    if u.op is not Op.GATHER or u.attrs["axis"] != 0:
+        return False
+    return u.src[0].op is Op.CONST and u.src[0].rank == 2 and 0 < dim.number(u.src[0].shape[0]) < 1 << 31
+
+
+def _first_rows(u: UOp, norm: UOp) -> UOp | None:
+    """The table, where `u` is its first rows, one for each token."""
+    _, tokens, width = norm.shape
+    if u.shape[-1:] != (width,) or u.rank < 2:
+        return None
+    if _is_lookup(u):
+        ids, view = traced(u.src[1])
+        is_ramp = isinstance(ids.arg, Ramp) and (ids.arg.start, ids.arg.step, ids.arg.length) == (0, 1, tokens)
+        return u.src[0] if is_ramp and view.is_reshape and u.src[1].shape[-1] == tokens else None
+    table, view = traced(u)
+    if table.op is not Op.CONST or table.shape[-1:] != (width,) or view.offset != 0:
+        return None
+    rows = table.count // width
+    is_prefix = view.subs == ((u.shape[-2] * width, 1),) and u.shape[-2] in (tokens, dim.minimum(rows, tokens))
+    return table.reshape((rows, width)) if is_prefix and dim.at_most(2, rows) else None
+
+
+def _unsigned_ids(lookup: UOp) -> UOp:
+    """A Gather counts a negative index from the end, and the kernel refuses it."""
+    table, ids = lookup.src
+    ids = ids if ids.dtype == INT32 else ids.apply(Op.CAST, to=INT32)
+    return ids.apply(Op.MOD, dim.number(table.shape[0]), fmod=0)

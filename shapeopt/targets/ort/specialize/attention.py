@@ -1,45 +1,183 @@
-"""Attention as one of the contrib operators."""
+"""Attention as one of the contrib operators.
+
+GroupQueryAttention is not among them: it refuses a batch of several new tokens after a cache, dies on a batch of 0,
+and has no float32 kernel for CUDA. The heads of a group are rows of one MultiHeadAttention head instead.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, reduce
+
+import numpy as np
+
 from shapeopt.ir import dim
-from shapeopt.ir.args import Node, Type
-from shapeopt.ir.dim import product
-from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.args import Type
+from shapeopt.ir.dim import Dim, product
+from shapeopt.ir.graph import Users, toposort
+from shapeopt.ir.ops import FLOAT16, Op
+from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.patterns.attention import HEADS_LAST, score_bytes, scores_chain
-from shapeopt.passes.patterns.match import scalings
+from shapeopt.passes.patterns import masks
+from shapeopt.passes.patterns.attention import HEADS_LAST, Attention, score_bytes, with_heads
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import traced
+from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, fusion, without_bias
 from shapeopt.targets.ort.target import Ort
 
+LARGEST_HALF_BIAS = 1 << 14  # with a larger one, a float16 score may overflow
 
-@specialize.rule(Op.MATMUL, exact=False, contrib=True, target=Ort)
-def fuse_attention(u: UOp) -> UOp | None:
-    """With `--contrib`, attention without a mask is onnxruntime's MultiHeadAttention.
 
-    On the CPU that is faster only if the scores would not fit in the cache.
+@specialize.choice(Op.MATMUL, exact=False, contrib=True, target=Ort)
+def fuse_attention(u: UOp, users: Users) -> Iterator[Alternative]:
+    """With `--contrib`, attention is a MultiHeadAttention with its mask and cache, or an Attention with its weights.
+
+    On the CPU that is faster only without a mask, and if the scores would not fit in the cache.
     """
-    if u.rank != 4 or u.dtype != FLOAT32 or not (chain := scores_chain(u)):
-        return None
-    if score_bytes(u.src[0]) < Ort.of(u).fused_attention_bytes:
-        return None
-    scale = next((scale for scale, x in scalings(chain[-1].src[0]) if x is chain[0]), 0)
-    (queries, keys), values = chain[0].src, u.src[1]
-    batch, heads, rows, width = queries.shape
-    is_plain = chain[-1].op is Op.SOFTMAX and scale > 0 and isinstance(heads, int) and isinstance(width, int)
-    if not is_plain or keys.shape[:2] != (batch, heads) or values.shape[:3] != (batch, heads, keys.shape[3]):
-        return None
-    if not all(dim.at_most(1, size) for size in (heads, width, u.shape[3])):
-        return None  # the kernel divides by them
-    if not dim.at_most(1, keys.shape[3]) and keys.shape[3] != rows:
-        return None
+    if u.dtype not in KERNEL_TYPES or not (found := Attention.of(u)) or not found.scale > 0:
+        return
+    sizes = with_heads(u).shape[1], found.queries.shape[3], u.shape[-1]
+    if not all(isinstance(size, int) and size > 0 for size in sizes) or found.keys.shape[3] != sizes[1]:
+        return
+    if found.bias and found.bias.dtype != u.dtype:
+        return
+    steps = toposort([found.product], {u}, users.__getitem__)
+    if any(map(users.escapes, steps)):
+        raise Declined("its scores or weights are used elsewhere")
+    site, target = _Site(u, found, users), Ort.of(u)
+    if site.projections:
+        yield fusion("Attention", site.with_weights, target.prefers_fusions)
+    is_large = not found.bias and score_bytes(u.src[0]) >= target.fused_attention_bytes
+    yield fusion("MultiHeadAttention", site.multi_head, target.prefers_fusions or is_large)
 
-    def tokens(x: UOp, perm: tuple[int, ...]) -> UOp:
-        view = View.transpose(x.shape, perm)
-        return x.view(view.reshape((*view.shape[:2], product(view.shape[2:]))), compose=True)
 
-    inputs = tokens(queries, HEADS_LAST), tokens(keys, (0, 3, 1, 2)), tokens(values, HEADS_LAST)
-    result = Type(u.dtype, (batch, rows, heads * u.shape[3]))
-    node = Node("MultiHeadAttention", (result,), (("num_heads", heads), ("scale", scale)), domain="com.microsoft")
-    return u.arena.node(node, inputs)[0].reshape((batch, rows, heads, u.shape[3])).transpose(HEADS_LAST)
+@dataclass
+class _Site:
+    """The kernels broadcast only the batch and the heads of a bias. What else may broadcast is expanded first."""
+
+    root: UOp
+    found: Attention
+    users: Users
+
+    def __post_init__(self) -> None:
+        found = self.found
+        _, self.heads, self.rows, self.width = with_heads(self.root).shape
+        operands = [found.queries, *map(_newest, (found.keys, found.values)), *filter(None, [found.bias])]
+        self.batch: Dim = reduce(dim.broadcast, (x.shape[0] for x in operands))
+        # The last product says that the scores are as long as the values. The keys are too, unless the bias widens.
+        length = found.keys.shape[2]
+        is_widened = found.bias and dim.broadcast(length, found.bias.shape[3]) != length
+        self.length: Dim = found.values.shape[2] if is_widened else length
+        self.bias = None if not found.bias or masks.is_zero(found.bias) else found.bias
+
+    @cached_property
+    def projections(self) -> list[Linear]:
+        """Those of the queries, the keys and the values, if they read one value and serve nothing else."""
+        operands, linears = (self.found.queries, self.found.keys, self.found.values), []
+        for operand in operands:
+            source, view = traced(_tokens(operand))
+            is_own = view.is_reshape and source.shape[-1:] == view.shape[2:] and self._is_private(source)
+            if not is_own or operand.shape[:3] != (operands[0].shape[0], self.heads, self.rows):
+                return []
+            if not (linear := Linear.ending_in(source, self.users)) or linear.conv:
+                return []
+            linears.append(linear)
+        is_alike = len({(each.x, each.output_axis) for each in linears}) == 1
+        return linears if is_alike and len({each.result.shape for each in linears}) == 1 else []
+
+    def with_weights(self) -> Proposal:
+        whole = Linear.side_by_side(self.projections)
+        weight = whole.matrix(1)
+        x = whole.x.reshape((self.found.queries.shape[0], self.rows, weight.shape[0])).expand((self.batch, 1, 1))
+        bias = whole.bias or weight.constant(np.zeros(dim.number(weight.shape[1])))
+        mask, attrs = self._masking(is_aligned=True)
+        (result,) = contrib("Attention", (x, weight, bias, None, None, mask), [self._type], **attrs)
+        return {self.root: self._finished(result, mask)}
+
+    def multi_head(self) -> Proposal:
+        queries, keys, values = self.found.queries, self.found.keys, self.found.values
+        caches = self._caches()
+        if caches:
+            keys, values = (cache.src[1] for cache in caches)
+        by_head = not caches and traced(values)[1].is_reshape and self.heads != 1  # as a cache is stored
+        pairs = [self._operand(queries, self.rows)]
+        for x, tokens in ((keys, 1 if caches else self.length), (values, 1)):
+            pairs.append((self._by_head(x, tokens), None) if by_head else self._operand(x, tokens))
+        mask, attrs = self._masking(is_aligned=bool(caches) or (not by_head and self.length == self.rows))
+        widths = [dim.number(self.heads * x.shape[3]) for x in (queries, keys, values)]
+        biases = [bias.values if bias else np.zeros(width) for (_, bias), width in zip(pairs, widths)]
+        bias = queries.constant(np.concatenate(biases)) if any(bias for _, bias in pairs) else None
+        inputs = *(x for x, _ in pairs), bias, None, mask, *(cache.src[0] for cache in caches)
+        result, *presents = contrib("MultiHeadAttention", inputs, [self._type, *(x.type for x in caches)], **attrs)
+        return {self.root: self._finished(result, mask), **dict(zip(caches, presents))}
+
+    @property
+    def _type(self) -> Type:
+        return Type(self.root.dtype, (self.root.shape[0], self.rows, self.heads * self.width))
+
+    def _is_private(self, u: UOp) -> bool:
+        """Whether `u` leads only to one product, and is not handed out as a cache."""
+        reader = self.users.only(u) if u in self.users else None
+        return bool(reader and (reader.op is Op.MATMUL or self._is_private(reader)))
+
+    def _by_head(self, x: UOp, tokens: Dim) -> UOp:
+        return x.expand((self._batch_for(x), self.heads, tokens, 1))
+
+    def _operand(self, x: UOp, tokens: Dim) -> tuple[UOp, UOp | None]:
+        """As [batch, tokens, channels], and the bias that the kernel can add to that."""
+        flat, bias = _tokens(x.expand((self.heads, 1, 1))), None
+        source, view = traced(flat)
+        if view.is_reshape and source.shape[-1:] == flat.shape[2:]:
+            source, bias = without_bias(source, self.users)
+            flat = source.reshape(flat.shape)
+        return flat.expand((self._batch_for(x), tokens, 1)), bias
+
+    def _batch_for(self, x: UOp) -> Dim:
+        return 1 if _newest(x).shape[0] == self.batch else self.batch
+
+    def _caches(self) -> list[UOp]:
+        """The Concats of past and new keys and values, if the kernel can do them."""
+        caches = [self.found.keys, self.found.values]
+        new = self.batch, self.heads, self.rows, self.width
+        if caches[0] is caches[1] or self.length != caches[0].shape[2]:
+            return []
+        if not all(_newest(x) is not x and _newest(x).shape == new and x in self.users for x in caches):
+            return []
+        operands = self.found.queries, *filter(None, [self.bias]), *caches[0].src, *caches[1].src
+        return caches if set(caches).isdisjoint(toposort(operands)) else []  # or they would close a cycle
+
+    def _masking(self, is_aligned: bool) -> tuple[UOp | None, dict[str, Dim | float]]:
+        """The kernel's bias and attributes. With `is_aligned`, it knows that the queries are the last of the keys."""
+        attrs: dict[str, Dim | float] = {"num_heads": self.heads, "scale": self.found.scale}
+        if self.bias and is_aligned and masks.is_causal(self.bias, self.rows, self.length):
+            return None, attrs | {"unidirectional": 1}
+        return self.bias and self.bias.expand((self.rows, self.length)), attrs
+
+    def _finished(self, result: UOp, mask: UOp | None) -> UOp:
+        """In the shape of the root, and with zeros for a query that may see no key, if the model says so."""
+        heads = (self.root.shape[0], self.rows, self.heads, self.width)
+        if mask and self.found.zeroes_nan:
+            is_half = mask.dtype == FLOAT16
+            if is_half and not masks.magnitude(mask, of_finite=True) <= LARGEST_HALF_BIAS:
+                raise Declined("a float16 score may overflow under the mask, and the kernel would not zero its row")
+            if not masks.leaves_a_key(mask):
+                is_blind = masks.blind_rows(mask).transpose(HEADS_LAST)
+                if mask.shape[1] == 1:
+                    is_blind = is_blind.reshape((*is_blind.shape[:2], 1))
+                result = result if mask.shape[1] == 1 else result.reshape(heads)
+                result = is_blind.apply(Op.WHERE, result.constant(0), result)
+        return result.reshape(heads).transpose(HEADS_LAST).reshape(self.root.shape)
+
+
+def _newest(x: UOp) -> UOp:
+    """What is appended to a cache, which has the batch of the whole. Anything else as it is."""
+    return x.src[1] if x.op is Op.CONCAT and x.attrs["axis"] == 2 and len(x.src) == 2 else x
+
+
+def _tokens(x: UOp) -> UOp:
+    view = View.transpose(x.shape, HEADS_LAST)
+    return x.view(view.reshape((*view.shape[:2], product(view.shape[2:]))), compose=True)

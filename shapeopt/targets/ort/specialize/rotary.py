@@ -8,10 +8,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Node
 from shapeopt.ir.generate import SHORTEST_BLOCK
 from shapeopt.ir.graph import Users, toposort
-from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
+from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import END, Cut, Slice
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
@@ -22,6 +21,7 @@ from shapeopt.passes.patterns.rotary import Rotary, four_axes, halves
 from shapeopt.passes.patterns.siblings import is_decode_step, products_like
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib
 from shapeopt.targets.ort.target import Ort
 
 Kernel = Callable[[UOp, UOp, UOp], UOp | None]  # of `x`, `cos` and `sin`, with the tokens before the heads
@@ -30,7 +30,7 @@ Kernel = Callable[[UOp, UOp, UOp], UOp | None]  # of `x`, `cos` and `sin`, with 
 @specialize.regional_rule(Op.ADD, exact=False, contrib=True, target=Ort)
 def fuse_rotary_embedding(u: UOp, users: Users) -> Iterator[Proposal]:
     """With `--contrib`, a rotary embedding whose tables have equal halves is onnxruntime's RotaryEmbedding."""
-    if u.dtype == FLOAT32:
+    if u.dtype in KERNEL_TYPES:
         yield from _proposals(u, users, _fused)
 
 
@@ -105,8 +105,7 @@ def _fused(x: UOp, cos: UOp, sin: UOp) -> UOp | None:
     rows = cos.shape[0] * tokens
     tables = (table.narrow(3, 0, width // 2).reshape((rows, width // 2)) for table in (cos, sin))
     flat = x.reshape((batch if cos.shape[0] == 1 else 1, rows, heads * width))
-    node = Node("RotaryEmbedding", (flat.type,), (("num_heads", heads),), domain="com.microsoft")
-    return x.arena.node(node, (flat, x.arena.sizes([0]), *tables))[0]
+    return contrib("RotaryEmbedding", (flat, x.arena.sizes([0]), *tables), [flat.type], num_heads=heads)[0]
 
 
 def _repeats_half(u: UOp, depth: int) -> bool:

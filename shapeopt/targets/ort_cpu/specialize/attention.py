@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.attention import score_bytes, scores_chain
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 MOST_HEADS = 32
 
 
-@specialize.rule(Op.MATMUL, target=OrtCpu)
-def attend_head_by_head(u: UOp) -> UOp | None:
+# Regional, as `fuse_attention` is, so that the latter has the first turn.
+@specialize.regional_rule(Op.MATMUL, must_pay=False, target=OrtCpu)
+def attend_head_by_head(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, attention whose scores would not fit in the cache is computed one head at a time."""
     heads = u.shape[1] if u.rank == 4 else 0
     if not isinstance(heads, int) or not 1 < heads <= MOST_HEADS:
-        return None
+        return
     if score_bytes(u.src[0]) <= OrtCpu.cache_bytes or not (chain := scores_chain(u)):
-        return None
+        return
     if any(x.rank >= 3 and x.shape[-3] not in (1, heads) for step in (*chain, u) for x in step.src):
-        return None
+        return
 
     def one(head: int) -> UOp:
         def part(x: UOp) -> UOp:
@@ -32,4 +37,4 @@ def attend_head_by_head(u: UOp) -> UOp | None:
         return done[u]
 
     first, *rest = map(one, range(heads))
-    return first.apply(Op.CONCAT, *rest, axis=1)
+    yield {u: first.apply(Op.CONCAT, *rest, axis=1)}
