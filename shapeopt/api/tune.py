@@ -27,7 +27,6 @@ from shapeopt.tuning.lab import Lab, OutOfTime
 from shapeopt.tuning.search import Search
 from shapeopt.tuning.sizes import tuning_feed
 
-LEAST_SPEEDUP = 1.015  # two sessions of one model can differ by nearly this much
 LEAST_MEMORY = 1 << 20  # so that a model without weights may have tables of indices
 
 
@@ -83,7 +82,7 @@ class Tuner:
         self._tell("confirming on the whole model")
         has_same_profile = size_profile(graph, shapes) == size_profile(graph, self._options.test_shapes)
         speedup = lab.race(untuned.path if has_same_profile else lab.build(self._options), best)
-        if speedup.low <= 1 or speedup.value < LEAST_SPEEDUP:
+        if not speedup:
             return None
         declined = {key for key, site in best.sites.items() if site.picked != best.picks.get(key)}
         picks = {key: name for key, name in sorted(best.picks.items()) if key not in declined}

@@ -21,7 +21,7 @@ from shapeopt.runtime.settings import VerifySettings
 Event = dict[str, Any]  # of onnxruntime's profiler
 
 _HAS_BODIES = {"If", "Loop", "Scan"}  # their time is that of the nodes inside them
-_MOST_RUNS = 40  # in a profile, which takes longer to read than the runs of a small model
+_MOST_RUNS = 20  # in a profile, which takes longer to read than the runs of a small model
 
 
 class Kernel(NamedTuple):

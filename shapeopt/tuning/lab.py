@@ -32,9 +32,11 @@ from shapeopt.tuning.places import Effect, Layout, Place, Tagged, Usages, loaded
 Answer = TypeVar("Answer")
 Picks = Mapping[str, str]
 
-_PROFILE_SECONDS, _PROFILED_RUNS = 0.4, 2
-_RACE_SECONDS = 2.0  # of runs
-_RACE_SHARE = 0.12  # of the whole time, that loading further sessions for the race may take
+LEAST_SPEEDUP = 1.015  # two sessions of one model can differ by nearly this much
+_PROFILE_SHARE = 1 / 60  # of the whole time, for the runs of one trial
+_PROFILED_RUNS = 2  # at least
+_LEGS = (0.08, 0.2)  # shares of the whole time
+_MOST_RACED = 100  # runs of each model in one leg
 _SLACK = 1.25  # the next trial may take this much longer than the slowest so far
 
 
@@ -108,7 +110,7 @@ class Lab:
         path = self._write(tagged.model)
         gc.collect()
         self.trials += 1
-        profile = self._in_worker(self._stopwatch.profile, path, _PROFILE_SECONDS, _PROFILED_RUNS)
+        profile = self._in_worker(self._stopwatch.profile, path, _PROFILE_SHARE * self._allowed, _PROFILED_RUNS)
         tagged.book(profile.kernels, usages)
         trial = Trial(picks, sites, dict(usages), undisturbed(profile.run_seconds), profile.load_seconds, path)
         self._slowest_trial = max(self._slowest_trial, time.monotonic() - start)
@@ -138,18 +140,26 @@ class Lab:
         sites = {key: {*old.sites[key].places, *new.sites[key].places} for key in keys}
         return self.layout.effects(old.usages, new.usages, sites)
 
-    def race(self, untuned: Path, tuned: Trial) -> Estimate:
-        """The speedup, from runs in turns without the profiler. Each sample has fresh sessions, if time allows."""
-        opening = 2 * (tuned.load_seconds + tuned.seconds)
-        seconds = min(_RACE_SECONDS, self.seconds_left / 4)
-        pairs = int(np.clip(min(_RACE_SHARE * self._allowed, self.seconds_left / 3) / opening, 1, SAMPLES))
+    def race(self, untuned: Path, tuned: Trial) -> Estimate | None:
+        """The speedup if it is sure, from runs in turns without the profiler. A close race gets a longer second leg."""
         ratios: list[float] = []
-        for _ in range(pairs):
-            times = self._in_worker(
-                self._stopwatch.interleaved, [untuned, tuned.path], seconds / pairs, math.ceil(SAMPLES / pairs)
-            )
-            ratios += (old / new for old, new in zip(*times))
-        return estimate([statistics.median(sample.tolist()) for sample in np.array_split(ratios, SAMPLES)])
+        for leg in _LEGS:
+            ratios += self._leg([untuned, tuned.path], tuned, min(leg * self._allowed, self.seconds_left / 2))
+            speedup = estimate([statistics.median(sample.tolist()) for sample in np.array_split(ratios, SAMPLES)])
+            if speedup.low > 1 and speedup.value >= LEAST_SPEEDUP:
+                return speedup
+            if speedup.value < LEAST_SPEEDUP or not self.has_time_for(trials=0):
+                break
+        return None
+
+    def _leg(self, paths: list[Path], tuned: Trial, seconds: float) -> list[float]:
+        """Each sample has sessions of its own, if opening them takes no more than half of the time."""
+        opening = 2 * (tuned.load_seconds + tuned.seconds)
+        pairs = int(np.clip(seconds / 2 / opening, 1, SAMPLES))
+        running = min(seconds / pairs - opening, 2 * _MOST_RACED * tuned.seconds / pairs)
+        arguments = paths, running, math.ceil(SAMPLES / pairs)
+        times = (self._in_worker(self._stopwatch.interleaved, *arguments) for _ in range(pairs))
+        return [old / new for each in times for old, new in zip(*each)]
 
     def _write(self, model: Model) -> Path:
         path = self._folder / str(next(self._serials)) / "model.onnx"

@@ -136,13 +136,15 @@ class Search:
         return self._apart(sorted(chosen.values(), key=lambda move: -winners[move].gain), lambda places: places)
 
     def _join(self, moves: list[Move]) -> None:
-        """Time the moves together, and again without those that then lose or do not fit."""
-        while moves and self._picks_with(moves) != self.best.picks and self._lab.has_time_for(trials=1):
+        """Time the moves together, and once more without those that then lose or do not fit."""
+        for _ in range(2):
+            if not moves or self._picks_with(moves) == self.best.picks or not self._lab.has_time_for(trials=1):
+                return
             effects = self._try(moves)
-            holding = self._affordable({move: effect for move, effect in effects.items() if effect.gain > 0})
             lost = sum(max(-effect.gain, 0) for effect in effects.values())
-            is_settled = self._picks_with(moves) == self.best.picks and lost < _LEAST_PROGRESS * self._base.seconds
-            if is_settled or len(holding) == len(moves):
+            holding = self._affordable({move: effect for move, effect in effects.items() if effect.gain > 0})
+            is_best = self._picks_with(moves) == self.best.picks
+            if len(holding) == len(moves) or (is_best and lost < _LEAST_PROGRESS * self._base.seconds):
                 return
             moves = holding
 
