@@ -22,7 +22,7 @@ _LEAST_GAIN = 0.001  # of one move
 _LEAST_PROGRESS = 0.005  # of one round
 # Shares of a site's time.
 _NOISE = 0.04
-_CLEAR_LOSS = 0.2
+_CLOSE = 0.15  # a move that loses by more has clearly lost
 
 
 class Move(NamedTuple):
@@ -44,41 +44,42 @@ class Search:
         self.ran_out = False
 
     def run(self) -> None:
+        """What only the clock may pick comes first: it changes the most, and with that what suits its neighbours."""
         try:
-            while self._round():
+            while self._round(for_clock=True) or self._round(for_clock=False):
                 pass
         except OutOfTime:
             self.ran_out = True
 
-    def _round(self) -> bool:
+    def _round(self, *, for_clock: bool) -> bool:
         """Whether it found a better result, whose sites may have further moves."""
         self._base, self._best_gain = self.best, _LEAST_PROGRESS * self.best.seconds
         found: dict[Move, Effect] = {}
-        while batch := self._next_batch():
-            if not self._lab.has_time_for(trials=2 if found else 1):
+        while batch := self._next_batch(for_clock):
+            if not self._lab.has_time_for(trials=2 if any(map(self._wins, found.values())) else 1):
                 self.ran_out = True
                 break
             self._closed.update(batch)
             found |= (effects := self._try(batch))
             if len({self._base.sites[move.key].rule for move in batch}) > 1:  # one may have taken another's site away
                 self._reopen(move for move in batch if move not in effects)
-            self._losses.update(
-                move.key for move, effect in effects.items() if -effect.gain > _CLEAR_LOSS * effect.before
-            )
-        winners = {move: effect for move, effect in found.items() if self._wins(effect)}
-        self._join(self._affordable(winners))
-        self._review(winners)
+            self._losses.update(move.key for move, each in effects.items() if -each.gain > _CLOSE * each.before)
+        self._join(self._affordable({move: effect for move, effect in found.items() if self._wins(effect)}))
+        if self.best is not self._base:
+            self._review(found)
         return self.best is not self._base
 
-    def _next_batch(self) -> list[Move]:
+    def _next_batch(self, for_clock: bool) -> list[Move]:
         """The costliest sites first. Sites of one rule change together, as a chain needs; other neighbours wait."""
         base, moves = self._base, list[tuple[float, Move]]()
         for key, site in base.sites.items():
-            names = sorted(site.alternatives, key=lambda name: name not in site.for_clock)
-            untried = [move for name in names if name != site.picked and (move := Move(key, name)) not in self._closed]
+            names = (
+                name for name in site.alternatives if name != site.picked and (name in site.for_clock) == for_clock
+            )
+            untried = next((move for name in names if (move := Move(key, name)) not in self._closed), None)
             share = self._lab.seconds_at(base, site) / base.seconds / 2 ** self._losses[key]
             if untried and share >= _LEAST_SITE:
-                moves.append((share, untried[0]))
+                moves.append((share, untried))
         shares = {move: share for share, move in sorted(moves, reverse=True)}
         while shares:
             batch = self._apart(shares, self._lab.layout.around) if self._lab.sees_kernels else [next(iter(shares))]
@@ -151,12 +152,18 @@ class Search:
     def _picks_with(self, moves: Iterable[Move]) -> Picks:
         return {**self._base.picks, **dict(moves)}
 
-    def _review(self, winners: Mapping[Move, Effect]) -> None:
-        """A winner that had to make way gets one more try, beside what was taken. One that was taken stays."""
-        for move, effect in winners.items():
-            if self.best.picks.get(move.key) != self._base.picks.get(move.key):
-                self._closed.add(Move(move.key, self._base.sites[move.key].picked))
-            elif self.best.nbytes + effect.extra_bytes <= self._most_bytes:
+    def _review(self, found: Mapping[Move, Effect]) -> None:
+        """A site's best move gets one more try if it came close, and now has other neighbours. A winner stays."""
+        taken = {key for key, name in self.best.picks.items() if name != self._base.picks.get(key)}
+        around = self._lab.layout.around
+        changed = around(around(place for key in taken for place in self._base.sites[key].places))
+        for move in {move.key: move for move in sorted(found, key=lambda move: found[move].gain)}.values():
+            effect, site = found[move], self._base.sites[move.key]
+            is_close = -effect.gain < _CLOSE * effect.before and not changed.isdisjoint(around(site.places))
+            if move.key in taken:
+                if self._wins(effect):
+                    self._closed.add(Move(move.key, site.picked))
+            elif (is_close or self._wins(effect)) and self.best.nbytes + effect.extra_bytes <= self._most_bytes:
                 self._reopen([move])
 
     def _reopen(self, moves: Iterable[Move]) -> None:
