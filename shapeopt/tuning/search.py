@@ -36,6 +36,7 @@ class Search:
         self._most_bytes = untuned.nbytes + extra_bytes
         self.best = self._base = untuned  # the round's trials are compared with the second
         self._best_gain = 0.0  # in this round
+        self._speedup = self._base_speedup = 1.0
         self._closed: set[Move] = set()
         self._reopened: set[Move] = set()
         self._losses: Counter[str] = Counter()
@@ -54,6 +55,7 @@ class Search:
     def _round(self, *, for_clock: bool) -> bool:
         """Whether it found a better result, whose sites may have further moves."""
         self._base, self._best_gain = self.best, _LEAST_PROGRESS * self.best.seconds
+        self._base_speedup = self._speedup
         found: dict[Move, Effect] = {}
         while batch := self._next_batch(for_clock):
             if not self._lab.has_time_for(trials=2 if any(map(self._wins, found.values())) else 1):
@@ -103,7 +105,7 @@ class Search:
         """Time the round's base with these moves, and keep the result if it is the best."""
         picks = dict(moves)
         rules = Counter(self._base.sites[key].rule for key in picks)
-        so_far = f", {self._untuned.seconds / self.best.seconds:.2f}x so far" * (self.best is not self._untuned)
+        so_far = f", about {self._speedup:.2f}x so far" * (self.best is not self._untuned)
         self._progress(f"trial {self._lab.trials + 1}, {', '.join(rules)}{so_far}")
         effects: dict[str, Effect] = {}
         with suppress(Refused):  # then none of them is taken
@@ -113,6 +115,7 @@ class Search:
             gain = sum(effect.gain for effect in effects.values())
             if gain > self._best_gain and trial.nbytes <= self._most_bytes:
                 self.best, self._best_gain = trial, gain
+                self._speedup = self._base_speedup / max(1 - gain / self._base.seconds, _LEAST_GAIN)
         self._lab.keep_only(self._untuned, self.best)
         found = {Move(key, picks[key]): effect for key, effect in effects.items() if key in picks}
         self.timed |= found

@@ -26,13 +26,13 @@ _LEAST_SIZE = 16
 def tuning_feed(
     runnable: Runnable, options: RewriteOptions, engine: Engine, settings: VerifySettings, seconds: float
 ) -> Values:
-    if smaller := _affordable_shapes(runnable.model, options, seconds / _RUNS * _COST_PER_SECOND):
+    if smaller := affordable_shapes(runnable.model, options, seconds / _RUNS * _COST_PER_SECOND):
         with suppress(Refused):
             return timed_feed(runnable, engine, replace(settings, test_shapes=smaller))
     return timed_feed(runnable, engine, settings)
 
 
-def _affordable_shapes(model: Model, options: RewriteOptions, most_cost: float) -> Mapping[str, Sequence[int]]:
+def affordable_shapes(model: Model, options: RewriteOptions, most_cost: float) -> Mapping[str, Sequence[int]]:
     """Halve the sizes that the user has not given while a run costs too much. Empty if none had to be."""
     inputs = inputs_of(model.proto)
     given = {size for spec in inputs if spec.name in options.test_shapes for size in spec.dims or ()} - {""}
