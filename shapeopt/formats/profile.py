@@ -20,11 +20,13 @@ def size_profile(graph: GraphProto, given: Mapping[str, Sequence[int]]) -> Profi
     shapes = {name: tuple(shape) for name, shape in given.items() if name in tensors}
     shapes = {name: shape for name, shape in shapes.items() if len(shape) == len(_axes(tensors[name]))}
     named = {_name(axis): size for name, shape in shapes.items() for axis, size in zip(_axes(tensors[name]), shape)}
+    takes_sound = any(node.op_type == "STFT" for node in graph.node)
 
     def size(value: ValueInfoProto, index: int, axis: TensorShapeProto.Dimension) -> int:
         if _is_fixed(axis):
             return axis.dim_value
-        return named.setdefault(_name(axis), _guess(value, index)) if _name(axis) else _guess(value, index)
+        guess = _guess(value, index, takes_sound)
+        return named.setdefault(_name(axis), guess) if _name(axis) else guess
 
     return {
         name: shapes.get(name) or tuple(size(value, index, axis) for index, axis in enumerate(_axes(value)))
@@ -44,7 +46,7 @@ def _is_fixed(axis: TensorShapeProto.Dimension) -> bool:
     return axis.HasField("dim_value") and axis.dim_value >= 0
 
 
-def _guess(value: ValueInfoProto, index: int) -> int:
+def _guess(value: ValueInfoProto, index: int, takes_sound: bool) -> int:
     axes = _axes(value)
     if "batch" in _name(axes[index]).lower() or (index == 0 and len(axes) > 1):
         return BATCH
@@ -54,5 +56,5 @@ def _guess(value: ValueInfoProto, index: int) -> int:
     if len(axes) == 4 and free == 3:  # a picture whose channels are declared free too
         return 3 if index == 1 else SIDES[2]
     channels = math.prod(axis.dim_value for axis in axes[1:] if _is_fixed(axis))
-    is_signal = channels <= 3 and len(axes) == free + 2
-    return SIDES.get(free, LENGTH) if is_signal else LENGTH
+    is_signal = channels <= 3 and (len(axes) == free + 2 or (takes_sound and len(axes) <= 2))
+    return SIDES.get(max(free, 1), LENGTH) if is_signal else LENGTH

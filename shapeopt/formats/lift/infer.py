@@ -33,6 +33,8 @@ class Inference:
         if not node.operator.schema:
             return self._without_schema(call)
         guesses = self._ask_onnx(call, node.operator.schema, containers)
+        if node.op_type == "STFT":  # onnx refuses the signals of rank 2 that PyTorch writes
+            guesses = [guesses[0]._replace(dtype=call.x.type.dtype)]
         if node.op_type in CORRECTIONS and (call.x.is_typed or node.op_type == "Reshape"):
             with contextlib.suppress(Declined):
                 shapes = CORRECTIONS[node.op_type](call, guesses[0].shape)

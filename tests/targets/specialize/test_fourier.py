@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
-from helpers import Rewrite, rand, run
+from helpers import Rewrite, parse, rand, run
 from passes.building import model
+
+from shapeopt.formats.profile import size_profile
 
 KERNEL_ERROR = 3e-4  # of onnxruntime's own transforms
 
@@ -70,6 +72,12 @@ def test_random_stfts(seed):
     rng = np.random.default_rng(seed)
     points, hop = rng.choice([16, 20, 63, 101, 128, 320, 1024]), rng.choice([1, 5, 64, 441])
     assert "STFT" not in stft(points, hop, attrs=f"<onesided = {seed % 2}>").ops
+
+
+def test_a_signal_of_rank_2():
+    case = parse("g (float[N, T] x) => (float[N, F, 51, 2] y) { y = STFT(x, hop, w) }", 17, hop=50, w=rand(100))
+    assert "STFT" not in Rewrite(case, [{"N": 2, "T": 333}], tolerance=KERNEL_ERROR).ops
+    assert size_profile(case.graph, {}) == {"x": (1, 16000)}
 
 
 def test_an_stft_without_a_window():
