@@ -68,13 +68,17 @@ def optimize(
             result = _run(model, target, quiet, **given, show=("rewrites", "why") if html else ())
             found.append(result.report)
             with reports.secondary(found):
-                _tell(replace(result.report, rewrites=None, near_misses=None, movement=None), result.error, quiet=quiet)
+                _tell(
+                    replace(result.report, rewrites=None, near_misses=None, movement=None, lost_sizes=None),
+                    result.error,
+                    quiet=quiet,
+                )
     return max(each.exit_status for each in found)
 
 
 @program.command(cls=Command, params=[*flags.FILTERS, *flags.KERNELS, *flags.OPTIMIZING, *reports.FLAGS])
 @click.argument("model", type=_PATH)
-@click.option("--why", is_flag=True, help="Show near misses, and the costliest movement that remains.")
+@click.option("--why", is_flag=True, help="Show near misses, lost sizes and the costliest movement that remains.")
 @click.option("--kernels", is_flag=True, help="List the result's kernels.")
 @click.option("--uops", is_flag=True, help="Print the result's graph.")
 @click.option("--all", "everything", is_flag=True, help="Do not shorten lists.")

@@ -50,4 +50,11 @@ def bench(
     options = replace(options or Options(), **changes)
     settings, threads = options.part(VerifySettings), options.threads
     models = [read(source) for source in (first, second) if source is not None]
-    return benchmark([(m, m.path) for m in models], settings, seconds=seconds, threads=threads, progress=progress)
+    return benchmark(
+        [(m, m.path) for m in models],
+        settings,
+        seconds=seconds,
+        threads=threads,
+        with_footprints=True,
+        progress=progress,
+    )

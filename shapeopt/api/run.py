@@ -41,9 +41,11 @@ class Run:
             save.check_writable(self._output)
             paths.check_output(self._output, loaded, options)
         checks = options.verify and not options.fail_if_changed
-        self._reference, report.fixed_axes, report.batch_axes = reference_for(loaded, options, progress, checks=checks)
+        reference = reference_for(loaded, options, progress, checks=checks)
+        self._reference, report.fixed_axes, report.batch_axes, self._as_read = reference
         self._on_disk = loaded.path if self._reference is loaded else None
         self._options = options = _with_profile(options, self._reference)
+        report.assumed_sizes = measure.assumed_sizes(self._reference, options.test_shapes)
         with _collector_paused():
             self._decided = choices.decide(self._reference, self._on_disk, options, report, progress)
         self._plan = choices.plan(self._reference, options, self._decided)
@@ -144,12 +146,14 @@ class Run:
 
     def _describe(self, rewritten: pipeline.Rewritten) -> None:
         report = self._report
-        report.before = measure.figures(inline_functions(self._reference), rewritten.before, self._file_bytes)
+        as_read = inline_functions(self._as_read)
+        report.before = measure.figures(as_read, rewritten.before, self._file_bytes, rewritten.trace.firings)
         report.after = measure.figures(rewritten.model, rewritten.after, file_bytes=0)  # known once it is laid out
         same = rewritten.is_unchanged and not report.batch_axes
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)
+        report.added_nodes = measure.added_nodes(firings) if report.after.nodes > report.before.nodes else []
         hints = [f"rewriting stopped after {cap}; a second run may find more" for cap in rewritten.trace.caps]
         hints += choices.describe(report, rewritten, self._plan.picks)
         report.hints += [hint for hint in hints if hint not in report.hints]
@@ -172,6 +176,7 @@ class Run:
 
     def _stage_original(self) -> None:
         self._report.status, self._report.after = "unchanged", copy.copy(self._report.before)
+        self._report.added_nodes = []
         self._stage(self._reference)
 
     def _check_files(self) -> None:

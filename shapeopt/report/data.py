@@ -24,6 +24,7 @@ class Figures:
     kernels: int
     bytes_moved: int
     peak_bytes: int
+    all_kernels: int  # of the nodes as they stand in the file, size computations included
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,24 @@ class Movement:
 
 
 @dataclass(frozen=True)
+class LostSizes:
+    """Nodes of one operator, after which sizes are known only while the model runs."""
+
+    operator: str
+    nodes: list[str]
+    type: str  # of the first one's result
+
+
+@dataclass(frozen=True)
+class AddedNodes:
+    """A rule that leaves more nodes than it found, and what it is for."""
+
+    rule: str
+    count: int
+    purpose: str
+
+
+@dataclass(frozen=True)
 class Machine:
     processor: str
     runtime: str
@@ -176,6 +195,9 @@ class Report:
     left_out: list[Omission] = field(default_factory=list)
     tuning: Tuning | None = None
     batch_axes: list[str] = field(default_factory=list)
+    assumed_sizes: dict[str, int] = field(default_factory=dict)
+    added_nodes: list[AddedNodes] = field(default_factory=list)
+    lost_sizes: list[LostSizes] | None = None
 
     def fail(self, error: Exception) -> None:
         self.status = "failed"

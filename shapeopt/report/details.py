@@ -89,6 +89,12 @@ def remainder(report: Report, most: int | None) -> Iterator[Block]:
             yield Line(f"{miss.rule}: {miss.reason}", indent=1)
             yield Line(f"at {some(miss.nodes)}", "faint", 2)
         yield from more(report.near_misses, most)
+    if report.lost_sizes:
+        yield Heading("Sizes are lost at", 2)
+        for loss in report.lost_sizes[:most]:
+            yield Line(f"{loss.operator}, {counted(len(loss.nodes), 'time')}: {loss.type}", indent=1)
+            yield Line(f"at {some(loss.nodes)}", "faint", 2)
+        yield from more(report.lost_sizes, most)
     if report.movement is not None:
         yield Heading("Movement that remains" + ": none" * (not report.movement), 2)
         for copy in report.movement[:most]:

@@ -35,6 +35,7 @@ def explain(
         standing = why.standing(refusals, firings, result)
         report.near_misses = why.near_misses(standing, selection)
         report.movement = why.movement(result, standing, selection)
+        report.lost_sizes = why.lost_sizes(result, selection)
     if "kernels" in request.show:
         report.kernels = [each for each in kernel_listing(result, _policy(request)) if selection.has_name(each.nodes)]
     if "uops" in request.show:

@@ -4,22 +4,22 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from shapeopt.report import details
-from shapeopt.report.data import Figures, Report, RuleInfo, Tuning
+from shapeopt.report.data import AddedNodes, Figures, Report, RuleInfo, Tuning
 from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.wording import counted, size, some
-from shapeopt.runtime.benchmark import Benchmark, Estimate
+from shapeopt.runtime.benchmark import Benchmark, Estimate, Timing
 from shapeopt.verification.outcome import Drift, Verification
 
 Subject = Report | Verification | Benchmark | Sequence[RuleInfo]
 
 FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
     "nodes": ("nodes", "{:,}".format),
-    "kernels": ("kernels", "{:,}".format),
+    "all_kernels": ("kernels", "{:,}".format),
     "bytes_moved": ("bytes moved", size),
-    "peak_bytes": ("peak memory", size),
+    "peak_bytes": ("activation memory", size),
     "file_bytes": ("file size", size),
 }
-_OPERATORS_TIMED = 12
+_OPERATORS_TIMED, _SIZES_SHOWN = 12, 6
 
 
 def outline(subject: Subject, most: int | None) -> Iterator[Block]:
@@ -45,6 +45,10 @@ def summary(report: Report) -> Iterator[Block]:
     yield Heading(f"{files}: {report.status}" + f" (target {report.target})" * bool(report.target))
     if report.before and report.after:
         yield _figures(report.before, report.after)
+        if report.assumed_sizes:
+            sizes = [f"{name}={length}" for name, length in report.assumed_sizes.items()]
+            yield Line(f"assuming {some(sizes, _SIZES_SHOWN)}; --test-shape sets others", "faint")
+        yield from _growth(report.before, report.after, report.added_nodes)
     if report.fixed_axes:
         yield Line(f"fixed: {', '.join(report.fixed_axes)}")
     if report.batch_axes:
@@ -76,6 +80,20 @@ def _figures(before: Figures, after: Figures) -> Table:
         old, new = getattr(before, name), getattr(after, name)
         rows.append((label, spell(old), spell(new), change(old, new)))
     return Table(("", "before", "after", "change"), rows, "<>>>")
+
+
+def _growth(before: Figures, after: Figures, causes: Sequence[AddedNodes]) -> Iterator[Block]:
+    """What more nodes are good for."""
+    if after.nodes <= before.nodes:
+        return
+    changes = {label: change(getattr(before, name), getattr(after, name)) for name, (label, _) in FIGURES.items()}
+    gains = [f"{label} {text}" for label, text in changes.items() if text.startswith("-")]
+    if gains or causes:
+        reason = ", ".join(gains) or "forms that the target prefers"
+        yield Line(f"{counted(after.nodes - before.nodes, 'node')} more, for {reason}")
+    for cause in causes:
+        if cause.count > causes[0].count / 3:
+            yield Line(f"{cause.rule} adds {cause.count:,}: {cause.purpose}", "faint", 1)
 
 
 def change(old: int, new: int) -> str:
@@ -138,10 +156,16 @@ def _benchmark(found: Benchmark) -> Iterator[Block]:
     yield Heading(f"{found.provider}: {_feed(found.feed)}")
     labels = "AB"[: len(found.timings)]
     rows = [
-        (label, _estimate(timing.milliseconds, " ms"), f"{timing.runs:,}", _placement(timing.providers))
+        (
+            label,
+            _estimate(timing.milliseconds, " ms"),
+            f"{timing.runs:,}",
+            *_loading(timing),
+            _placement(timing.providers),
+        )
         for label, timing in zip(labels, found.timings)
     ]
-    yield Table(("", "latency (95% interval)", "runs", "nodes"), rows, "<<><")
+    yield Table(("", "latency (95% interval)", "runs", "load time", "resident memory", "nodes"), rows, "<<>>><")
     if speedup := found.speedup:
         verdict = "B is faster" if speedup.low > 1 else "B is slower" if speedup.high < 1 else "no clear difference"
         yield Line(f"speedup {_estimate(speedup, 'x')}: {verdict}", "good" if speedup.low > 1 else "plain")
@@ -151,6 +175,11 @@ def _benchmark(found: Benchmark) -> Iterator[Block]:
     groups = {name: [name] for name in ranked[:_OPERATORS_TIMED]} | {"(others)": ranked[_OPERATORS_TIMED:]}
     times = [(label, *(_share(each, names) for each in profiles)) for label, names in groups.items() if names]
     yield Table(("", *labels), times, "<" + ">" * len(labels))
+
+
+def _loading(timing: Timing) -> tuple[str, str]:
+    time, memory = timing.load_milliseconds, timing.resident_bytes
+    return "" if time is None else f"{time:,.0f} ms", "" if memory is None else size(memory)
 
 
 def _share(profile: dict[str, float], names: list[str]) -> str:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from shapeopt.ir.args import Move
+from shapeopt.ir.args import Move, Node
 from shapeopt.ir.graph import Graph, Users
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.report.data import Movement, NearMiss
+from shapeopt.report.data import LostSizes, Movement, NearMiss
 from shapeopt.report.labels import node_names, type_name
 from shapeopt.report.selection import Selection
 from shapeopt.report.wording import some
@@ -63,6 +63,23 @@ def movement(result: Graph, refusals: Standing, selection: Selection) -> list[Mo
         moved = sum(map(traffic, copies))
         found.append(Movement(spelling, source, target, reason, len(copies), moved, _names(copies)))
     return sorted(found, key=lambda copy: -copy.bytes_moved)
+
+
+def lost_sizes(result: Graph, selection: Selection) -> list[LostSizes]:
+    """The operators whose results have a size, or a rank, that does not follow from their sources'."""
+    groups: dict[str, dict[UOp, UOp]] = defaultdict(dict)
+    for graph in result.nested():
+        arising = {reading.value for reading in graph.unknowns.values()}
+        for u in graph.order:
+            maker = u.src[0] if u.op is Op.PICK else u
+            is_rank_lost = u.type.dtype is not None and u.type.shape is None and not any(map(_lacks_rank, maker.src))
+            if (u in arising or is_rank_lost) and isinstance(maker.arg, Node) and selection.has_any(maker.origins):
+                groups[maker.arg.op_type].setdefault(maker, u)
+    return [LostSizes(name, _names(made), type_name(next(iter(made.values())).type)) for name, made in groups.items()]
+
+
+def _lacks_rank(u: UOp) -> bool:
+    return u.type.shape is None
 
 
 def _surroundings(u: UOp, users: Users) -> str:

@@ -99,13 +99,24 @@ class Rewriter:
                 return self.eagerly(stage, new)
         return u
 
-    def claim(self, rule: Rule[Any], origins: tuple[Origin, ...], result: UOp, adds: Iterable[str] = ()) -> bool:
-        """Whether lift or spelling may apply a rule that it carries out itself, and which `adds` these operators."""
+    def claim(
+        self,
+        rule: Rule[Any],
+        origins: tuple[Origin, ...],
+        result: UOp,
+        adds: Iterable[str] = (),
+        *,
+        is_twin: bool = False,
+    ) -> bool:
+        """Whether lift or spelling may apply a rule that it carries out itself, and which `adds` these operators.
+
+        `is_twin` says that a node goes because `result` does its work already.
+        """
         if not self.enabled(rule) or self._is_barred(site := Site(rule.name, result.name, origins)):
             return False
         if forbidden := self.limits.forbidden.intersection(adds):
             return self._refuse(rule, result, f"{min(forbidden)} is forbidden")
-        self.trace.firings.append(Firing(rule.name, origins, [], [], result.type, site))
+        self.trace.firings.append(Firing(rule.name, origins, [result] * is_twin, [], result.type, site))
         return True
 
     def _run(self, stage: Stage, graph: Graph, given: Proposal, need: Callable[[], Need]) -> Graph:

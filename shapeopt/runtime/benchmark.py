@@ -22,6 +22,10 @@ class Timing:
     """Milliseconds per run in each type of kernel, the largest first. Profiling adds a little to each call."""
     providers: dict[str, int]
     """How many nodes each provider ran."""
+    load_milliseconds: float | None = None
+    """The time to make a session, in a new process."""
+    resident_bytes: int | None = None
+    """What that process has grown by once it has loaded the model and run it. None except on Linux."""
 
 
 @dataclass(frozen=True)

@@ -88,13 +88,17 @@ def _stop_idle() -> None:
         worker.stop()
 
 
-def call(function: Callable[..., Answer], arguments: Sequence[object], seconds: float) -> Answer:
-    """`function(*arguments)` in the child. It is refused if it takes more than `seconds`."""
-    worker = _take()
+def call(
+    function: Callable[..., Answer], arguments: Sequence[object], seconds: float, *, fresh: bool = False
+) -> Answer:
+    """`function(*arguments)` in the child, or in a `fresh` one. It is refused if it takes more than `seconds`."""
+    worker = _Worker() if fresh else _take()
     try:
         return cast(Answer, worker.call("call", function, arguments, seconds))
     finally:
-        if worker.alive:
+        if fresh:
+            worker.stop()
+        elif worker.alive:
             _idle[os.getpid()].append(worker)
 
 

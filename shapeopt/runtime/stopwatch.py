@@ -2,7 +2,9 @@
 
 import bisect
 import json
+import mmap
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
@@ -91,9 +93,22 @@ class Stopwatch:
             events = json.loads(session.end_profiling().read_text(encoding="utf-8"))
         return Profile(loaded - start, runs, kernels_in(events), placement)
 
+    def footprint(self, path: Path) -> tuple[float, int | None]:
+        """The milliseconds to load a model, and the memory that it holds after a run. That needs a new process."""
+        before, start = _resident_bytes(), time.perf_counter()
+        with self._session(path) as session:
+            milliseconds = 1000 * (time.perf_counter() - start)
+            session.time(self.feed)
+            return milliseconds, _resident_bytes() - before if before else None
+
     def _session(self, path: Path, profile: Path | None = None) -> closing[Session]:
         options = ort.SessionOptions()
         options.intra_op_num_threads = self.threads
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
         return closing(Session(path, self.engine, self.settings, options))
+
+
+def _resident_bytes() -> int:
+    """0 where the system does not tell."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE if sys.platform == "linux" else 0

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shapeopt.errors import BadInput
 from shapeopt.formats.model import Model
-from shapeopt.runtime import edits, providers
+from shapeopt.runtime import edits, isolation, providers
 from shapeopt.runtime.benchmark import Benchmark, Estimate, Timing
 from shapeopt.runtime.feeds import given
 from shapeopt.runtime.feeds.runner import running
@@ -35,6 +35,7 @@ def benchmark(
     *,
     seconds: float = 3.0,
     threads: int = 0,
+    with_footprints: bool = False,
     progress: Callable[[str], None] = lambda _: None,
 ) -> list[Benchmark]:
     """Time one or two models, each with its path if it is on disk, for `seconds` on each provider.
@@ -56,7 +57,7 @@ def benchmark(
             for provider in chosen:
                 progress(f"timing on {providers.short_name(provider)}")
                 stopwatch = Stopwatch(Engine(provider, optimized=True), settings, threads, feed)
-                results.append(_measure(stopwatch, paths, seconds))
+                results.append(_measure(stopwatch, paths, seconds, with_footprints))
             return results
     except Refused as refusal:
         raise cannot_run(refusal, settings, "the model") from None
@@ -85,13 +86,17 @@ def timed_feed(runnable: Runnable, engine: Engine, settings: VerifySettings) -> 
         return (search.complete(feeds[0]) if feeds else search.typical()).feed
 
 
-def _measure(stopwatch: Stopwatch, paths: Sequence[Path], seconds: float) -> Benchmark:
+def _measure(stopwatch: Stopwatch, paths: Sequence[Path], seconds: float, with_footprints: bool) -> Benchmark:
+    limit = stopwatch.settings.max_run_seconds
+    footprints = [
+        isolation.call(stopwatch.footprint, [path], limit, fresh=True) if with_footprints else () for path in paths
+    ]
     profiles = [stopwatch.profile(path, 0, _PROFILED_RUNS) for path in paths]
     by_model = list(zip(*(stopwatch.interleaved(paths, seconds / SAMPLES, _LEAST_RUNS) for _ in range(SAMPLES))))
     medians = [[1000 * statistics.median(times) for times in sets] for sets in by_model]
     timings = [
-        Timing(estimate(each), sum(map(len, sets)), operator_times(profile.kernels), profile.placement)
-        for each, sets, profile in zip(medians, by_model, profiles)
+        Timing(estimate(each), sum(map(len, sets)), operator_times(profile.kernels), profile.placement, *footprint)
+        for each, sets, profile, footprint in zip(medians, by_model, profiles, footprints)
     ]
     speedup = estimate([a / b for a, b in zip(*medians)]) if len(medians) == 2 else None
     return Benchmark(providers.short_name(stopwatch.engine.provider), shapes_of(stopwatch.feed), timings, speedup)

@@ -6,9 +6,12 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
+from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph
-from shapeopt.rewrite.cost import nbytes
-from shapeopt.schedule.storage import Storage, bodies
+from shapeopt.ir.ops import Op
+from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.cost import nbytes, traffic
+from shapeopt.schedule.storage import Storage, bodies, is_alias
 
 
 class Figures(NamedTuple):
@@ -19,9 +22,11 @@ class Figures(NamedTuple):
     peak_bytes: int  # inputs, outputs and the values between them, but no weights
 
 
-def figures(graph: Graph) -> Figures:
-    inside = _without_inputs(graph)
-    return inside._replace(peak_bytes=inside.peak_bytes + sum(map(nbytes, graph.params)))
+def figures(graph: Graph, repeated: Iterable[UOp] = ()) -> Figures:
+    """Each of `repeated` is computed once more than `graph` says."""
+    kernels, moved, peak = _without_inputs(graph)
+    again = [u for u in repeated if not (is_alias(u) or all(x.op in (Op.CONST, Op.SIZES, Op.ABSENT) for x in u.src))]
+    return Figures(kernels + len(again), moved + sum(map(traffic, again)), peak + sum(map(nbytes, graph.params)))
 
 
 def _without_inputs(graph: Graph) -> Figures:
@@ -32,7 +37,9 @@ def _without_inputs(graph: Graph) -> Figures:
         if inner := [_without_inputs(body) for body in bodies(launch)]:
             kernels += sum(body.kernels for body in inner)
             moved += sum(body.bytes_moved for body in inner)
-            held[time] += max(body.peak_bytes for body in inner)
+            # The results of an If are those of its branch, and take no memory beside them.
+            own = sum(map(nbytes, storage.results(launch))) if launch.arg_as(Node).op_type == "If" else 0
+            held[time] += max(0, *(body.peak_bytes - own for body in inner))
     return Figures(kernels, moved, max(held))
 
 

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 from onnx import NodeProto, helper
 
+from shapeopt.formats.opsets import opset_of
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.feeds import repair
 from shapeopt.runtime.inputs import Shape
@@ -22,11 +23,25 @@ def exempt(reference: Reference, candidate: Runnable, index: int) -> bool:
     outputs = reference.results(reference.home)[index]
     if isinstance(outputs, Refused) or not (has_empty(reference.feeds[index]) or has_empty(outputs)):
         return False
-    return _reaches_a_new_window(reference, candidate, reference.feeds[index]) or _is_unsound(reference, index)
+    feed = reference.feeds[index]
+    return (
+        _fails_without_allowzero(reference, candidate, feed)
+        or _reaches_a_new_window(reference, candidate, feed)
+        or _is_unsound(reference, index)
+    )
 
 
 def has_empty(values: Values) -> bool:
     return any(isinstance(value, np.ndarray) and not value.size for value in values.values())
+
+
+def _fails_without_allowzero(reference: Reference, candidate: Runnable, feed: Values) -> bool:
+    """An opset before 14 cannot say what the original's Reshapes say of empty tensors."""
+    reshapes = (node for node in reference.runnable.flow.nodes if node.op_type == "Reshape")
+    if opset_of(candidate.model.proto) >= 14 or not any(each.i for node in reshapes for each in node.attribute):
+        return False
+    (result,) = candidate.run(reference.home, reference.settings, [feed]).results
+    return isinstance(result, Refused) and "Reshape node" in str(result)
 
 
 def _reaches_a_new_window(reference: Reference, candidate: Runnable, feed: Values) -> bool:

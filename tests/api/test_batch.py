@@ -17,7 +17,7 @@ def model(body, batch=1, inputs="float[B, 4, 8] x", **weights):
     """`B` is the batch, and `$(...)` a constant list, which may compute with it."""
     while "$(" in body:
         sizes = body.partition("$(")[2].partition(")")[0]
-        weights[name := f"k{len(weights)}"] = np.int64(eval(f"[{sizes}]", {"B": batch}))
+        weights[name := f"k{len(weights)}"] = np.int64(eval(f"[{sizes}]", {"B": batch, "counting": range(64)}))
         body = body.replace(f"$({sizes})", name)
     used = {name: weight for name, weight in WEIGHTS.items() if name in body}
     made = named(parse(f"g ({inputs.replace('B', str(batch))}) => (y) {{ {body} }}", **used | weights))
@@ -45,6 +45,8 @@ CASES = {
         y = Resize<mode = "linear">(c, , , $(B, 2, 6, 6))""",
     "split and reduce": """a, b = Split<axis = 2, num_outputs = 2>(x)  p = Mul(a, b)
         y = ReduceMax<keepdims = 0>(p, $(1))""",
+    "as strided": """f = Reshape(x, $(-1))  i = Reshape($(*counting[: B * 32]), $(B, 32, 1))
+        g = Gather(f, i)  y = Reshape(g, $(B, 32))""",
     "whole slice": "y = Slice(x, $(0, 1), $(B, 3), $(0, 1))",
     "top k": "v, i = TopK(x, $(3))  y = GatherElements<axis = 2>(x, i)",
     "einsum": 'y = Einsum<equation = "...td,...sd->...ts">(x, x)',

@@ -42,6 +42,15 @@ def test_down(body, opset):
     assert_agree(run(original, feed), run(result, feed))
 
 
+def test_an_empty_batch_may_need_allowzero():
+    text = """g (float[N, 8] x, float[N] z) => (float[N, A, 4] y) <int64[2] rest = {-1, 4}> {
+        n = Shape(z)  target = Concat<axis = 0>(n, rest)  y = Reshape<allowzero = 1>(x, target) }"""
+    feeds = [{"x": rand(count, 8), "z": rand(count)} for count in (3, 0)]
+    result = shapeopt.optimize(parse(text), opset=13, strict=True, input_data=feeds)
+    assert_agree([feeds[0]["x"].reshape(3, 2, 4)], run(result.model, feeds[0]))
+    assert "empty tensor" in result.report.verification.notes[0]
+
+
 def test_a_float16_norm_does_not_overflow():
     text = "g (float16[2, 7] x) => (float16[2, 7] y) { y = LayerNormalization(x, gain) }"
     result = shapeopt.optimize(parse(text, gain=np.float16(rand(7))), opset=13, verify=False).model

@@ -31,19 +31,22 @@ def hostile():
 
 @pytest.fixture
 def plain():
-    before, after = Figures(1200, {}, 5_000_000, 40, 2 * 10**9, 999), Figures(300, {}, 5_001_000, 30, 10**9, 1998)
+    before, after = (
+        Figures(1200, {}, 5_000_000, 35, 2 * 10**9, 999, 40),
+        Figures(300, {}, 5_001_000, 30, 10**9, 1998, 30),
+    )
     return shapeopt.Report("a.onnx", "b.onnx", "cpu", "optimized", before=before, after=after, rules={"fold": 900})
 
 
 def test_the_summary_as_text(plain):
     assert shapeopt.as_text(plain).splitlines() == [
         "a.onnx -> b.onnx: optimized (target cpu)",
-        "               before  after  change",
-        "  nodes         1,200    300    -75%",
-        "  kernels          40     30    -25%",
-        "  bytes moved    2 GB   1 GB    -50%",
-        "  peak memory   999 B   2 kB   +100%",
-        "  file size      5 MB   5 MB",
+        "                     before  after  change",
+        "  nodes               1,200    300    -75%",
+        "  kernels                40     30    -25%",
+        "  bytes moved          2 GB   1 GB    -50%",
+        "  activation memory   999 B   2 kB   +100%",
+        "  file size            5 MB   5 MB",
         "900 rewrites: fold 900",
         "not verified",
     ]

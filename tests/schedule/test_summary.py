@@ -93,7 +93,7 @@ def test_a_graph_without_kernels():
 
 def test_every_body_counts_and_the_larger_one_sets_the_peak():
     inner = 3 * 2 * ROW + (2 + 3) * ROW
-    assert figures(graph_of(CASES["branches"], n=4, m=6)) == Figures(8, 7 * ROW + 1 + inner, 5 * ROW + 1)
+    assert figures(graph_of(CASES["branches"], n=4, m=6)) == Figures(8, 7 * ROW + 1 + inner, 4 * ROW + 1)
 
 
 def test_a_deep_chain():

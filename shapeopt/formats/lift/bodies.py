@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from onnx import GraphProto
@@ -9,6 +10,7 @@ from onnx import GraphProto
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import Guess, declared
 from shapeopt.formats.lift.scope import Path
+from shapeopt.ir import dim
 from shapeopt.ir.args import Body
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph
@@ -34,6 +36,7 @@ def lift_bodies(call: Call, path: Path, lift_body: LiftBody) -> tuple[list[Guess
                 guess.dtype if u.type.dtype is None else u.dtype,
                 u.type.shape and tuple(size if call.facts.known_before(size, start) else None for size in u.shape),
                 guess.container,
+                tuple(map(dim.typical, u.type.shape or ())),
             )
             for u, guess in zip(graph.outputs, (declared(value.type) for value in proto.output))
         ]
@@ -64,7 +67,8 @@ def _either(call: Call, path: Path, first: Guess, second: Guess) -> Guess:
             return None
         return call.facts.resolved(a) if holds(a, 1, b) else call.facts.resolved(b) if holds(b, 0, a) else None
 
-    return first._replace(shape=tuple(map(shared, first.shape, second.shape)))
+    larger = max(first.typical, second.typical, key=math.prod)
+    return first._replace(shape=tuple(map(shared, first.shape, second.shape)), typical=tuple(max(n, 1) for n in larger))
 
 
 def _without_shapes(proto: GraphProto) -> list[Guess]:

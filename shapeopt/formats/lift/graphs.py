@@ -146,7 +146,7 @@ class Lifter:
 
     def _opaque(self, call: Call, scope: Scope, like: Sequence[UOp] = (), *, is_unique: bool = False) -> Sequence[UOp]:
         """`like` are values that have the types of its results."""
-        may_merge = partial(self.rewriter.claim, MERGE_DUPLICATES, (call.node.origin,))
+        may_merge = partial(self.rewriter.claim, MERGE_DUPLICATES, (call.node.origin,), is_twin=True)
         if call.node.bodies:
             lift_body = partial(self._body, call, scope, len(self.rewriter.trace.firings))
             results = lift_opaque(

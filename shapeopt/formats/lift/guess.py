@@ -19,6 +19,7 @@ class Guess(NamedTuple):
     dtype: DType | None = None
     shape: PartialShape | None = None
     container: TypeProto | None = None  # for a value that is no tensor
+    typical: tuple[int, ...] = ()  # what its sizes probably are, if anything hints at that
 
     def join(self, other: Guess) -> Guess:
         """What is true of a value that is either."""

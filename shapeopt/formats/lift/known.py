@@ -74,7 +74,7 @@ def adopt(call: Call, results: Sequence[UOp], rewriter: Rewriter, seen: set[UOp]
     node, parts = call.node, [main_part(call, result) for result in results]
     if node.op_type in ("Shape", "Size", *sequences.READERS):
         return True  # their rules have been claimed
-    if not seen.isdisjoint(parts) and not rewriter.claim(MERGE_DUPLICATES, (node.origin,), results[0]):
+    if not seen.isdisjoint(parts) and not rewriter.claim(MERGE_DUPLICATES, (node.origin,), results[0], is_twin=True):
         return False
     read, first = as_read(call, results), parts[0]
     is_other = first.op is Op.NODE or (node.op_type, first.op) in (("Sum", Op.ADD), ("CastLike", Op.CAST))

@@ -40,7 +40,7 @@ def lift_opaque(
     outputs = zip(node.output, itertools.chain(guesses, itertools.repeat(Guess())))
     arg = Node(
         node.op_type,
-        tuple(scope.type_of(name, guess) if name else None for name, guess in outputs),
+        tuple(scope.type_of(name, guess, node.op_type) if name else None for name, guess in outputs),
         encoded=node.encoded,
         given=_given(call),
         domain=proto.domain,

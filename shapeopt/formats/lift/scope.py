@@ -73,12 +73,14 @@ class Scope:
         self.note(param, guess)
         return param
 
-    def type_of(self, name: str, guess: Guess) -> Type:
-        """Each size that is not known becomes a symbol."""
+    def type_of(self, name: str, guess: Guess, maker: str = "") -> Type:
+        """Each size that is not known becomes a symbol, named after the operator that makes it or else its tensor."""
         if guess.shape is None:
             return Type(guess.dtype)
         shape = (
-            self.facts.size((*self.path, name, axis), f"size{self.facts.now}_{axis}") if size is None else size
+            self.facts.size((*self.path, name, axis), f"{maker or name}_dim{axis}", *guess.typical[axis:][:1])
+            if size is None
+            else size
             for axis, size in enumerate(guess.shape)
         )
         return Type(guess.dtype, tuple(shape))

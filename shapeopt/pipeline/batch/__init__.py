@@ -20,7 +20,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.pipeline.batch.places import Place, Stuck, find_places
-from shapeopt.pipeline.batch.rebuild import Rebuilder, one_step_views
+from shapeopt.pipeline.batch.rebuild import Rebuilder, with_plain_views
 from shapeopt.pipeline.configure import lift_to_edit
 from shapeopt.rewrite.options import RewriteOptions
 
@@ -46,7 +46,7 @@ def rebatched(model: Model, options: RewriteOptions) -> Rebatched | None:
         return None
     model = inline_functions(model).copy()
     graph, arena = lift_to_edit(model, options.keep_tensors)
-    graph, count = one_step_views(graph), len(proto.output)
+    graph, count = with_plain_views(graph), len(proto.output)
     name = Names(taken := prepare.input_size_names(proto)).claim("" if "batch" in taken else "batch", "batch")
     try:
         places = _places(model.proto.graph, graph, old, named)

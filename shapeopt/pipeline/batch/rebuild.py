@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shapeopt.ir import steps
+from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Attrs, Move, Node, Type
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph
@@ -17,16 +17,23 @@ from shapeopt.pipeline.batch.links import attributes, operator_links, output_axi
 from shapeopt.pipeline.batch.places import Place, Stuck
 
 
-def one_step_views(graph: Graph) -> Graph:
+def with_plain_views(graph: Graph) -> Graph:
+    """Each view has one step, and a Gather that keeps every element in its place is a Reshape."""
     new: dict[UOp, UOp] = {}
     for u in graph.order:
         new[u] = u.with_sources(tuple(new[source] for source in u.src))
-        if isinstance(u.arg, Move) and len(u.arg.steps) > 1:
+        if isinstance(u.arg, Move):
             x = new[u.src[0]]
             for step in u.arg.steps:
-                x = x.step(step).from_nodes_of(u)
+                x = x.step(steps.Reshape(step.source, step.shape) if _gathers_all(step) else step).from_nodes_of(u)
             new[u] = x.labelled_like(u)
     return graph.mapped(new.__getitem__)
+
+
+def _gathers_all(step: steps.Step) -> bool:
+    """As PyTorch writes an as_strided that changes nothing."""
+    is_choice = isinstance(step, steps.Gather) and step.source[step.axis] != 1
+    return is_choice and step.view.is_reshape and dim.product(step.shape) == dim.product(step.source)
 
 
 class Rebuilder:
