@@ -70,7 +70,8 @@ class Rewrite:
         reference, _ = prepared(load(self.original), options)
         self.result = pipeline.rewrite(reference, options)
         if picks:
-            by_key = {key: picks[each.rule] for key, each in self.result.choices.items() if each.rule in picks}
+            choices = pipeline.rewrite(reference, options, picks={}).choices
+            by_key = {key: picks[each.rule] for key, each in choices.items() if each.rule in picks}
             self.result = pipeline.rewrite(reference, options, picks=by_key)
         self.model = self.result.model.to_proto()
         self.ops = [node.op_type for node in all_nodes(self.model.graph) if node.op_type != "Constant"]

@@ -133,7 +133,9 @@ class Run:
             gc.collect()  # the last attempt's arena
         with _collector_paused():
             try:
-                rewritten = pipeline.rewrite(self._reference, plan.options, plan.limit, plan.left_out, plan.picks)
+                rewritten = pipeline.rewrite(
+                    self._reference, plan.options, plan.limit, plan.left_out, plan.picks or None
+                )
             except Exception as error:
                 if not isinstance(error, ShapeoptError) and (fault := validity.fault(self._reference)):
                     raise BadInput(f"{self._report.model or 'the model'}: is not valid ONNX: {fault}") from error

@@ -50,15 +50,16 @@ def rewrite(
 ) -> Rewritten:
     """Optimize a prepared model. With a `limit`, only that many rewrites are made, and none of `left_out` is.
 
-    `picks` names the alternative to take at the choices that have these keys.
+    `picks` names the alternative to take at the choices that have these keys. Unless it is None, the choices
+    include those that rules expect to lose.
     """
-    first = _rewrite_once(model, options, limit, left_out, picks or {})
+    first = _rewrite_once(model, options, limit, left_out, picks)
     left = None if limit is None else limit - len(first.trace.firings)
     if left_out or left == 0 or _size_teachers(first.after) <= _size_teachers(first.before):
         return first
     # A new window implies that its image is not empty, and fused attention that its operands agree in their sizes.
     # Only lifting learns that and builds on it.
-    second = _rewrite_once(first.model, options, left, left_out, picks or {})
+    second = _rewrite_once(first.model, options, left, left_out, picks)
     if second.is_unchanged:
         return first
     trace = Trace(
@@ -86,7 +87,7 @@ def _size_teachers(graph: Graph) -> int:
 
 
 def _rewrite_once(
-    given: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site], picks: Mapping[str, str]
+    given: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site], picks: Mapping[str, str] | None
 ) -> Rewritten:
     model = inline_functions(given)
     if options.opset is not None:

@@ -40,7 +40,7 @@ def lift_model(
     """The graph of `model`, and a rewriter that has folded its sizes and is ready for the rest."""
     weights = sum(tensor.nbytes for tensor in set(model.weights.values()))
     growth = int(FOLD_SHARE * weights) if options.max_fold_size is None else options.max_fold_size
-    limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out, picks or {})
+    limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out, picks)
     target = _target(options)
     start = partial(Rewriter, _arena(model, target, options), target, _chosen_rules(target, options), limits)
     profile = size_profile(model.proto.graph, options.test_shapes)

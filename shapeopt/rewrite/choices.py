@@ -15,6 +15,7 @@ from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.target import Target
 
 UNCHANGED = "unchanged"  # the alternative that every site has
+REWRITTEN = "rewritten"  # the other one, of a rule that names none
 
 
 class Offer(NamedTuple):
@@ -53,9 +54,13 @@ def key_of(rule: str, root: UOp) -> str:
 
 
 class Chooser:
-    def __init__(self, target: Target, picks: Mapping[str, str]) -> None:
-        """`picks` names an alternative for some keys. The others are picked by cost, and keep the promise."""
-        self._target, self.picks = target, picks
+    def __init__(self, target: Target, picks: Mapping[str, str] | None) -> None:
+        """`picks` names an alternative for some keys. The others are picked by cost, and keep the promise.
+
+        It is None where the clock has no say.
+        """
+        self._target, self.picks, self.is_tuning = target, picks or {}, picks is not None
+        self.is_in_doubt = False  # the rule that is being applied has gone on against its own guess
         self.choices: dict[str, Choice] = {}
 
     def pick(self, key: str, rule: str, root: UOp, offers: Sequence[Offer]) -> Trade | None:
@@ -81,3 +86,13 @@ class Chooser:
                     return name
                 savings[name] = sum(map(self._target.cost, trade.dead)) - sum(map(self._target.cost, trade.born))
         return max(savings, key=savings.__getitem__)
+
+
+def may_pay(u: UOp, guess: bool) -> bool:
+    """Whether a rule should go on at `u`, given its `guess` from fitted numbers at whether it gains there.
+
+    The guess only sets the default: under `--tune` the rule goes on anyway, and what it offers is left to the clock.
+    """
+    chooser: Chooser = u.arena.memo[Chooser]
+    chooser.is_in_doubt |= not guess
+    return guess or chooser.is_tuning

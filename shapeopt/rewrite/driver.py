@@ -6,14 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
 from shapeopt.ir.ops import LEAVES, Op
 from shapeopt.ir.uop import Arena, Declined, Origin, UOp
-from shapeopt.rewrite.choices import Chooser, Offer, key_of
+from shapeopt.rewrite.choices import REWRITTEN, Chooser, Offer, key_of
 from shapeopt.rewrite.growth import Growth
 from shapeopt.rewrite.ledger import Ledger, Proposal, Trade
 from shapeopt.rewrite.registry import Alternative, Local, Rule, Stage
@@ -23,7 +22,6 @@ from shapeopt.rewrite.target import Target
 from shapeopt.rewrite.trace import Firing, Refusal, Site, Trace
 
 MOST_SWEEPS = 64
-REWRITTEN = "rewritten"  # the one alternative of a rule that names none
 MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear
 Objection = Callable[[Trade, bool], str | None]
 
@@ -37,13 +35,13 @@ class Limits(NamedTuple):
     rank: int | None = None
     forbidden: frozenset[str] = frozenset()
     left_out: frozenset[Site] = frozenset()  # rewrites that verification found at fault
-    picks: Mapping[str, str] = MappingProxyType({})  # the alternative for some choices, by their keys
+    picks: Mapping[str, str] | None = None  # the alternative for some choices, by their keys
 
 
 class Rewriter:
     def __init__(self, arena: Arena, target: Target, enabled: Callable[[Rule[Any]], bool], limits: Limits) -> None:
         self.target, self.chooser = target, Chooser(target, limits.picks)
-        arena.memo[Target] = target
+        arena.memo[Target], arena.memo[Chooser] = target, self.chooser
         self.arena, self.enabled, self.limits = arena, enabled, limits
         self.trace = Trace()
         self._growth = Growth(limits.growth)
@@ -165,12 +163,13 @@ class Rewriter:
         matched = False
         for rule in rules:
             if new := self._attempt(rule, u):
-                if self._accept(rule, u, [_only(rule, {u: new})], ledger, ledger.weigh, objection):
+                if self._accept(rule, u, [self._only(rule, {u: new})], ledger, ledger.weigh, objection):
                     return new, True
                 matched = True
         return None, matched
 
     def _attempt(self, rule: Rule[Local], u: UOp) -> UOp | None:
+        self.chooser.is_in_doubt = False
         try:
             new = rule.apply(u)
         except Declined as reason:
@@ -209,7 +208,7 @@ class Rewriter:
                 if u not in ledger.uses:
                     continue
                 try:
-                    for alternatives in _alternatives(rule, u, users):
+                    for alternatives in self._alternatives(rule, u, users):
                         if trade := self._accept(rule, u, alternatives, ledger, weigh, partial(objection, rule, u)):
                             ledger.forwards |= trade.proposal
                             break
@@ -221,6 +220,20 @@ class Rewriter:
         for u in toposort(map(ledger.resolve, graph.roots), sources=lambda u: map(ledger.resolve, u.src)):
             new[u] = u.with_sources(tuple(new[ledger.resolve(source)] for source in u.src))
         return graph.mapped(lambda u: new[ledger.resolve(u)])
+
+    def _alternatives(self, rule: Rule[Any], root: UOp, users: Users) -> Iterator[list[Alternative]]:
+        """Each set of alternatives that a regional rule has for `root`, until one is accepted."""
+        self.chooser.is_in_doubt = False
+        if rule.has_alternatives:
+            yield [self._unless_doubted(each) for each in rule.apply(root, users)]
+        else:
+            yield from ([self._only(rule, proposal)] for proposal in rule.apply(root, users))
+
+    def _only(self, rule: Rule[Any], proposal: Proposal) -> Alternative:
+        return self._unless_doubted(Alternative(REWRITTEN, lambda: proposal, rule.keeps_promise, is_measured=True))
+
+    def _unless_doubted(self, alternative: Alternative) -> Alternative:
+        return alternative._replace(keeps_promise=False) if self.chooser.is_in_doubt else alternative
 
     def _accept(
         self,
@@ -244,8 +257,10 @@ class Rewriter:
                 offers.append(Offer(name, trade, not reason, is_measured))
         if not offers:
             return None
-        is_choice = rule.target is not Target or rule.has_alternatives or not offers[0].keeps_promise
-        if trade := self.chooser.pick(key(), rule.name, root, offers) if is_choice else offers[0].trade:
+        first = offers[0]
+        is_choice = rule.target is not Target or rule.has_alternatives or not first.keeps_promise
+        is_choice = is_choice or bool(first.trade and self.target.is_worth_timing(first.trade))
+        if trade := self.chooser.pick(key(), rule.name, root, offers) if is_choice else first.trade:
             if is_choice:
                 self.trace.refusals.pop((rule.name, root), None)
             self._growth.spend(rule.name, trade, self._growth.of(trade))
@@ -286,18 +301,6 @@ class Rewriter:
     def _refuse(self, rule: Rule[Any], root: UOp, reason: str) -> bool:
         self.trace.refusals[rule.name, root] = Refusal(rule.name, root.origins, reason)
         return False
-
-
-def _only(rule: Rule[Any], proposal: Proposal) -> Alternative:
-    return Alternative(REWRITTEN, lambda: proposal, rule.keeps_promise, is_measured=True)
-
-
-def _alternatives(rule: Rule[Any], root: UOp, users: Users) -> Iterator[list[Alternative]]:
-    """Each set of alternatives that a regional rule has for `root`, until one is accepted."""
-    if rule.has_alternatives:
-        yield list(rule.apply(root, users))
-    else:
-        yield from ([_only(rule, proposal)] for proposal in rule.apply(root, users))
 
 
 def _site(rule: Rule[Any], root: UOp) -> Site:

@@ -46,3 +46,7 @@ class Target:
     def objection(self, trade: Trade) -> str | None:
         """How a rewrite that is right would break this target's promise, if it would."""
         return None
+
+    def is_worth_timing(self, trade: Trade) -> bool:
+        """Whether a portable rewrite can lose on some machine, so that `--tune` may leave it out."""
+        return False

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Dialect
+from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.target import Target
 
@@ -33,3 +35,7 @@ class Ort(Target):
 
     def dialect(self, opset: int, has_allowzero: bool) -> Dialect:
         return Dialect(opset, allowzero=opset >= 14, fuses_norms=True)
+
+    def is_worth_timing(self, trade: Trade) -> bool:
+        """Whether it makes a pool where there was none: how fast one is depends much on its window and layout."""
+        return any(u.op is Op.POOL for u in trade.born) and all(u.op is not Op.POOL for u in trade.dead)

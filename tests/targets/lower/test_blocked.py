@@ -63,14 +63,13 @@ def test_a_large_perceptron_is_pointwise_convs_also_for_no_tokens(body):
     ("body", "options"),
     [
         (PLAIN, {"picks": None}),
-        (PLAIN, {"width": 256}),
-        (PLAIN, {"inputs": "float[1, 513, 512] x"}),
+        (PLAIN, {"width": 250}),
         (PLAIN, {"opset": 13}),
         (PLAIN, {"exact": True}),
         (PLAIN + "; y2 = Tanh(h)", {}),
         (PLAIN.replace("Relu", "Softmax"), {}),
     ],
-    ids=["untuned", "small", "many_tokens", "no_allowzero", "exact", "inner_value_is_read", "not_elementwise"],
+    ids=["untuned", "part_of_a_block", "no_allowzero", "exact", "inner_value_is_read", "not_elementwise"],
 )
 def test_a_perceptron_stays(body, options):
     assert "Conv" not in perceptron(body, **options).ops

@@ -8,6 +8,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.siblings import is_decode_step, merged, siblings_of
+from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
@@ -22,5 +23,6 @@ def merge_sibling_products(u: UOp, users: Users) -> Iterator[Proposal]:
     x = u.src[0]
     if x.is_constant or len(linears := siblings_of(u, users)) < 2:
         return
-    if is_decode_step(linears, users) and min(elements(each.weight) for each in linears) <= LARGEST_PART:
+    is_small = min(elements(each.weight) for each in linears) <= LARGEST_PART
+    if is_decode_step(linears, users) and may_pay(u, is_small):
         yield merged(linears)

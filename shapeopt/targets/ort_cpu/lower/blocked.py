@@ -15,6 +15,7 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.affine import affine_of
 from shapeopt.passes.patterns.match import along, either_order, folded, moves_rows, traced
+from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.nchwc import (
@@ -73,8 +74,8 @@ def gate_in_blocks(u: UOp) -> UOp | None:
     """On the CPU, a gate on the channels of a small image is upsampled, so that the Mul stays in the blocked layout."""
     for x, gate in either_order(u, Op.MUL) if can_block(u) and u.arena.dialect.opset >= 11 else ():
         sizes = dim.static(x.shape[2:])
-        is_small = sizes and 1 < math.prod(sizes) <= MOST_GATED_PIXELS and gate.shape == (*x.shape[:2], 1, 1)
-        if sizes and is_small and follows_conv(x) and _is_blocked_gate(gate):
+        is_gated = gate.shape == (*x.shape[:2], 1, 1) != x.shape and follows_conv(x) and _is_blocked_gate(gate)
+        if sizes and 0 not in sizes and is_gated and may_pay(u, math.prod(sizes) <= MOST_GATED_PIXELS):
             return x.apply(Op.MUL, gate.step(Resize(gate.shape, (1, 1, *sizes))))
     return None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from shapeopt.ir import dim
@@ -12,14 +13,13 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Reshape, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.choices import REWRITTEN
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, channelwise
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
-WEIGHTS = range(3 << 18, (1 << 22) + 1)  # of one product
-MOST_TOKENS = 512  # with more, the weights' way from memory no longer counts
 BLOCKED = (Op.RELU, Op.GELU, Op.SIGMOID, Op.TANH, Op.MUL)
 
 
@@ -44,23 +44,26 @@ class FeedForward(NamedTuple):
         return FeedForward(first, between, last) if is_closed and has_numbers else None
 
 
-def _is_large(linear: Linear) -> bool:
-    is_whole_blocks = all(dim.number(size) % OrtCpu.block == 0 for size in linear.weight.shape)
-    return not linear.conv and is_whole_blocks and elements(linear.weight) in WEIGHTS
+def _is_whole_blocks(linear: Linear) -> bool:
+    return not linear.conv and all(size and dim.number(size) % OrtCpu.block == 0 for size in linear.weight.shape)
 
 
-@lower.regional_rule(Op.MATMUL, Op.GEMM, exact=False, must_pay=False, target=OrtCpu, keeps_promise=False)
-def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
-    """On the CPU, a transformer's large feed-forward layer runs as pointwise Convs over an image of its tokens.
+@lower.choice(Op.MATMUL, Op.GEMM, exact=False, target=OrtCpu, keeps_promise=False)
+def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Alternative]:
+    """On the CPU, a transformer's feed-forward layer runs as pointwise Convs over an image of its tokens.
 
     Only `--tune` picks it: it takes more memory, and `quantize_dynamic` makes the Convs very slow.
     """
     last = Linear.of(u, users) if u.dtype == FLOAT32 and u.arena.dialect.opset >= 11 else None
-    if not last or not _is_large(last) or not (layer := FeedForward.ending_in(last, users)):
+    if not last or not _is_whole_blocks(last) or not (layer := FeedForward.ending_in(last, users)):
         return
-    x, tokens = layer.first[0].x, dim.product(u.shape[:-1])
-    if not all(map(_is_large, layer.first)) or dim.at_most(MOST_TOKENS + 1, tokens) or x.is_constant:
-        return
+    if all(map(_is_whole_blocks, layer.first)) and not layer.first[0].x.is_constant:
+        yield Alternative(REWRITTEN, partial(_as_convolutions, layer), keeps_promise=False)
+
+
+def _as_convolutions(layer: FeedForward) -> Proposal:
+    x, last, u = layer.first[0].x, layer.last, layer.last.product
+    tokens = dim.product(u.shape[:-1])
     # A Conv takes an empty batch but no empty image. Threads share an image by its rows, so each token is one.
     pixels = x.reshape((dim.minimum(tokens, 1), dim.maximum(tokens, 1), 1, x.shape[-1]))
     image = _transposed(pixels, CHANNELS_FIRST)
@@ -70,7 +73,7 @@ def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
     for step in layer.between:
         new[step] = step.redo(*(new.get(source, source) for source in step.src)).from_nodes_of(step)
     result = _transposed(last.convolve(new[last.x]), CHANNELS_LAST)
-    yield {last.result: result.step(Reshape(result.shape, u.shape))}
+    return {last.result: result.step(Reshape(result.shape, u.shape))}
 
 
 def _transposed(x: UOp, perm: Ints) -> UOp:

@@ -8,6 +8,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.attention import score_bytes, scores_chain
+from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.target import OrtCpu
@@ -22,7 +23,7 @@ def attend_head_by_head(u: UOp, users: Users) -> Iterator[Proposal]:
     heads = u.shape[1] if u.rank == 4 else 0
     if not isinstance(heads, int) or not 1 < heads <= MOST_HEADS:
         return
-    if score_bytes(u.src[0]) <= OrtCpu.cache_bytes or not (chain := scores_chain(u)):
+    if not may_pay(u, score_bytes(u.src[0]) > OrtCpu.cache_bytes) or not (chain := scores_chain(u)):
         return
     if any(x.rank >= 3 and x.shape[-3] not in (1, heads) for step in (*chain, u) for x in step.src):
         return

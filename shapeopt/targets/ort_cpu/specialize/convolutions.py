@@ -15,12 +15,14 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
+from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import UNBLOCKED_UNLESS_MULTIPLE_OF
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 ACTIVATIONS = (Op.RELU, Op.LEAKY_RELU, Op.HARD_SWISH, Op.CLIP, Op.GELU)
+MOST_AVERAGED = 9  # taps
 
 
 @specialize.rule(Op.POOL, exact=False, target=OrtCpu)
@@ -32,7 +34,9 @@ def average_by_convolving(u: UOp) -> UOp | None:
     if u.rank != 4 or not isinstance(channels, int) or not channels % OrtCpu.block or pool.window.auto_pad:
         return None
     fits = pool.whole or all(dim.at_most(1, size) for size in pool.window.positions(u.src[0].shape[2:]))
-    if not fits or (pool.window.is_padded and not pool.counts_pads) or (taps := math.prod(pool.window.kernel)) > 9:
+    if not fits or (pool.window.is_padded and not pool.counts_pads):
+        return None
+    if not may_pay(u, (taps := math.prod(pool.window.kernel)) <= MOST_AVERAGED):
         return None
     filters = u.constant(np.full((channels, 1, *pool.window.kernel), 1 / taps))
     return u.arena.make(Op.CONV, (u.src[0], filters, u.arena.absent), Conv(pool.window, channels), u.type)

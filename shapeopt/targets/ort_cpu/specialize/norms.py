@@ -11,6 +11,7 @@ from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.linear import Linear, pointwise
 from shapeopt.passes.patterns.match import has_row_constants, traced
+from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.rounding.constants import is_trained
 from shapeopt.rewrite.rounding.exactness import Exactness, exactness
 from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
@@ -34,7 +35,8 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
         return None
     if norm.shape[-1] != channels or there.then(u.arg_as(Move).view) != View.identity(u.shape) or not follows_conv(x):
         return None
-    if channels > MOST_CHANNELS or dim.typical(dim.product(x.shape[2:])) < LEAST_POSITIONS_PER_CHANNEL * channels:
+    is_large = dim.typical(dim.product(x.shape[2:])) >= LEAST_POSITIONS_PER_CHANNEL * channels
+    if not may_pay(u, channels <= MOST_CHANNELS and is_large):
         return None
     scale, shift = norm.src[1:]
     if not has_row_constants(norm):

@@ -16,6 +16,7 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.resizes import upsampling_factors
+from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, can_block, channelwise
@@ -51,7 +52,9 @@ def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
         return None
     small = {index: half for index, part in enumerate(joined.src) if (half := _halved(part))}
     widths = dim.static(part.shape[1] for part in joined.src)
-    if window not in (POINTWISE, SAME_3X3) or not widths or sum(widths[index] for index in small) < LEAST_CHANNELS:
+    if window not in (POINTWISE, SAME_3X3) or not widths or not (width := sum(widths[index] for index in small)):
+        return None
+    if not may_pay(u, width >= LEAST_CHANNELS):
         return None
     share = linear.of_parts([small.get(index, part) for index, part in enumerate(joined.src)], list(small))
     upsampled = replace(share, x=share.x.step(Resize(share.x.shape, (1, 1, 2, 2)))).build()
@@ -68,9 +71,9 @@ def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
 def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Proposal]:
     """A 3x3 window over a doubled image sees only two different rows and columns, so a 2x2 Conv does its work."""
     x, filters, _ = u.src
-    if u.arg_as(Conv).window != SAME_3X3 or not _is_plain(u) or not dim.at_most(LEAST_CHANNELS, x.shape[1]):
+    if u.arg_as(Conv).window != SAME_3X3 or not _is_plain(u) or not isinstance(x.shape[1], int) or not x.shape[1]:
         return
-    if small := _halved(x):
+    if (small := _halved(x)) and may_pay(u, x.shape[1] >= LEAST_CHANNELS):
         # Left as an expression, the new filters take no more room in the file than the old.
         taps = u.constant(np.einsum("ait,bju->abijtu", DOUBLED_TAPS, DOUBLED_TAPS).reshape(4, 9, 4))
         merged = filters.reshape((filters.count // 9, 9)).apply(Op.MATMUL, taps)
