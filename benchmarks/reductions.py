@@ -17,7 +17,7 @@ from latency import latencies, session
 
 import shapeopt
 
-KINDS = ("Sum", "Mean", "Max", "Min") * 3 + ("Prod", "L1", "L2", "SumSquare", "LogSumExp")
+KINDS = ("Sum", "Mean", "Max", "Min") * 3 + ("Prod", "L1", "L2", "SumSquare", "LogSumExp", "ArgMax", "ArgMin")
 FOLDS = {"Max": "Max", "Min": "Min", "Sum": "Add"}
 
 
@@ -42,6 +42,8 @@ def random_shape(rng: random.Random, rank: int) -> list[int]:
 def reduction(rng: random.Random) -> Case:
     shape, kind = random_shape(rng, rng.randint(1, 5)), rng.choice(KINDS)
     axes = sorted(rng.sample(range(len(shape)), rng.randint(1, min(len(shape), 3))))
+    if kind.startswith("Arg"):
+        return Case(kind, f"{shape} over {axes[-1]}", shape, f"y = {kind}<axis = {axes[-1]}>(x)")
     body = f"{ints('axes', axes)} y = Reduce{kind}<keepdims = {rng.randint(0, 1)}>(x, axes)"
     return Case(f"Reduce{kind}", f"{shape} over {axes}", shape, body)
 
@@ -80,9 +82,10 @@ def pool(rng: random.Random) -> Case:
     return Case(f"pool as {spelling}", f"{kind} {shape} kernel {kernel} strides {strides}", shape, body)
 
 
-def speedup(case: Case, seconds: float) -> float | None:
+def speedup(case: Case, opset: int, threads: int, seconds: float) -> float | None:
     """None if shapeopt leaves the case as it is."""
-    header = f'<ir_version: 10, opset_import: ["": 18]> case (float{case.shape} x) => (float[] y)'
+    dtype = "int64" if case.family.startswith("Arg") else "float"
+    header = f'<ir_version: 10, opset_import: ["": {opset}]> case (float{case.shape} x) => ({dtype}[] y)'
     model = onnx.parser.parse_model(f"{header} {{ {case.body} }}")
     result = shapeopt.optimize(model, verify=False)
     if result.report.status == "unchanged":
@@ -92,7 +95,7 @@ def speedup(case: Case, seconds: float) -> float | None:
     models = {"before": model.SerializeToString(), "after": result.model.SerializeToString()}
     want, got = (session(each, 2).run(None, feed)[0] for each in models.values())
     np.testing.assert_allclose(got, want, rtol=0.1, err_msg=case.title)  # one long float32 loop drifts this far
-    times = latencies(models, feed, seconds)
+    times = latencies(models, feed, seconds, threads)
     return times["before"] / times["after"]
 
 
@@ -101,15 +104,17 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=0.2, help="time spent timing each case")
+    parser.add_argument("--opset", type=int, default=18, help="18 or later; AveragePool has another kernel from 19")
+    parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
     rng = random.Random(args.seed)
     results: dict[str, list[float | None]] = defaultdict(list)
     for index in range(args.cases):
         draws = (pool(rng) if index % 3 == 0 else reduction(rng) for _ in itertools.count())
         case = next(case for case in draws if 1000 <= math.prod(case.shape) <= 2**24)
-        ratio = speedup(case, args.seconds)
+        ratio = speedup(case, args.opset, args.threads, args.seconds)
         if ratio is not None and ratio < 1:  # the least of hundreds of short timings is too low: time it at length
-            ratio = speedup(case, 10 * args.seconds)
+            ratio = speedup(case, args.opset, args.threads, 10 * args.seconds)
             print(f"{ratio:.2f}x {case.family}: {case.title}", flush=True)
         results[case.family].append(ratio)
         results["~all"].append(ratio)

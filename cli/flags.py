@@ -33,7 +33,7 @@ def chosen(given: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords for the API. It has the defaults, so flags that were not given are left out."""
     keywords = {name: value for name, value in given.items() if value is not None and value != ()}
     if keywords.pop("no_split", False):
-        keywords["skip"] = (*keywords.get("skip", ()), "split_reduction")
+        keywords["skip"] = (*keywords.get("skip", ()), "split_reduction", "split_arg_max")
     pairs = ("input_shapes", "dims", "test_shapes", "input_ranges", "provider_options")
     return keywords | {name: dict(keywords[name]) for name in pairs if name in keywords}
 

@@ -18,7 +18,8 @@ from shapeopt.ir.uop import NO_ATTRS, UOp
 UNIQUE = re.compile("Random|Multinomial|Bernoulli|Dropout|[Qq]uantize|ZipMap")
 CONTAINERS = re.compile("Sequence|Optional")
 IDENTITY_TAKES_CONTAINERS = 16
-READ_BY_RULES = ("Einsum", "Softmax", "Resize", "STFT", "DFT")  # the attributes of others may be large
+# The attributes of others may be large.
+READ_BY_RULES = ("ArgMax", "ArgMin", "Einsum", "Softmax", "Resize", "STFT", "DFT")
 
 
 def lift_opaque(

@@ -18,11 +18,13 @@ CHOOSING = ("Max", "Min")
 
 @simplify.rule(Op.REDUCE)
 def drop_unit_axes(u: UOp) -> UOp | None:
-    """Reducing an axis of length 1 changes nothing."""
+    """Reducing an axis of length 1 changes nothing, unless it joins two other reduced axes."""
     x, reduction = u.src[0], u.arg_as(Reduce)
     axes = tuple(axis for axis in reduction.axes if x.shape[axis] != 1)
     if axes == reduction.axes or (reduction.pooled and axes) or not (axes or reduction.kind in PLAIN):
         return None
+    if any(x.shape[axis] == 1 and axes[0] < axis < axes[-1] for axis in reduction.axes if axes):
+        return None  # runtimes vectorize only over neighbouring axes
     _require_same_unpooled(u)
     return x.reduce(reduction.kind, axes)
 

@@ -20,12 +20,17 @@ PRODUCT = 0.008  # one multiplication of a Conv or a MatMul
 WAKING_THREADS = 2000
 TOO_SMALL_TO_MATTER = 1000  # elements
 MARGIN = 1.7  # the estimates are rough
+SCALAR_AVERAGE_SINCE = 19  # the opset from which AveragePool is a scalar loop
 
 
 def _pooling(u: UOp, pool: Pool, block: int) -> float:
     taps, outputs = math.prod(pool.window.kernel), elements(u)
     planes = dim.typical(u.shape[0] * u.shape[1])
-    if u.rank == 4 and dim.divide(u.shape[1], block):  # in the blocked layout, between two reorders
+    is_blocked = u.rank == 4 and dim.divide(u.shape[1], block)
+    if pool.kind == "Mean" and u.arena.dialect.opset >= SCALAR_AVERAGE_SINCE:
+        # The blocked layout has a fast kernel, but not every CPU has that layout: the loop only needs no margin.
+        work = 0.8 * (u.rank - 2) * taps * outputs / (MARGIN if is_blocked else 1)
+    elif is_blocked:  # between two reorders
         planes, work = planes // block, 2 * WAKING_THREADS + 0.13 * elements(u.src[0]) + 0.04 * taps * outputs
     elif u.rank > 3 and pool.window.strides[-1] <= 2:  # vectorized along each row
         rows = outputs / max(dim.typical(u.shape[-1]), 1)
@@ -49,7 +54,8 @@ def nanoseconds(u: UOp, block: int) -> float:
 def makes_slower_pool(trade: Trade, block: int, margin: float = MARGIN) -> bool:
     """Whether a fold over slices, or a reduction of a view, would become a pool that takes longer."""
     pool = next((u for u in trade.born if isinstance(u.arg, Pool) and u.arg.whole), None)
-    if not pool or any(u.op is Op.POOL for u in trade.dead) or not any(u.op is Op.VIEW for u in trade.dead):
+    reads_view = any(x.op is Op.VIEW for u in trade.dead for x in u.src)
+    if not pool or not reads_view or any(u.op is Op.POOL for u in trade.dead):
         return False
     window, made = pool.arg_as(Pool).window, [u for u in trade.born if u.op not in LEAVES]
     if elements(pool.src[0]) < TOO_SMALL_TO_MATTER:
@@ -61,7 +67,11 @@ def makes_slower_pool(trade: Trade, block: int, margin: float = MARGIN) -> bool:
     if all(u.op is not Op.REDUCE or u.src[0].op is Op.CONCAT for u in trade.proposal):
         before = (2 * lanes - 1) * NODE + taps * (0.7 if is_last and window.strides[-1] > 1 else 0.14)
     else:
-        before = (2 + copies) * NODE + taps * (0.13 + copies * (1 if is_last else 0.03)) + 0.4 * elements(pool)
+        # A reduction of several runs of axes is a scalar loop, and so is a pool with a longer last stride.
+        spares_loop = sum(size > 1 for size in window.kernel) > 1 and window.strides[-1] <= 2
+        per_tap, per_output = (0.35, 1.4) if spares_loop else (0.13, 0.4)
+        copying = copies * (NODE + taps * (1 if is_last else 0.03))
+        before = 2 * NODE + copying + per_tap * taps + per_output * elements(pool)
     # The margin is for the work on the data: the number of nodes is known.
     launches = sum(NODE * len(operators(u)) for u in made)
     return launches + margin * (sum(nanoseconds(u, block) for u in made) - launches) > before

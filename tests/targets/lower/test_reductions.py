@@ -1,6 +1,9 @@
+import random
+
 import numpy as np
 import pytest
-from helpers import Rewrite, parse, rand
+from helpers import Rewrite, parse, rand, run
+from passes.building import model as text_model
 
 
 def reduction(kind, shape, axes, dtype="float", **options):
@@ -25,14 +28,62 @@ def test_a_tall_reduction_has_two_stages(kind, shape, axes):
 @pytest.mark.parametrize(("kind", "first", "last"), [("L1", "Abs", "Reshape"), ("L2", "Mul", "Sqrt")])
 def test_a_norm_along_an_outer_axis_is_spelled_with_sums(kind, first, last):
     done = reduction(kind, "4096, 8, 8", [0])
-    assert (done.ops[0], stages(done), done.ops[-1]) == (first, ["ReduceSum"] * 2, last)
+    assert (done.ops[0], stages(done)) == (first, ["ReduceSum"] * 2) and last in done.ops
 
 
-@pytest.mark.parametrize(("kind", "second"), [("Prod", "Prod"), ("LogSumExp", "LogSumExp"), ("SumSquare", "Sum")])
-def test_other_kinds_split_where_they_have_few_results(kind, second):
-    feeds = [{"x": 1 + rand(2, 32768) / 1000}]
-    done = reduction(kind, "N, 32768", [1], feeds=feeds, tolerance=1e-3)
-    assert stages(done) == [f"Reduce{kind}", f"Reduce{second}"]
+@pytest.mark.parametrize(("kind", "first"), [("L1", "L1"), ("L2", "SumSquare"), ("SumSquare", "SumSquare")])
+def test_a_norm_of_long_rows_starts_with_short_pieces(kind, first):
+    assert stages(reduction(kind, "256, 512", [1])) == [f"Reduce{first}", "ReduceSum"]
+    assert reduction(kind, "4096, 32", [1]).ops == [f"Reduce{kind}"]
+
+
+def test_a_log_sum_exp_keeps_its_infinities():
+    x = 50 * rand(64, 1024)
+    x[0], x[1, 1:], x[2, 7], x[3] = -np.inf, -np.inf, np.inf, np.finfo(np.float32).min
+    done = reduction("LogSumExp", "64, 1024", [1], feeds=[{"x": x}])
+    assert done.ops == ["ReduceMax", "Clip", "Sub", "Exp", "ReduceSum", "Log", "Add"]
+    np.testing.assert_allclose(run(done.model, {"x": x})[0], run(done.original, {"x": x})[0], rtol=1e-6)
+
+
+def test_only_a_product_of_fractions_is_split():
+    x = np.full((4, 32768), 2, np.float32)
+    x[:, 0] = 0
+    assert reduction("Prod", "4, 32768", [1], feeds=[{"x": x}]).ops == ["ReduceProd"]
+    for curve, count in (("Sigmoid", 2), ("Tanh", 1)):
+        body = f"p = {curve}(x); q = Sub($1.0, p); y = ReduceProd(q, $[1])"
+        done = Rewrite(text_model("float[512, 256] x", body), feeds=[{"x": rand(512, 256) / 10 - 6 * (count - 1)}])
+        assert len(stages(done)) == count
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_random_scalar_reductions(seed):
+    rng = random.Random(seed)
+    kind = ("L1", "L2", "SumSquare", "LogSumExp")[seed % 4]
+    shape = rng.sample([rng.choice((128, 130, 257, 600)), rng.choice((48, 97, 192)), rng.choice((12, 16)), 1], 4)
+    axes = sorted(rng.sample(range(1, 5), rng.randint(1, 3)))
+    feeds = [{"x": rand(n, *shape) * rng.choice((1e-9, 1, 1e9))} for n in (0, 1, 2)]
+    reduction(kind, ", ".join(map(str, ["N", *shape])), axes, feeds=feeds)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_an_arg_max_of_long_rows_finds_the_same_of_equal_values(seed):
+    rng = random.Random(seed)
+    shape = rng.choice(([1, 50257], [2, 30000], [40, 6625], [3, 50, 1000], [200, 512]))
+    attrs = f"axis = -1, keepdims = {rng.randint(0, 1)}, select_last_index = {rng.randint(0, 1)}"
+    is_dynamic = rng.random() < 0.5
+    inputs = f"float[{'N' if is_dynamic else 1}, {str(shape)[1:]} x"
+    feeds = [{"x": np.round(rand(n, *shape))} for n in ((0, 1, 2) if is_dynamic else (1,))]
+    feeds.append({"x": np.full((1, *shape), rng.choice((np.inf, -np.inf)), np.float32)})
+    done = Rewrite(text_model(inputs, f"y = Arg{rng.choice(('Max', 'Min'))}<{attrs}>(x)"), feeds=feeds)
+    assert "split_arg_max" in done.fired
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "options"),
+    [("512, 512", 0, {}), ("4096, 32", 1, {}), ("2, 40009", 1, {}), ("65536", 0, {}), ("512, 512", 1, {"exact": True})],
+)
+def test_other_arg_maxes_stay(shape, axis, options):
+    assert Rewrite(text_model(f"float[{shape}] x", f"y = ArgMax<axis = {axis}>(x)"), **options).ops == ["ArgMax"]
 
 
 @pytest.mark.parametrize("kind", ["Sum", "Mean", "Max"])
@@ -91,3 +142,23 @@ def test_an_integer_sum_is_exact_although_its_parts_would_overflow():
     x = np.repeat(np.array([[7, 7], [1 << 29, 1], [-(1 << 29), 1], [0, 0]], np.int32), [1, 16383, 16383, 1], axis=0)
     model = parse("g (int32[32768, 2] x) => (int32[1, 2] y) { y = ReduceSum(x, axes) }", axes=np.array([0]))
     assert Rewrite(model, feeds=[{"x": x}]).ops == ["ReduceSum"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "axes"),
+    [("Sum", [32, 6000, 11], [0, 1, 2]), ("Mean", [664, 2, 256], [0, 1]), ("L2", [16, 9, 512], [1, 2])],
+)
+def test_stages_that_drop_their_axes_are_left_by_a_second_run(kind, shape, axes):
+    done = Rewrite(text_model(f"float{shape} x", f"y = Reduce{kind}<keepdims = 0>(x, ${axes})"), tolerance=1e-3)
+    assert len(stages(done)) == 2
+
+
+@pytest.mark.parametrize(("opset", "expected"), [(18, ["AveragePool"]), (20, ["ReduceMean"])])
+def test_a_mean_of_blocks_with_channels_last_is_a_pool_only_where_that_is_vectorized(opset, expected):
+    body = "t = Reshape(x, $[-1, 48, 2, 32, 3, 32]); y = ReduceMean<keepdims = 0>(t, $[2, 4])"
+    done = Rewrite(text_model("float[N, 96, 96, 32] x", body, opset))
+    assert [op for op in done.ops if op.startswith(("Reduce", "Average"))] == expected
+
+
+def test_an_axis_of_length_one_between_reduced_axes_stays_reduced():
+    assert not reduction("Max", "4, 64, 1, 32", [1, 2, 3]).fired

@@ -6,11 +6,12 @@ import math
 from collections.abc import Iterator
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Reduce
+from shapeopt.ir.args import Move, Reduce
+from shapeopt.ir.dim import Shape
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, INT32, INT64, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.match import is_wide_float
+from shapeopt.passes.patterns.match import FURTHEST, is_wide_float
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort.runs import LEAST_ELEMENTS, runs_of, staged
@@ -28,8 +29,28 @@ def split_reduction(u: UOp, users: Users) -> Iterator[Proposal]:
     is_choice = kind in ("Max", "Min") and u.dtype in (FLOAT16, INT32, INT64)
     if not (is_wide_float(u) or is_choice):  # onnxruntime sums integers as doubles, and clamps each result
         raise Declined(f"partial results in {u.dtype} could overflow or round")
+    if kind == "Prod" and not _is_fraction(x):
+        raise Declined("the product of a part could overflow, where a zero before it keeps the whole finite")
+    # The stages end in a Reshape, which joins one that drops the reduced axes.
+    reader = users.only(u)
+    last = reader if reader and isinstance(reader.arg, Move) and reader.arg.view.is_reshape else u
     if result := staged(target, u, runs):
-        yield {u: result}
+        yield {last: _reshaped(result, last.shape)}
     # Partial means round where partial sums of whole numbers do not.
     if kind == "Mean" and (total := staged(target, x.reduce("Sum", reduction.axes), runs)):
         yield {u: total.apply(Op.DIV, math.prod(lengths))}
+
+
+def _reshaped(result: UOp, shape: Shape) -> UOp:
+    return result.redo(result.src[0].reshape(shape)) if result.op is Op.SQRT else result.reshape(shape)
+
+
+def _is_fraction(u: UOp) -> bool:
+    """Whether `u` lies between -1 and 1, as a probability or its complement does."""
+    is_complement = False
+    for _ in range(FURTHEST):
+        if u.op is Op.SUB and u.src[0].uniform == 1:
+            u, is_complement = u.src[1], True
+        elif u.op is Op.VIEW:
+            u = u.src[0]
+    return u.op in (Op.SIGMOID, Op.SOFTMAX, Op.HARD_SIGMOID) or (u.op in (Op.TANH, Op.ERF) and not is_complement)

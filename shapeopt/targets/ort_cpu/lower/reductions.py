@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Pool, Reduce, Window
@@ -19,15 +21,15 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import is_wide_float
 from shapeopt.rewrite.rounding.sums import LONGEST, SHORT
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort.runs import LEAST_ELEMENTS, LEAST_PIECE, STAGES, Run, around, divisor, stage, staged
+from shapeopt.targets.ort.runs import LEAST_ELEMENTS, LEAST_PIECE, STAGES, Run, around, divisor, runs_of, stage, staged
 from shapeopt.targets.ort.target import Splitting
 from shapeopt.targets.ort_cpu.nchwc import follows_conv
+from shapeopt.targets.ort_cpu.scalar_reductions import LEAST_FOR_PASS, MOST_CACHED, vectorized
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 FAST = ("Sum", "Mean", "Max", "Min")  # the others are scalar loops
 JOINS = {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
 
-MOST_CACHED = OrtCpu.cache_bytes // 8  # past this, a further pass goes to memory
 LEAST_FOR_THREADS = 1 << 21
 LEAST_FOR_COPY = 1 << 18  # for a rewrite that needs a pass of its own over the input
 ENOUGH_ROWS = 4
@@ -59,16 +61,18 @@ def mean_as_global_pool(u: UOp) -> UOp | None:
 def _staged(target: OrtCpu, u: UOp, runs: list[Run]) -> UOp | None:
     x, reduction, settings = u.src[0], u.arg_as(Reduce), target.splitting
     kind, lengths = reduction.kind, [dim.number(run.length) for run in runs if run.is_reduced]
+    if kind not in FAST and (result := vectorized(u, runs, partial(_reduced, target))):
+        return result
     if len(runs) == 1:
         return _whole(u, lengths[0], settings)
-    is_strided = not runs[-1].is_reduced and max(lengths) >= LONG
-    if kind in ("L1", "L2", "SumSquare") and is_strided and LEAST_FOR_COPY <= dim.typical(x.count) <= MOST_CACHED:
-        terms = x.apply(Op.ABS) if kind == "L1" else x.apply(Op.MUL, x)
-        summed = _in_stages(terms, "Sum", runs, settings) or terms.reduce("Sum", reduction.axes)
-        total = summed.reshape(u.shape)
-        return total.apply(Op.SQRT) if kind == "L2" else total
     result = _in_stages(x, kind, runs, settings)
     return result and result.reshape(u.shape)
+
+
+def _reduced(target: OrtCpu, x: UOp, kind: str, axes: Sequence[int]) -> UOp:
+    u = x.reduce(kind, axes)
+    is_large = dim.typical(x.count) >= LEAST_ELEMENTS
+    return (is_large and _staged(target, u, runs_of(x.shape, tuple(axes)))) or u
 
 
 def _whole(u: UOp, length: int, settings: Splitting) -> UOp | None:
@@ -76,7 +80,8 @@ def _whole(u: UOp, length: int, settings: Splitting) -> UOp | None:
     x, kind, axes = u.src[0], u.arg_as(Reduce).kind, u.arg_as(Reduce).axes
     pieces = divisor(length, settings, 1) if kind in FAST and length >= max(LEAST_FOR_THREADS, settings.ratio) else 1
     if pieces > 1:
-        return stage(stage(x, kind, pieces, length // pieces, 1), kind, 1, pieces, 1).reshape(u.shape)
+        parts = _in_place(x, kind, pieces, length // pieces, 1) or stage(x, kind, pieces, length // pieces, 1)
+        return stage(parts, kind, 1, pieces, 1).reshape(u.shape)
     is_plain = len(axes) == x.rank or (kind in FAST and axes == tuple(range(axes[0], x.rank)))
     return None if is_plain else u.arena.make(Op.REDUCE, u.src, Reduce(kind, tuple(range(x.rank))))
 
@@ -98,23 +103,25 @@ def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp |
     if kind not in FAST or is_fast:
         return None
     elements = dim.typical(x.count)
+    # With channels last, every stage is vectorized along them, however short it is.
+    has_channels = not runs[-1].is_reduced and dim.typical(runs[-1].length) >= VECTOR and elements >= LEAST_FOR_PASS
     # One run at a time, starting with the one that shrinks the data most, if its stage can be vectorized.
     while reduced := [index for index, run in enumerate(runs) if run.is_reduced]:
-        index = max(reduced, key=lambda index: _worth(*around(runs, index)[1:]))
+        index = max(reduced, key=lambda index: _worth(*around(runs, index)[1:], has_channels))
         outer, length, inner = around(runs, index)
         if kind in ("Sum", "Mean") and inner != 1 and dim.typical(outer) * LONG > elements:
             return None  # each of its tiny matrices would be a product of its own
         pieces = _split(x, kind, outer, length, inner, settings)
-        if dim.typical(x.count) == elements and not (_worth(length, inner)[0] and (pieces or outer != 1)):
+        if dim.typical(x.count) == elements and not (_worth(length, inner, has_channels)[0] and (pieces or outer != 1)):
             return None
         x = pieces or _in_place(x, kind, outer, length, inner) or stage(x, kind, outer, length, inner)
         runs = runs[:index] + runs[index + 1 :]
     return x
 
 
-def _worth(length: int, inner: Dim) -> tuple[bool, int]:
+def _worth(length: int, inner: Dim, has_channels: bool) -> tuple[bool, int]:
     is_long = length >= VECTOR if inner == 1 else dim.typical(inner) >= VECTOR and length >= VECTOR // 2
-    return is_long or length >= 4 * LONG, length
+    return is_long or length >= 4 * LONG or (has_channels and dim.typical(inner) >= LONG), length
 
 
 def _lanes(length: int) -> int:
@@ -142,9 +149,9 @@ def _split(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Spl
     if pieces == lanes == 1:
         return _body_and_tail(x, kind, outer, length, inner, settings) if needs_rows else None
     first, second = STAGES.get(kind, (kind, kind))
-    partial = stage(x, first, outer * pieces, rest // lanes, lanes * inner)
+    parts = stage(x, first, outer * pieces, rest // lanes, lanes * inner)
     count = pieces * lanes
-    return _split(partial, second, outer, count, inner, settings) or stage(partial, second, outer, count, inner)
+    return _split(parts, second, outer, count, inner, settings) or stage(parts, second, outer, count, inner)
 
 
 def _body_and_tail(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Splitting) -> UOp | None:
@@ -154,8 +161,11 @@ def _body_and_tail(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, setti
     if not is_joinable or length < LEAST_PIECE * unit or not length % unit or dim.typical(x.count) < LEAST_FOR_COPY:
         return None
     cut = length - length % unit
-    whole, axis = x.reshape([size for size in (outer, length, inner) if size != 1]), int(outer != 1)
-    body, tail = (whole.step(Slice(whole.shape, (Cut(axis, *span),))) for span in ((0, cut), (cut, length)))
+    own = (axis for axis, size in enumerate(x.shape) if (product(x.shape[:axis]), size) == (outer, length))
+    if (axis := next(own, None)) is None:
+        x, axis = x.reshape([size for size in (outer, length, inner) if size != 1]), int(outer != 1)
+    body, tail = (x.step(Slice(x.shape, (Cut(axis, *span),))) for span in ((0, cut), (cut, length)))
     if not (head := _split(body, kind, outer, cut, inner, settings)):
         return None
-    return head.apply(JOINS[kind], tail.reduce(kind, [axis] * (length - cut > 1)))
+    rest = tail.reduce(kind, [axis] * (length - cut > 1))
+    return head.reshape(rest.shape).apply(JOINS[kind], rest)
