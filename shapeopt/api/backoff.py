@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from shapeopt.api.options import Options
@@ -29,7 +29,7 @@ class Plan:
     left_out: frozenset[Site] = frozenset()
     as_read: bool = False  # the result is the original, which has not even been through the IR
     omissions: tuple[Omission, ...] = ()  # all that it leaves out, for the report
-    picks: Mapping[str, str] = field(default_factory=dict)
+    picks: Mapping[str, str] | None = None
 
     def skipping(self, rule: str) -> Plan:
         return replace(self, options=replace(self.options, skip=(*self.options.skip, rule)))

@@ -6,52 +6,61 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from shapeopt import pipeline
 from shapeopt.api.backoff import Plan
 from shapeopt.api.options import Options, Progress
 from shapeopt.formats.model import Model
-from shapeopt.pipeline import Rewritten
 from shapeopt.report.data import Report, Tuning
 from shapeopt.report.wording import counted, some
 from shapeopt.rewrite.cost import cost
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.tuning import decisions
-from shapeopt.tuning.decisions import Decisions
 
 LARGE_SHARE = 0.25
 LARGE_COST = 5e7  # some milliseconds
 
 
-def decide(model: Model, path: Path | None, options: Options, report: Report, progress: Progress) -> Decisions | None:
-    if options.tune:
-        from shapeopt.api.tune import Tuner
+class Choices:
+    def __init__(self, model: Model, path: Path | None, options: Options, report: Report, progress: Progress) -> None:
+        self._model, self._options = model, options
+        self._file = None if options.choices is None else Path(options.choices)
+        self._tuner = self._decided = None
+        if options.tune:
+            from shapeopt.api.tune import Tuner
 
-        if options.choices is not None:
-            decisions.check_writable(Path(options.choices))
-        tuner = Tuner(model, path, options, progress)
-        decided, report.tuning = tuner.decide(), tuner.found
-        return decided
-    if options.choices is None:
-        return None
-    decided = decisions.read(Path(options.choices))
-    report.tuning = Tuning(decided.machine, decided.shapes, replayed=True)
-    return decided
+            if self._file:
+                decisions.check_writable(self._file)
+            self._tuner = Tuner(model, path, options, progress)
+            self._decided, report.tuning = self._tuner.decide(), self._tuner.found
+        elif self._file:
+            self._decided = decisions.read(self._file)
+            report.tuning = Tuning(self._decided.machine, self._decided.shapes, replayed=True)
+
+    @property
+    def plan(self) -> Plan:
+        """The keys hold sizes, so the picks bring their size profile along."""
+        if not self._decided or not self._decided.picks:
+            return Plan(self._options)
+        shapes, inputs = self._decided.shapes, inputs_of(self._model.proto)
+        fitting = {s.name: shapes[s.name] for s in inputs if s.name in shapes and s.accepts(tuple(shapes[s.name]))}
+        options = replace(self._options, test_shapes={**self._options.test_shapes, **fitting})
+        return Plan(options, picks=self._decided.picks)
+
+    def hold_after(self, backed_off: Plan, result: Model) -> bool:
+        """Whether the picks still gain without what was left out. If not, they are dropped."""
+        if not (self._tuner and self._decided and backed_off.picks):
+            return True
+        options = replace(backed_off.options, test_shapes=self._options.test_shapes)
+        untuned = pipeline.rewrite(self._model, options, left_out=backed_off.left_out)
+        self._decided = self._tuner.confirm(self._decided, untuned.model, result)
+        return bool(self._decided.picks)
+
+    def store(self) -> None:
+        if self._tuner and self._decided and self._file:
+            decisions.write(self._file, self._decided)
 
 
-def plan(model: Model, options: Options, decided: Decisions | None) -> Plan:
-    """The keys hold sizes, so the picks bring their size profile along."""
-    if not decided or not decided.picks:
-        return Plan(options)
-    fitting = (spec.name for spec in inputs_of(model.proto) if spec.accepts(tuple(decided.shapes.get(spec.name, ()))))
-    shapes = {name: decided.shapes[name] for name in fitting if name in decided.shapes}
-    return Plan(replace(options, test_shapes={**options.test_shapes, **shapes}), picks=decided.picks)
-
-
-def store(options: Options, decided: Decisions | None) -> None:
-    if decided and options.tune and options.choices is not None:
-        decisions.write(Path(options.choices), decided)
-
-
-def describe(report: Report, rewritten: Rewritten, picks: Mapping[str, str]) -> Iterator[str]:
+def describe(report: Report, rewritten: pipeline.Rewritten, picks: Mapping[str, str] | None) -> Iterator[str]:
     """Count the picks that were taken, and give hints."""
     choices = rewritten.choices
     if not report.tuning:
@@ -62,6 +71,7 @@ def describe(report: Report, rewritten: Rewritten, picks: Mapping[str, str]) -> 
             rules = some(list(dict.fromkeys(choice.rule for choice in untried)))
             yield f"--tune has other spellings to time for about {at_stake / whole:.0%} of the work: {rules}"
         return
+    picks = picks or {}
     taken = [choices[key] for key, name in picks.items() if key in choices and choices[key].picked == name]
     report.tuning.changed = sum(choice.picked != choice.default for choice in taken)
     # One pick can take away the site of another, so a few may go unused.

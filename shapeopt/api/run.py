@@ -47,8 +47,8 @@ class Run:
         self._options = options = _with_profile(options, self._reference)
         report.assumed_sizes = measure.assumed_sizes(self._reference, options.test_shapes)
         with _collector_paused():
-            self._decided = choices.decide(self._reference, self._on_disk, options, report, progress)
-        self._plan = choices.plan(self._reference, options, self._decided)
+            self._choices = choices.Choices(self._reference, self._on_disk, options, report, progress)
+        self._plan = self._choices.plan  # of the result
         if defaults := prepare.overridable(self._reference.proto.graph):
             report.hints.append(
                 f"the inputs list {len(defaults):,} of the weights, so no rule may change them; "
@@ -71,7 +71,7 @@ class Run:
         with self._staging:
             self._settle()
             self._check_budgets()
-            choices.store(self._options, self._decided)
+            self._choices.store()
             if not (self._staged and self._output):
                 result = self._result
                 return lambda: result
@@ -82,7 +82,7 @@ class Run:
 
     def _settle(self) -> None:
         """Stage a result that may be handed over, or raise."""
-        report, plan = self._report, self._plan
+        report, plan = self._report, self._choices.plan
         try:
             outcome = self._propose(plan, "")
         except CannotVerify as error:
@@ -101,10 +101,12 @@ class Run:
         except ShapeoptError:  # the report is of the result that was asked for, not of the last attempt
             vars(report).update(vars(first), blame=backoff.blame)
             raise
+        if not self._choices.hold_after(self._plan, self._result):
+            self._settle()
 
     def _propose(self, plan: Plan, task: str) -> Outcome:
         """Make a result, stage it in place of the last, and verify it there."""
-        self._report.left_out = list(plan.omissions)
+        self._plan, self._report.left_out = plan, list(plan.omissions)
         result, firings = self._rewrite(plan, task, self._describe)
         if plan.as_read:
             self._stage_original()
@@ -133,9 +135,7 @@ class Run:
             gc.collect()  # the last attempt's arena
         with _collector_paused():
             try:
-                rewritten = pipeline.rewrite(
-                    self._reference, plan.options, plan.limit, plan.left_out, plan.picks or None
-                )
+                rewritten = pipeline.rewrite(self._reference, plan.options, plan.limit, plan.left_out, plan.picks)
             except Exception as error:
                 if not isinstance(error, ShapeoptError) and (fault := validity.fault(self._reference)):
                     raise BadInput(f"{self._report.model or 'the model'}: is not valid ONNX: {fault}") from error

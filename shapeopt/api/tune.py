@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from shapeopt import pipeline
 from shapeopt.api.options import Options, Progress
 from shapeopt.errors import CannotVerify
 from shapeopt.formats.model import Model
@@ -23,7 +27,7 @@ from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.stopwatch import Stopwatch
 from shapeopt.tuning.decisions import Decisions, this_machine
-from shapeopt.tuning.lab import Lab, OutOfTime
+from shapeopt.tuning.lab import Lab, OutOfTime, Trial
 from shapeopt.tuning.search import Search
 from shapeopt.tuning.sizes import tuning_feed
 
@@ -31,67 +35,94 @@ LEAST_MEMORY = 1 << 20  # so that a model without weights may have tables of ind
 
 
 class Tuner:
+    """What it learns goes into `found`."""
+
     def __init__(self, model: Model, path: Path | None, options: Options, progress: Progress) -> None:
-        self._start = time.monotonic()
         self._model, self._path, self._options, self._progress = model, path, options, progress
-        self._deadline = self._start + options.tune_seconds
+        self._deadline = time.monotonic() + options.tune_seconds
         given.check_options(settings := options.part(VerifySettings))
         self._settings = replace(settings, max_run_seconds=min(settings.max_run_seconds, options.tune_seconds))
         (self._provider,) = providers.find_all(options.providers[:1])
         self.found = Tuning(this_machine(providers.short_name(self._provider), options.threads))
+        self._best: Trial | None = None
 
     def decide(self) -> Decisions:
-        decisions = Decisions(self.found.machine)
         try:
-            with tempfile.TemporaryDirectory() as folder:
-                decisions = self._decide(self._feed(), Path(folder)) or decisions
-        except Refused as refusal:
-            raise cannot_run(refusal, self._settings, "the model") from None
-        except OutOfTime:
-            self.found.ran_out = True
-        self.found.changed, self.found.seconds = len(decisions.picks), time.monotonic() - self._start
-        return decisions
-
-    def _feed(self) -> Values:
-        self._tell("finding a feed")
-        runnable, engine = edits.made_runnable(Runnable.of(self._model, self._path)), Engine(self._provider)
-        try:
-            return tuning_feed(runnable, self._options, engine, self._settings, self._options.tune_seconds)
-        except CannotVerify:
-            if time.monotonic() < self._deadline:
+            with suppress(OutOfTime), self._lab() as lab:
+                if picks := self._search(lab):
+                    return Decisions(self.found.machine, self._shapes, picks)
+        except CannotVerify:  # which does not matter if there is nothing to time
+            if pipeline.rewrite(self._model, self._options, picks={}).choices:
                 raise
-            raise OutOfTime from None
+        return self._untuned()
 
-    def _decide(self, feed: Values, folder: Path) -> Decisions | None:
-        found, graph = self.found, self._model.proto.graph
-        found.feed = shapes_of(feed)
-        shapes = {name: list(value.shape) for name, value in feed.items() if isinstance(value, np.ndarray)}
-        settings = replace(
-            self._settings, input_data=(), custom_ops=[Path(p).absolute() for p in self._options.custom_ops]
-        )
-        stopwatch = Stopwatch(Engine(self._provider, optimized=True), settings, self._options.threads, feed)
-        lab = Lab(self._model, replace(self._options, test_shapes=shapes), stopwatch, folder, self._deadline)
+    def confirm(self, decided: Decisions, untuned: Model, tuned: Model) -> Decisions:
+        """`decided`, if it still gains now that verification has left something out. This has its own time."""
+        assert self._best
+        self._deadline = time.monotonic() + self._options.tune_seconds
+        with suppress(OutOfTime), self._lab() as lab:
+            self._tell("confirming after backing off")
+            if speedup := lab.race(lab.write(untuned), replace(self._best, path=lab.write(tuned))):
+                self.found.speedup = speedup
+                return decided
+        return self._untuned()
+
+    def _search(self, lab: Lab) -> dict[str, str]:
         self._tell("profiling the untuned result")
         untuned = lab.measure({})
         search = Search(lab, untuned, self._extra_bytes(), self._tell)
         search.run()
-        best, found.trials, found.ran_out = search.best, lab.trials, search.ran_out
-        found.sites = _sites(search, lab, {})
+        found, best = self.found, search.best
+        found.trials, found.ran_out, found.sites = lab.trials, search.ran_out, _sites(search, lab)
         if best is untuned:
-            return None
+            return {}
         self._tell("confirming on the whole model")
-        has_same_profile = size_profile(graph, shapes) == size_profile(graph, self._options.test_shapes)
-        speedup = lab.race(untuned.path if has_same_profile else lab.build(self._options), best)
-        if not speedup:
-            return None
+        graph, rival = self._model.proto.graph, untuned.path
+        if size_profile(graph, self._shapes) != size_profile(graph, self._options.test_shapes):
+            rival = lab.write(pipeline.rewrite(self._model, self._options).model)
+        self._best, found.speedup, found.extra_bytes = best, lab.race(rival, best), best.nbytes - untuned.nbytes
         declined = {key for key, site in best.sites.items() if site.picked != best.picks.get(key)}
-        picks = {key: name for key, name in sorted(best.picks.items()) if key not in declined}
-        found.speedup, found.extra_bytes, found.sites = (
-            speedup,
-            best.nbytes - untuned.nbytes,
-            _sites(search, lab, picks),
-        )
-        return Decisions(found.machine, shapes, picks)
+        return {key: name for key, name in sorted(best.picks.items()) if key not in declined and found.speedup}
+
+    def _untuned(self) -> Decisions:
+        found = self.found
+        found.speedup, found.extra_bytes = None, 0
+        found.sites = [replace(site, picked=site.default) for site in found.sites]
+        return Decisions(found.machine)
+
+    @contextmanager
+    def _lab(self) -> Iterator[Lab]:
+        libraries = [Path(library).absolute() for library in self._options.custom_ops]
+        settings = replace(self._settings, input_data=(), custom_ops=libraries)
+        try:
+            stopwatch = Stopwatch(Engine(self._provider, optimized=True), settings, self._options.threads, self._feed)
+            options = replace(self._options, test_shapes=self._shapes)
+            with tempfile.TemporaryDirectory() as folder:
+                yield Lab(self._model, options, stopwatch, Path(folder), self._deadline)
+        except Refused as refusal:
+            raise cannot_run(refusal, self._settings, "the model") from None
+        except OutOfTime:
+            self.found.ran_out = True
+            raise
+        finally:
+            self.found.seconds += time.monotonic() - self._deadline + self._options.tune_seconds
+
+    @cached_property
+    def _feed(self) -> Values:
+        self._tell("finding a feed")
+        runnable, engine = edits.made_runnable(Runnable.of(self._model, self._path)), Engine(self._provider)
+        try:
+            feed = tuning_feed(runnable, self._options, engine, self._settings, self._options.tune_seconds)
+        except CannotVerify:
+            if time.monotonic() < self._deadline:
+                raise
+            raise OutOfTime from None
+        self.found.feed = shapes_of(feed)
+        return feed
+
+    @property
+    def _shapes(self) -> dict[str, list[int]]:
+        return {name: list(value.shape) for name, value in self._feed.items() if isinstance(value, np.ndarray)}
 
     def _extra_bytes(self) -> int:
         if self._options.tune_memory is not None:
@@ -102,7 +133,7 @@ class Tuner:
         self._progress(f"tuning, {max(self._deadline - time.monotonic(), 0):.0f} s left: {step}")
 
 
-def _sites(search: Search, lab: Lab, picks: dict[str, str]) -> list[TunedSite]:
+def _sites(search: Search, lab: Lab) -> list[TunedSite]:
     """Those that were timed, the costliest first."""
     timed: dict[str, list[TimedAlternative]] = {}
     for (key, name), effect in sorted(search.timed.items(), key=lambda item: -item[1].before):
@@ -110,10 +141,8 @@ def _sites(search: Search, lab: Lab, picks: dict[str, str]) -> list[TunedSite]:
         timed.setdefault(key, []).append(TimedAlternative(name, *times, round(effect.extra_bytes)))
     sites = []
     for key, alternatives in timed.items():
-        site = search.sites[key]
+        site, picked = search.sites[key], search.best.sites.get(key, search.sites[key]).picked
         nodes = [lab.layout.labels[place] for place in site.places if place in lab.layout.labels]
-        alternatives.sort(key=lambda each: site.alternatives.index(each.name) if each.name in site.alternatives else -1)
-        sites.append(
-            TunedSite(key, site.rule, site.count, nodes, site.default, picks.get(key, site.default), alternatives)
-        )
+        alternatives.sort(key=lambda each: each.name)
+        sites.append(TunedSite(key, site.rule, site.count, nodes, site.default, picked, alternatives))
     return sites

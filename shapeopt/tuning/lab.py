@@ -107,7 +107,7 @@ class Lab:
         sites = {key: Site.of(choice, rewritten, total_cost) for key, choice in rewritten.choices.items()}
         tagged, usages = Tagged(rewritten), loaded_constants(rewritten)
         del rewritten
-        path = self._write(tagged.model)
+        path = self.write(tagged.model)
         gc.collect()
         self.trials += 1
         profile = self._in_worker(self._stopwatch.profile, path, _PROFILE_SHARE * self._allowed, _PROFILED_RUNS)
@@ -117,9 +117,6 @@ class Lab:
         if not picks:
             self._shortest_race = 2 * (trial.load_seconds + (1 + SAMPLES) * trial.seconds)
         return trial
-
-    def build(self, options: RewriteOptions) -> Path:
-        return self._write(pipeline.rewrite(self.layout.model, options).model)
 
     def keep_only(self, *trials: Trial) -> None:
         for folder in set(self._folder.iterdir()) - {trial.path.parent for trial in trials}:
@@ -161,7 +158,7 @@ class Lab:
         times = (self._in_worker(self._stopwatch.interleaved, *arguments) for _ in range(pairs))
         return [old / new for each in times for old, new in zip(*each)]
 
-    def _write(self, model: Model) -> Path:
+    def write(self, model: Model) -> Path:
         path = self._folder / str(next(self._serials)) / "model.onnx"
         path.parent.mkdir()
         with save.stage(edits.made_runnable(Runnable.of(model, None)).model, path) as staged:

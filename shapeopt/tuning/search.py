@@ -112,8 +112,9 @@ class Search:
             trial = self._lab.measure({**self._base.picks, **picks})
             effects = self._lab.effects(self._base, trial)
             self.sites = trial.sites | self.sites
-            gain = sum(effect.gain for effect in effects.values())
-            if gain > self._best_gain and trial.nbytes <= self._most_bytes:
+            # Each move has a price, so that noise does not keep those that do nothing.
+            gain = sum(effect.gain - _LEAST_GAIN * self._base.seconds for effect in effects.values())
+            if gain > self._best_gain and trial.nbytes <= self._most_bytes and any(map(self._wins, effects.values())):
                 self.best, self._best_gain = trial, gain
                 self._speedup = self._base_speedup / max(1 - gain / self._base.seconds, _LEAST_GAIN)
         self._lab.keep_only(self._untuned, self.best)

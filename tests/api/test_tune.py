@@ -13,6 +13,8 @@ from shapeopt.ir.ops import Op
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.registry import RULES, Alternative
 from shapeopt.rewrite.target import TARGETS, Target
+from shapeopt.runtime.benchmark import Estimate
+from shapeopt.tuning.lab import Lab
 
 LAYER = "g (float[N, 512] x) => (float[N, 512] y) { a = MatMul(x, w)  r = Relu(a)  n = Neg(r)  y = Tanh(n) }"
 TOY = {"target": "toy", "test_shapes": {"x": (16, 512)}, "threads": 1, "tune_seconds": 600}
@@ -81,6 +83,13 @@ def test_with_no_time_the_result_is_the_untuned_one(toy, model):
     assert "ran out" in shapeopt.as_text(result.report) and "quantize" not in shapeopt.as_text(result.report)
 
 
+def test_a_model_that_does_not_run_cannot_be_tuned_unless_it_has_no_choices(toy):
+    unknown = parse(LAYER.replace("Neg", "my.Unknown"), domains=["my"], w=rand(512, 512))
+    with pytest.raises(shapeopt.CannotVerify, match="Unknown"):
+        shapeopt.optimize(unknown, tune=True, verify=False, **TOY)
+    assert shapeopt.optimize(unknown, tune=True, verify=False, skip="repeat", **TOY).report.tuning.trials == 0
+
+
 def test_an_untuned_run_says_when_there_is_much_to_try(toy, model, monkeypatch):
     assert shapeopt.inspect(model, **TOY).hints == []
     monkeypatch.setattr(choices, "LARGE_COST", 0)
@@ -102,19 +111,33 @@ def test_sites_that_a_file_lacks_take_their_default(toy, model, tmp_path):
     assert "found no site" in result.report.hints[0]
 
 
-def test_picks_survive_backing_off(toy, model, tmp_path):
+@pytest.fixture
+def wrong_rule(toy):
     @stages.lower.regional_rule(Op.NEG, target=toy, must_pay=False)
     def wrong(u, users):
         """Not true."""
         yield {u: u.src[0]}
 
+    yield
+    del RULES["wrong"]
+
+
+def test_picks_survive_backing_off(wrong_rule, model, tmp_path):
     key = "repeat: MatMul(float32[16, 512], float32[512, 512]) -> float32[16, 512]"
     file = choices_file(tmp_path / "c.json", picks={key: "unchanged"}, shapes={"x": [16, 512]})
-    try:
-        result = shapeopt.optimize(model, target="toy", choices=file)
-    finally:
-        del RULES["wrong"]
+    result = shapeopt.optimize(model, target="toy", choices=file)
     assert [each.rule for each in result.report.left_out] == ["wrong"] and not is_repeated(result.model)
+
+
+@pytest.mark.parametrize("still_gains", [True, False])
+def test_after_backing_off_the_picks_must_win_again(wrong_rule, model, tmp_path, monkeypatch, still_gains):
+    """Here the races are fixed."""
+    verdicts = [Estimate(9, 8, 10), Estimate(3, 2, 4) if still_gains else None]
+    monkeypatch.setattr(Lab, "race", lambda *_: verdicts.pop(0))
+    result = shapeopt.optimize(model, tune=True, choices=tmp_path / "c.json", **TOY)
+    assert not verdicts and [each.rule for each in result.report.left_out] == ["wrong"]
+    assert result.report.tuning.speedup == (Estimate(3, 2, 4) if still_gains else None)
+    assert is_repeated(result.model) != still_gains == bool(json.loads((tmp_path / "c.json").read_text())["picks"])
 
 
 @pytest.fixture
