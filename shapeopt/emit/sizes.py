@@ -121,7 +121,7 @@ class SizeBuilder:
         if atom.kind in ("symbol", "broadcast") and (reading := self.find(size)):
             return self._read(*reading, 1)
         if atom.kind == "floordiv":
-            return self._binary("Div", *atom.args)
+            return self.vector(atom.args[:1]) if atom.args[1] == 1 else self._binary("Div", *atom.args)
         if atom.kind == "broadcast" and self.writer.opset >= 9:
             last, others = self.vector(atom.args[-1:]), self.vector((reduce(dim.broadcast, atom.args[:-1]),))
             is_one = self.writer.node("Equal", (last, self.arena.sizes([1])), Type(BOOL, (1,)))

@@ -324,6 +324,15 @@ def _as_maximum(d: Dim) -> tuple[Dim, int] | None:
     return None
 
 
+def bracketed(d: Dim) -> Dim:
+    """`d`, which is not negative, as one factor that products do not multiply out. Its equality to `d` is lost."""
+    if isinstance(d, int) or (d.atom and (d.low > 0 or not at_most(1, d))):
+        return d
+    atom = _ATOMS.get(key := ("floordiv", (d, 1), None)) or _ATOMS.setdefault(key, Atom("floordiv", (d, 1), None))
+    atom.low = max(atom.low, int(at_most(1, d)))
+    return polynomial([((atom,), 1)])
+
+
 def ceildiv(a: Dim, b: int) -> Dim:
     return (a + b - 1) // b
 

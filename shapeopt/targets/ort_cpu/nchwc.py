@@ -12,6 +12,7 @@ from shapeopt.targets.ort_cpu.target import OrtCpu
 
 UNBLOCKED_UNLESS_MULTIPLE_OF = 4
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 BLOCKED_ACTIVATIONS = (Op.RELU, Op.SIGMOID, Op.TANH, Op.GELU, Op.HARD_SIGMOID, Op.HARD_SWISH)
 FUSED_ONLY = (Op.LEAKY_RELU, Op.CLIP)  # they stay blocked only as part of the Conv before them
 FILTERS_AT_ONCE = 4 * OrtCpu.block  # a thread's unit of work is one row for this many

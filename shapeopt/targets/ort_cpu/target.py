@@ -12,7 +12,7 @@ class OrtCpu(Ort):
     block = 16  # channels of NCHWc. That is AVX-512's block, and a multiple of AVX2's
     vector = 16  # floats
     cache_bytes = 1 << 25  # of the last level
-    strip_tiles = 192  # of a fast convolution: enough to repay reading its weights, and few enough to stay in the cache
+    strip_tiles = 144  # of a fast convolution: enough to repay reading its weights, and few enough to stay in the cache
     products_per_copy = 16  # the multiplications that take as long as writing one float, at best
     fused_attention_bytes = cache_bytes + 1
     splitting = Splitting(ratio=32, divisors=(4, 32))

@@ -18,13 +18,14 @@ from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.resizes import upsampling_factors
 from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, can_block, channelwise
+from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, SAME_3X3, can_block, channelwise
 from shapeopt.targets.ort_cpu.specialize.convolutions import ACTIVATIONS
 from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.winograd.choice import Reserved, reserving
 
 POINTWISE = Window.plain((1, 1))
-SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 LEAST_CHANNELS = 48  # with fewer, the extra copies cost what the smaller windows save
 # For each phase, which of a window's three taps fall on the first and on the second row of the small image.
 DOUBLED_TAPS = np.array([[[1, 0], [1, 0], [0, 1]], [[1, 0], [0, 1], [0, 1]]])
@@ -67,17 +68,19 @@ def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
     return rest.apply(Op.ADD, upsampled if window == POINTWISE else channelwise(upsampled))
 
 
-@specialize.regional_rule(Op.CONV, exact=False, must_pay=False, target=OrtCpu)
-def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Proposal]:
+@specialize.choice(Op.CONV, exact=False, target=OrtCpu)
+def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Alternative]:
     """A 3x3 window over a doubled image sees only two different rows and columns, so a 2x2 Conv does its work."""
     x, filters, _ = u.src
     if u.arg_as(Conv).window != SAME_3X3 or not _is_plain(u) or not isinstance(x.shape[1], int) or not x.shape[1]:
         return
-    if (small := _halved(x)) and may_pay(u, x.shape[1] >= LEAST_CHANNELS):
+    if not isinstance(u.arg, Reserved) and (small := _halved(x)) and may_pay(u, x.shape[1] >= LEAST_CHANNELS):
         # Left as an expression, the new filters take no more room in the file than the old.
         taps = u.constant(np.einsum("ait,bju->abijtu", DOUBLED_TAPS, DOUBLED_TAPS).reshape(4, 9, 4))
         merged = filters.reshape((filters.count // 9, 9)).apply(Op.MATMUL, taps)
-        yield _in_phases(u, small, merged.reshape((4 * u.shape[1], x.shape[1], 2, 2)), (2, 2), (1, 1), users)
+        merged = merged.reshape((4 * u.shape[1], x.shape[1], 2, 2))
+        yield Alternative("phases", lambda: _in_phases(u, small, merged, (2, 2), (1, 1), users), is_measured=True)
+        yield from reserving(u)
 
 
 @specialize.regional_rule(Op.CONV_TRANSPOSE, exact=False, must_pay=False, target=OrtCpu)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 
+from shapeopt.ir import dim
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.resizes import upsampling_factors
 from shapeopt.rewrite.ledger import Proposal
-from shapeopt.targets.ort_cpu.winograd.links import Link, link_of
+from shapeopt.targets.ort_cpu.winograd.links import Link, joins_channels, link_of, sized_like
 from shapeopt.targets.ort_cpu.winograd.rows import Rows
 
 MOST_LINKS = 48  # that are looked at, before one convolution or after it
 MOST_POINTWISE = 1  # Convs in a row. NCHWc fuses their biases and activations, which soon repays the way there
+LEAST_WIDTH = 32  # channels of a row that is worth an index of its own
 MOST_INNER = 3  # operators of one link
 
 
@@ -26,12 +30,21 @@ class Chain:
         self._inner: set[UOp] = set()
 
     def proposal(self, convolve: Callable[[Rows], Rows]) -> Proposal:
-        self._join_earlier(self._conv.src[0])
-        self._keep(self._conv, convolve(self._entered(self._conv.src[0])))
+        self._keep(self._conv, convolve(self._source(self._conv.src[0])))
         self._continue_after(self._conv)
         users, covered = self._users, self._inner | self._rows.keys()
         read = (u for u in self._rows if users.escapes(u) or not covered.issuperset(users[u]))
         return {u: self._left(u) for u in read}
+
+    def _source(self, x: UOp) -> Rows:
+        width = math.gcd(*(dim.number(part.shape[1]) for part in x.src)) if joins_channels(x) else 0
+        if width < LEAST_WIDTH or not self._users.only(x):
+            self._join_earlier(x)
+            return self._entered(x)
+        for part in x.src:
+            self._join_earlier(part)
+        self._inner.add(x)
+        return Rows.side_by_side(sized_like(x, [self._entered(part) for part in x.src]), width)
 
     def _in_rows(self, u: UOp) -> Rows | None:
         return self._rows.get(u) or self._known.get(self._users.replaced.get(u, u))
@@ -74,7 +87,7 @@ class Chain:
             elif u in links and (ways := [products[image] for image in links[u].images if image in products]):
                 count = min(ways) + (u.op is Op.CONV and not links[u].is_free)
                 products |= {u: count} if count <= MOST_POINTWISE else {}
-        taken = links.keys() & products.keys()
+        taken = links.keys() & {*products, *[x] * bool(upsampling_factors(x))}  # that is free, wherever it starts
         for u in toposort([x], sources=lambda u: links[u].images if u in taken else ()):
             if u in taken:
                 self._add(u, links[u])

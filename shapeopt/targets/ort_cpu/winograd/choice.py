@@ -12,9 +12,11 @@ from shapeopt.ir.args import Conv
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.resizes import upsampling_factors
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import tile
+from shapeopt.targets.ort_cpu.nchwc import SAME_3X3
 from shapeopt.targets.ort_cpu.target import OrtCpu
 from shapeopt.targets.ort_cpu.winograd.chains import Chain
 from shapeopt.targets.ort_cpu.winograd.conditions import require_even_values
@@ -27,14 +29,24 @@ MOST_SHARE = 1.0  # of the direct Conv's time
 LEAST_OPSET = 11  # for Range
 
 
+class Reserved(Conv):
+    """The tuner has picked this Conv for Winograd's method, so the rules before the `tile` stage leave it whole."""
+
+
 @tile.choice(Op.CONV, exact=False, keeps_promise=False, keeps_zeros=False, target=OrtCpu)
 def winograd_convolution(u: UOp, users: Users) -> Iterator[Alternative]:
     """Where `--tune` finds it faster, a wide Conv takes up to 4 times fewer multiplications by Winograd's method."""
-    if not _is_wide_and_dense(u):
-        return
-    for algorithms in _promising(u):
+    for rank, algorithms in enumerate(_promising(u)):
         name = "x".join(f"F({each.outputs},{each.taps})" for each in algorithms if each.outputs > 1)
-        yield Alternative(name, partial(_proposal, u, users, algorithms), keeps_promise=False)
+        is_picked = isinstance(u.arg, Reserved) and not rank
+        yield Alternative(name, partial(_proposal, u, users, algorithms), is_picked, is_measured=is_picked)
+
+
+def reserving(u: UOp) -> Iterator[Alternative]:
+    """For an earlier rule that would take a Conv apart. The tuner would not undo that for a gain it cannot yet see."""
+    if _promising(u):
+        reserved = Reserved(u.arg_as(Conv).window)
+        yield Alternative("winograd", lambda: {u: u.arena.make(Op.CONV, u.src, reserved)}, keeps_promise=False)
 
 
 def _proposal(u: UOp, users: Users, algorithms: Sequence[Algorithm]) -> Proposal:
@@ -54,7 +66,12 @@ def _is_wide_and_dense(u: UOp) -> bool:
 
 def _promising(u: UOp) -> list[Sequence[Algorithm]]:
     """For small and for large tiles, the best way to cut the kernel, if it may beat the direct Conv."""
-    best = (min(_candidates(u.arg_as(Conv), outputs), key=partial(_share, u)) for outputs in (4, 2))
+    if not _is_wide_and_dense(u):
+        return []
+    best = [min(_candidates(u.arg_as(Conv), outputs), key=partial(_share, u)) for outputs in (4, 2)]
+    factors = upsampling_factors(u.src[0])
+    if factors and u.arg_as(Conv).window == SAME_3X3 and not any(factor % 2 for factor in factors[2:]):
+        best = [[Algorithm(4, 3, 3, is_doubled=True)] * 2]
     return [algorithms for algorithms in best if _share(u, algorithms) < MOST_SHARE]
 
 
@@ -76,7 +93,7 @@ def _candidates(conv: Conv, outputs: int) -> Iterator[Sequence[Algorithm]]:
 def _share(u: UOp, algorithms: Sequence[Algorithm]) -> float:
     """A hopeful estimate of the time, as a share of the direct Conv's. It counts in multiplications."""
     outputs, inputs, *kernel = map(dim.number, u.src[1].shape)
-    tiling, points = tiling_of(u, algorithms), math.prod(each.size for each in algorithms)
+    tiling, points = tiling_of(u, algorithms), math.prod(each.points for each in algorithms)
     widened, area = inputs * math.prod(each.segments for each in algorithms), math.prod(tiling.tile)
     tiles, weights = dim.typical(tiling.batch * tiling.tiles), points * widened * outputs
     transforms = points * (points * widened + area * outputs)

@@ -12,11 +12,16 @@ import numpy as np
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Ints, Window
 from shapeopt.ir.ops import Op
+from shapeopt.ir.steps import Transpose
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.targets.ort_cpu.winograd.matrices import transforms
+from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.winograd.matrices import Transforms, doubled_transforms, transforms
 from shapeopt.targets.ort_cpu.winograd.rows import Rows
 from shapeopt.targets.ort_cpu.winograd.tiling import Reach, Tiling, reshaped
+
+FEW_TILES = 6  # output channels for each tile of a strip
+NARROW = 256  # channels
 
 
 class Algorithm(NamedTuple):
@@ -25,23 +30,29 @@ class Algorithm(NamedTuple):
     outputs: int
     taps: int
     kernel: int
+    is_doubled: bool = False  # it is F(4, 3), padded by 1, on an image that has each pixel twice
 
     @property
-    def size(self) -> int:
-        return self.outputs + self.taps - 1
+    def transforms(self) -> Transforms:
+        return doubled_transforms() if self.is_doubled else transforms(self.outputs, self.taps)
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1 - self.is_doubled
 
     @property
     def segments(self) -> int:
         return math.ceil(self.kernel / self.taps)
 
     def reach(self, dilation: int, before: int, after: int) -> Reach:
-        offsets = np.add.outer(np.arange(self.size), self.taps * np.arange(self.segments))
+        pixels = np.array([0, 1, 3, 5]) if self.is_doubled else np.arange(self.points)
+        offsets = np.add.outer(pixels, self.taps * np.arange(self.segments))
         return Reach(offsets * dilation, before, after + (self.taps * self.segments - self.kernel) * dilation)
 
     def filter_transform(self) -> Array:
-        """Of [size, segments, kernel]."""
+        """Of [points, segments, kernel]."""
         taps = np.eye(self.segments * self.taps, self.kernel).reshape(self.segments, self.taps, self.kernel)
-        return (transforms(self.outputs, self.taps).filters @ taps).swapaxes(0, 1)
+        return (self.transforms.filters @ taps).swapaxes(0, 1)
 
 
 def tiling_of(conv: UOp, algorithms: Sequence[Algorithm]) -> Tiling:
@@ -52,17 +63,20 @@ def tiling_of(conv: UOp, algorithms: Sequence[Algorithm]) -> Tiling:
 
 def convolve(conv: UOp, x: Rows, algorithms: Sequence[Algorithm]) -> Rows:
     window, tiling = conv.arg_as(Conv).window, tiling_of(conv, algorithms)
-    matrices = [transforms(algorithm.outputs, algorithm.taps) for algorithm in algorithms]
-    forward = _kronecker(conv, [each.inputs for each in matrices])
-    backward = _kronecker(conv, [each.outputs for each in matrices])
-    filters = _transformed(conv.src[1], algorithms)
-    points, inputs, outputs = filters.shape
+    forward = _kronecker(conv, [algorithm.transforms.inputs for algorithm in algorithms])
+    backward = _kronecker(conv, [algorithm.transforms.outputs for algorithm in algorithms])
+    (points, gathered), area, outputs = forward.shape, backward.shape[0], conv.shape[1]
+    inputs = conv.src[1].shape[1] * math.prod(algorithm.segments for algorithm in algorithms)
+    has_few_tiles = _has_few_tiles(tiling, dim.number(outputs))
+    filters = _transformed(conv.src[1], algorithms, transposed=has_few_tiles)
 
-    def strip(gathered: UOp, shape: dim.Shape) -> UOp:
+    def strip(pixels: UOp, shape: dim.Shape) -> UOp:
         tiles = dim.product(shape[1:])
-        spectra = forward.apply(Op.MATMUL, reshaped(gathered, (points, tiles * inputs)))
-        products = reshaped(spectra, (points, tiles, inputs)).apply(Op.MATMUL, filters)
-        return backward.apply(Op.MATMUL, reshaped(products, (points, tiles * outputs)))
+        spectra = forward.apply(Op.MATMUL, reshaped(pixels, (gathered, tiles * inputs)))
+        spectra = reshaped(spectra, (points, tiles, inputs))
+        products = filters.apply(Op.MATMUL, _swapped(spectra)) if has_few_tiles else spectra.apply(Op.MATMUL, filters)
+        results = backward.apply(Op.MATMUL, reshaped(products, (points, tiles * outputs)))
+        return _swapped(reshaped(results, (area, outputs, tiles))) if has_few_tiles else results
 
     reaches = list(map(Algorithm.reach, algorithms, window.dilations, *_pads(window)))
     strips = list(map(strip, x.gather(tiling, reaches), tiling.strip_shapes))
@@ -70,7 +84,26 @@ def convolve(conv: UOp, x: Rows, algorithms: Sequence[Algorithm]) -> Rows:
 
 
 def biased(x: Rows, bias: UOp) -> Rows:
-    return x if bias.op is Op.ABSENT else x.map(lambda rows: rows.apply(Op.ADD, bias))
+    """An Add pays for each repeat of its shorter operand, so a narrow bias is repeated beforehand."""
+    if bias.op is Op.ABSENT:
+        return x
+    repeats = x.strips[0].shape[0] if dim.at_most(x.channels, NARROW) else 1
+    wide = bias.expand((repeats, x.channels)).reshape((repeats * x.channels,))
+
+    def add(rows: UOp) -> UOp:
+        return reshaped(reshaped(rows, (dim.product(rows.shape[1:3]), *wide.shape)).apply(Op.ADD, wide), rows.shape)
+
+    return x.map(add if repeats != 1 else lambda rows: rows.apply(Op.ADD, bias))
+
+
+def _has_few_tiles(tiling: Tiling, outputs: int) -> bool:
+    """A MatMul packs its right operand in each run. That should be the tiles, if they are few and fill its vectors."""
+    tiles = dim.typical(tiling.batch * tiling.length)
+    return FEW_TILES * tiles <= outputs and -tiles % OrtCpu.vector <= tiles // 8
+
+
+def _swapped(matrices: UOp) -> UOp:
+    return matrices.step(Transpose(matrices.shape, (0, 2, 1)))
 
 
 def _pads(window: Window) -> tuple[Ints, Ints]:
@@ -80,14 +113,15 @@ def _pads(window: Window) -> tuple[Ints, Ints]:
     return (less, more) if window.auto_pad == "SAME_UPPER" else (more, less)
 
 
-def _transformed(weight: UOp, algorithms: Sequence[Algorithm]) -> UOp:
+def _transformed(weight: UOp, algorithms: Sequence[Algorithm], *, transposed: bool) -> UOp:
     """Of [points, segments * inputs, outputs]. As an expression, it takes no more room in the file than `weight`."""
     outputs, inputs, *kernel = weight.shape
-    taps = weight.transpose((*range(2, weight.rank), 1, 0)).reshape((dim.product(kernel), inputs * outputs))
     matrix = _kronecker(weight, [algorithm.filter_transform() for algorithm in algorithms])
-    points, segments, _ = matrix.shape
-    product = reshaped(matrix, (points * segments, taps.shape[0])).apply(Op.MATMUL, taps)
-    return reshaped(product, (points, segments * inputs, outputs))
+    points, segments, taps = matrix.shape
+    by_tap = weight.transpose((*range(2, weight.rank), 1, 0)).reshape((dim.product(kernel), inputs * outputs))
+    product = reshaped(matrix, (points * segments, taps)).apply(Op.MATMUL, by_tap)
+    filters = reshaped(product, (points, segments * inputs, outputs))
+    return _swapped(filters) if transposed else filters
 
 
 def _kronecker(like: UOp, factors: Sequence[Array]) -> UOp:

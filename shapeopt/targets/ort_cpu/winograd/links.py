@@ -85,16 +85,25 @@ def _elementwise(u: UOp) -> Link | None:
 
 
 def _concat(u: UOp) -> Link | None:
-    if u.op is not Op.CONCAT or u.attrs["axis"] != 1 or any(x.is_constant or x.shape[1] == 0 for x in u.src):
+    if not joins_channels(u):
         return None
 
     def compute(*operands: Rows) -> Rows:
-        # The operands' sizes are equal, though they may not be spelled alike.
-        alike = (x if x.places.shape == shape else x.moved(reshaped(x.places, shape)) for x in operands)
-        return _together(u, list(alike), lambda first, *rest: first.apply(Op.CONCAT, *rest, axis=3))
+        return _together(u, sized_like(u, operands), lambda first, *rest: first.apply(Op.CONCAT, *rest, axis=3))
 
-    shape = (u.shape[0], *u.shape[2:])
-    return Link(u.src, compute, is_free=False) if all(x.shape[0] == u.shape[0] for x in u.src) else None
+    return Link(u.src, compute, is_free=False)
+
+
+def joins_channels(u: UOp) -> bool:
+    if u.op is not Op.CONCAT or u.attrs["axis"] != 1 or not isinstance(u.shape[1], int):
+        return False
+    return all(not x.is_constant and x.shape[0] == u.shape[0] and x.shape[1] != 0 for x in u.src)
+
+
+def sized_like(concat: UOp, operands: Sequence[Rows]) -> list[Rows]:
+    """The operands of a Concat have equal sizes, but those may not be spelled alike."""
+    shape = (concat.shape[0], *concat.shape[2:])
+    return [x if x.places.shape == shape else x.moved(reshaped(x.places, shape)) for x in operands]
 
 
 def _channel_slice(u: UOp) -> Link | None:

@@ -23,6 +23,7 @@ POINTS = {
     9: (1 / 4, -1 / 4, 3 / 4, -3 / 4, 5 / 4, -5 / 4, 5 / 2, -5 / 2),
     10: (0, 3 / 8, -3 / 8, 3 / 4, -3 / 4, 5 / 4, -5 / 4, 5 / 2, -5 / 2),
 }
+DOUBLED_POINTS = (0, 1, -1, 7 / 4, -7 / 4)
 
 
 class Transforms(NamedTuple):
@@ -35,8 +36,19 @@ class Transforms(NamedTuple):
 
 @cache
 def transforms(outputs: int, taps: int) -> Transforms:
+    return _from_points(np.array(POINTS[outputs + taps - 1], np.float64), outputs, taps)
+
+
+def doubled_transforms() -> Transforms:
+    """F(4, 3) on a tile of the form a, b, b, c, c, d, given as a, b, c, d. At the point -1 it is always zero."""
+    inputs, filters, outputs = _from_points(np.array(DOUBLED_POINTS), 4, 3)
+    inputs = inputs @ np.eye(4)[[0, 1, 1, 2, 2, 3]]
+    kept = inputs.any(axis=1)
+    return Transforms(inputs[kept], filters[kept], outputs[:, kept])
+
+
+def _from_points(points: Array, outputs: int, taps: int) -> Transforms:
     size = outputs + taps - 1
-    points = np.array(POINTS[size], np.float64)
 
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])

@@ -9,7 +9,7 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.targets.ort_cpu.winograd.rows import Rows
-from shapeopt.targets.ort_cpu.winograd.tiling import Tiling, reshaped
+from shapeopt.targets.ort_cpu.winograd.tiling import Tiling, count_of, reshaped
 
 
 class GroupNorm(NamedTuple):
@@ -49,7 +49,8 @@ class GroupNorm(NamedTuple):
         sums = (first.apply(Op.SUM, *others) if others else first).reduce("Sum", [0])
         batch, groups = self.norm.shape[:2]
         totals = reshaped(sums, (batch, 1, groups, x.channels // groups)).reduce("Sum", [3])
-        count = sums.arena.sizes([dim.product(self.norm.shape[2:])], ()).apply(Op.CAST, to=sums.dtype)
+        terms = count_of(self.image.shape[2:]) * (x.channels // groups)
+        count = sums.arena.sizes([terms], ()).apply(Op.CAST, to=sums.dtype)
         return self._for_channels(reshaped(totals, (batch, 1, groups)).apply(Op.DIV, count))
 
     def _for_channels(self, values: UOp) -> UOp:

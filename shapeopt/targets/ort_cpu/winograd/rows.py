@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Transpose
 from shapeopt.ir.uop import UOp
-from shapeopt.targets.ort_cpu.winograd.tiling import Reach, Tiling, reshaped
+from shapeopt.targets.ort_cpu.winograd.tiling import Reach, Tiling, count_of, reshaped
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,24 @@ class Rows:
     @staticmethod
     def of(image: UOp) -> Rows:
         """Channels last, which onnxruntime gives for free as it leaves NCHWc."""
-        batch, channels, *sizes = image.shape
+        (batch, channels, *sizes), count = image.shape, count_of(image.shape[2:])
         pixels = _transposed(image, (0, *range(2, image.rank), 1))
-        places = reshaped(image.arena.ramp(batch * dim.product(sizes)), (batch, *sizes))
-        return Rows((reshaped(pixels, (1, batch, dim.product(sizes), channels)),), places)
+        places = reshaped(image.arena.ramp(batch * count), (batch, *sizes))
+        return Rows((reshaped(pixels, (1, batch, count, channels)),), places)
 
     @staticmethod
     def tiled(strips: Sequence[UOp], tiling: Tiling, channels: Dim) -> Rows:
         shaped = (reshaped(x, (*shape, channels)) for x, shape in zip(strips, tiling.strip_shapes))
         return Rows(tuple(shaped), tiling.places(), tiling)
+
+    @staticmethod
+    def side_by_side(parts: Sequence[Rows], width: int) -> Rows:
+        """A Concat of channels that copies nothing: a pixel is several rows of one `width`. Only `gather` reads it."""
+        split = [part.split(dim.number(part.channels) // width) for part in parts]
+        starts = accumulate((dim.total(dim.product(x.shape[:-1]) for x in part.strips) for part in split), initial=0)
+        first, *others = (x.places.apply(Op.ADD, x.places.arena.sizes([start], ())) for x, start in zip(split, starts))
+        strips = tuple(strip for part in split for strip in part.strips)
+        return Rows(strips, first.apply(Op.CONCAT, *others, axis=first.rank - 1))
 
     @property
     def channels(self) -> Dim:
@@ -49,9 +59,11 @@ class Rows:
 
     def split(self, parts: int) -> Rows:
         """Each row as several shorter ones. The places get a last axis that counts them."""
-        firsts = reshaped(self.places.apply(Op.MUL, parts), (*self.places.shape, 1))
+        places = reshaped(self.places, (*self.places.shape, 1))
+        if parts == 1:
+            return self.moved(places)
         short = self.map(lambda x: reshaped(x, (*x.shape[:2], x.shape[2] * parts, self.channels // parts)))
-        return short.moved(firsts.apply(Op.ADD, firsts.arena.ramp(parts)))
+        return short.moved(places.apply(Op.MUL, parts).apply(Op.ADD, places.arena.ramp(parts)))
 
     def gather(self, tiling: Tiling, reaches: Sequence[Reach], *, pads_with_zeros: bool = True) -> list[UOp]:
         """For each strip of `tiling`, the rows that its tiles read."""

@@ -52,7 +52,8 @@ class Tiling:
     @cached_property
     def counts(self) -> Shape:
         """The tiles along each axis."""
-        return tuple(dim.ceildiv(size, m * d) * d for size, m, d in zip(self.sizes, self.tile, self.dilations))
+        axes = zip(map(dim.bracketed, self.sizes), self.tile, self.dilations)
+        return tuple(dim.bracketed(dim.ceildiv(size, m * d)) * d for size, m, d in axes)
 
     @property
     def tiles(self) -> Dim:
@@ -65,19 +66,19 @@ class Tiling:
 
     @property
     def _wanted(self) -> Dim:
-        return (self.batch * self.tiles + OrtCpu.strip_tiles // 2) // OrtCpu.strip_tiles
+        return dim.bracketed(dim.maximum(self.batch * self.tiles // OrtCpu.strip_tiles, 1))
 
     @cached_property
     def used(self) -> Dim:
         """A small image leaves the later strips empty, where a Reshape can say so. Each would read all the weights."""
         if not self.arena.dialect.allowzero:
             return self.strips
-        return 1 + dim.minimum(dim.maximum(self._wanted, 1) - 1, self.strips - 1)
+        return dim.bracketed(dim.minimum(self._wanted, self.strips))
 
     @cached_property
     def length(self) -> Dim:
         """The tiles that a strip has of each image."""
-        return 1 + (self.tiles - 1) // self.used
+        return dim.bracketed(1 + (self.tiles - 1) // self.used)
 
     def _is_used(self, strip: int) -> Dim:
         return dim.minimum(self.used // (strip + 1), 1) if strip else 1
@@ -110,7 +111,8 @@ class Tiling:
         Outside the image that is `filler`, or without one the place of the nearest pixel.
         """
         arena, padded = self.arena, self._padded(places, reaches, filler)
-        strides = [dim.product(padded.shape[axis + 1 :]) for axis in range(padded.rank)]
+        image, parts = padded.shape[: len(reaches) + 1], padded.shape[len(reaches) + 1 :]
+        strides = [count_of(image[axis + 1 :]) for axis in range(len(image))]
         tiles = reshaped(arena.ramp(self.used * self.length), (self.used, 1, 1, self.length, 1))
         starts, offsets = [reshaped(_times(arena.ramp(self.batch), strides[0]), (self.batch, 1, 1))], []
         grid = np.indices([reach.offsets.shape[side] for side in (0, 1) for reach in reaches])
@@ -124,7 +126,7 @@ class Tiling:
             offsets.append(_times(places.constant(spread), strides[axis + 1]))
         indices = _sum(_sum(*starts), _sum(*offsets))
         indices = reshaped(indices, (self.used, dim.product(indices.shape[1:])))
-        table = reshaped(padded, (dim.product(padded.shape),)).apply(Op.GATHER, indices, axis=0)
+        table = reshaped(padded, (count_of(image), *parts)).apply(Op.GATHER, indices, axis=0)
         picks = (arena.ramp(self._is_used(strip), strip) for strip in range(self.strips))
         return [table.apply(Op.GATHER, pick, axis=0) for pick in picks] if self.strips > 1 else [table]
 
@@ -134,8 +136,14 @@ class Tiling:
             reach.after + ((1 if axis else self.used) * m * d - 1) * reach.stride
             for axis, (reach, m, d) in enumerate(zip(reaches, self.tile, self.dilations))
         ]
-        pad = Pad((0, *(reach.before for reach in reaches)), (0, *after), "edge" if filler is None else "constant")
+        before, parts = [reach.before for reach in reaches], [0] * (places.rank - len(reaches) - 1)
+        pad = Pad((0, *before, *parts), (0, *after, *parts), "edge" if filler is None else "constant")
         return self.arena.make(Op.PAD, (places, places.constant(filler or 0)), pad)
+
+
+def count_of(shape: Shape) -> Dim:
+    """Multiplied out, the sizes of a padded volume would take hundreds of nodes."""
+    return dim.product(map(dim.bracketed, shape))
 
 
 def reshaped(u: UOp, shape: Sequence[Dim]) -> UOp:
