@@ -64,14 +64,15 @@ class Rewrite:
     """
 
     def __init__(self, model, sizes=None, feeds=None, tolerance=1e-4, stable=True, picks=None, **options):
-        """`picks` names an alternative for some rules, which all their sites that have it then take, as if tuned."""
+        """`picks` names an alternative, or several, for some rules. Each site that has one takes it, as if tuned."""
         self.original = parse(model) if isinstance(model, str) else model
         options = RewriteOptions(**options)
         reference, _ = prepared(load(self.original), options)
         self.result = pipeline.rewrite(reference, options)
         if picks:
-            choices = pipeline.rewrite(reference, options, picks={}).choices
-            by_key = {key: picks[each.rule] for key, each in choices.items() if each.rule in picks}
+            wanted = {(rule, name) for rule, names in picks.items() for name in np.atleast_1d(names)}
+            choices = pipeline.rewrite(reference, options, picks={}).choices.items()
+            by_key = {key: name for key, each in choices for name in each.alternatives if (each.rule, name) in wanted}
             self.result = pipeline.rewrite(reference, options, picks=by_key)
         self.model = self.result.model.to_proto()
         self.ops = [node.op_type for node in all_nodes(self.model.graph) if node.op_type != "Constant"]

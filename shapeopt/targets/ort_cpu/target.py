@@ -13,7 +13,7 @@ class OrtCpu(Ort):
     vector = 16  # floats
     cache_bytes = 1 << 25  # of the last level
     strip_tiles = 144  # of a fast convolution: enough to repay reading its weights, and few enough to stay in the cache
-    products_per_copy = 16  # the multiplications that take as long as writing one float, at best
+    products_per_copy = 32  # the multiplications that take as long as writing one float, at best
     fused_attention_bytes = cache_bytes + 1
     splitting = Splitting(ratio=32, divisors=(4, 32))
 

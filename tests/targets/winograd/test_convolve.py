@@ -7,19 +7,30 @@ from passes.building import Builder, model
 from targets.winograd.tiled import LARGE, RULE, SAME, SMALL, filters, tuned
 
 from shapeopt.targets.ort_cpu.target import OrtCpu
-from shapeopt.targets.ort_cpu.winograd import choice, tiling
 from shapeopt.targets.ort_cpu.winograd.matrices import POINTS, transforms
 
 
-def layer(shape="1, 128, 16, 16", conv=SAME, **options):
-    return model(f"float[{shape}] x", f"y = {conv}(x, w, b)", w=filters(128, 128, 3, 3), b=rand(128), **options)
+def layer():
+    return model("float[1, 192, 32, 32] x", f"y = {SAME}(x, w, b)", w=filters(192, 192, 3, 3), b=rand(192))
 
 
 @pytest.mark.parametrize("pick", [LARGE, SMALL])
 def test_a_wide_conv_becomes_three_products_and_the_file_does_not_grow(pick):
-    done = tuned(layer("1, 128, 32, 32"), pick)
+    done = tuned(layer(), pick)
     assert "Conv" not in done.ops and done.ops.count("MatMul") == 4  # one is for the weights
     assert done.model.ByteSize() < 1.02 * done.original.ByteSize()
+
+
+def test_few_tiles_are_the_right_operand(small_layers):
+    wide = model("float[N, 8, H, W] x", f"y = {SAME}(x, w, b)", w=filters(96, 8, 3, 3), b=rand(96))
+    sizes = [{"N": batch, "H": 9, "W": 30} for batch in (0, 1, 2)]
+    done = tuned(wide, test_shapes={"x": (1, 8, 16, 16)}, sizes=sizes, max_fold_size=4000)
+    assert (36, 96, 8) in {u.type.shape for u in done.result.after.order}
+
+
+def test_a_second_run_does_not_fold_the_weights():
+    once = tuned(layer()).model
+    assert Rewrite(once).model.ByteSize() < 1.03 * once.ByteSize()
 
 
 def test_only_the_clock_picks_it():
@@ -49,13 +60,13 @@ def test_options_keep_it_out(options):
 
 
 def test_float16_stays():
-    half = model("float16[1, 128, 16, 16] x", f"y = {SAME}(x, w)", w=filters(128, 128, 3, 3).astype(np.float16))
+    half = model("float16[1, 128, 32, 32] x", f"y = {SAME}(x, w)", w=filters(128, 128, 3, 3).astype(np.float16))
     assert tuned(half, tolerance=1e-3).ops == ["Conv"]
 
 
 @pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER"])
-def test_automatic_pads(mode):
-    even = model("float[1, 128, 24, 24] x", f'y = Conv<auto_pad = "{mode}">(x, w)', w=filters(128, 128, 2, 3))
+def test_automatic_pads(mode, small_layers):
+    even = model("float[1, 128, 9, 10] x", f'y = Conv<auto_pad = "{mode}">(x, w)', w=filters(128, 128, 2, 3))
     assert RULE in tuned(even, "F(4,2)xF(4,3)").fired
 
 
@@ -79,13 +90,9 @@ def reference(x, weight, bias, pads, dilations):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_convolutions_against_float64(seed, monkeypatch):
+def test_random_convolutions_against_float64(seed, small_layers, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(OrtCpu, "strip_tiles", int(rng.choice([4, 30, 1000])))
-    monkeypatch.setattr(tiling, "LEAST_STRIP", 1)
-    monkeypatch.setattr(tiling, "MOST_STRIPS", 5)
-    monkeypatch.setattr(choice, "LEAST_CHANNELS", 1)
-    monkeypatch.setattr(choice, "MOST_SHARE", np.inf)
     spatial = int(rng.choice([1, 2, 2, 2, 3]))
     kernel = [int(rng.choice([1, 2, 3, 3, 3, 4, 5])) for _ in range(spatial - 1)]
     kernel.append(int(rng.integers(2, 14 if spatial == 1 else 6)))

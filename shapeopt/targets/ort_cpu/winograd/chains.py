@@ -50,7 +50,10 @@ class Chain:
         return self._rows.get(u) or self._known.get(self._users.replaced.get(u, u))
 
     def _entered(self, u: UOp) -> Rows:
-        return self._in_rows(u) or Rows.of(u)
+        if rows := self._in_rows(u):
+            return rows
+        # The Transpose joins an earlier view, and so reads the source of that, which may be gone.
+        return Rows.of(u.with_sources((self._users.replaced.get(u.src[0], u.src[0]),)) if u.op is Op.VIEW else u)
 
     def _left(self, u: UOp) -> UOp:
         self._known[image := self._rows[u].image()] = self._rows[u]

@@ -13,6 +13,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.resizes import upsampling_factors
+from shapeopt.rewrite.cost import products
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import tile
@@ -26,6 +27,7 @@ LEAST_CHANNELS = 32
 # The most points along an axis, by the number of axes that are transformed. With more, the error passes 4e-6.
 MOST_POINTS = {1: 10, 2: 6}
 MOST_SHARE = 1.0  # of the direct Conv's time
+UNBLOCKED = 1.4  # how much slower a direct Conv is outside NCHWc
 LEAST_OPSET = 11  # for Range
 
 
@@ -92,7 +94,7 @@ def _candidates(conv: Conv, outputs: int) -> Iterator[Sequence[Algorithm]]:
 
 def _share(u: UOp, algorithms: Sequence[Algorithm]) -> float:
     """A hopeful estimate of the time, as a share of the direct Conv's. It counts in multiplications."""
-    outputs, inputs, *kernel = map(dim.number, u.src[1].shape)
+    outputs, inputs = map(dim.number, u.src[1].shape[:2])
     tiling, points = tiling_of(u, algorithms), math.prod(each.points for each in algorithms)
     widened, area = inputs * math.prod(each.segments for each in algorithms), math.prod(tiling.tile)
     tiles, weights = dim.typical(tiling.batch * tiling.tiles), points * widened * outputs
@@ -100,4 +102,4 @@ def _share(u: UOp, algorithms: Sequence[Algorithm]) -> float:
     written = points * (2 * widened + outputs) + area * (inputs + 3 * outputs)
     fast = tiles * (weights + transforms + OrtCpu.products_per_copy * written)
     fast += OrtCpu.products_per_copy * weights * tiling.strips
-    return fast / max(dim.typical(u.count) * inputs * math.prod(kernel), 1)
+    return fast / max(products(u) * (1 if u.rank == 4 else UNBLOCKED), 1)

@@ -73,7 +73,7 @@ def _elementwise(u: UOp) -> Link | None:
         return None
 
     def on_strips(*strips: UOp) -> UOp:
-        new = {x: x.reshape((shape[0], 1, shape[1])) for x, shape in others.items() if x.rank}
+        new = {x: reshaped(x, (shape[0], 1, shape[1])) for x, shape in others.items() if x.shape not in ((), (1,))}
         new |= zip(images, strips)
         return u.redo(*(new.get(x, x) for x in u.src))
 
