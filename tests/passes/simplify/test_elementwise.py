@@ -1,5 +1,6 @@
 import numpy as np
 from helpers import rand
+from passes.building import portable
 from passes.cases import EXTREMES, fires, stays, table
 
 X, INTS, TWO = "float[N] x", "int64[N] x", "float[N, 4] x, float[N, 4] z"
@@ -77,3 +78,10 @@ test_clamps = table(
     stays("merge_clamps", "float[4] x", "a = Max(x, $[0.0, 0.0, 0.0, 1.0]); y = Min(a, $5.0)"),
     stays("merge_clamps", "double[N] x", "a = Relu(x); y = Min(a, six)", opset=11, weights={"six": 6.0}),
 )
+
+
+def test_a_large_mask_goes_only_if_it_hides_nothing():
+    mask = np.zeros((300, 300), np.float32)
+    assert portable("float[2, 300, 300] x", "s = Add(x, m); y = Neg(s)", weights={"m": mask}).ops == ["Neg"]
+    mask[-1, -1] = 1
+    assert portable("float[2, 300, 300] x", "s = Add(x, m); y = Neg(s)", weights={"m": mask}).ops == ["Add", "Neg"]

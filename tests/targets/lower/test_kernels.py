@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from helpers import Rewrite, parse, rand
+from passes.building import model as text_model
 
 SKIP_NORM = """g (float[2, 5, 8] x, float[2, 5, 8] z) => (float[2, 5, 8] y) {
     s = Add(x, z)  y = LayerNormalization(s, w, b) }"""
@@ -84,3 +85,23 @@ def test_the_axes_behind_a_softmax_are_flattened():
     sizes = [{"N": 2, "H": 3, "W": 4}, {"N": 0, "H": 3, "W": 1}, {"N": 2, "H": 0, "W": 4}]
     assert "flatten_behind_softmax" in Rewrite(text.format(1), sizes=sizes).fired
     assert Rewrite(text.format(2)).ops == ["Softmax"]
+
+
+def guarded_attention(rng, values="v = Neg(z)", axis=-1, width=8):
+    keys = int(rng.integers(64, 130))
+    body = f"""m = Where(c, $0.0, $-inf); s = Add(x, m); p = Softmax<axis = {axis}>(s); bad = IsNaN(p)
+        w = Where(bad, $0.0, p); {values}; y = MatMul(w, v)"""
+    inputs = f"float[n, 4, 48, {keys}] x, float[n, 4, {keys}, {width}] z, bool[48, {keys}] c"
+    mask = (rng.random((48, keys)) < 0.7) & (rng.random((48, 1)) < 0.7)
+    feeds = [{"x": rand(n, 4, 48, keys), "z": rand(n, 4, keys, width), "c": mask} for n in (2, 1)]
+    return Rewrite(text_model(inputs, body), feeds=feeds)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_wholly_masked_rows_are_zeroed_after_the_product(seed):
+    assert guarded_attention(np.random.default_rng(seed)).ops[-1] == "Where"
+
+
+@pytest.mark.parametrize("options", [{"values": "v = Exp(z)"}, {"axis": 2}, {"width": 128}])
+def test_other_guards_stay_before_the_product(options):
+    assert guarded_attention(np.random.default_rng(0), **options).ops[-1] == "MatMul"

@@ -75,3 +75,18 @@ def test_random_groups_keep_every_bit(seed):
     )
     dtype, opset, scale = rng.choice((np.uint8, np.int8)), rng.choice((14, 18, 21)), rng.choice((0.02, 0.1, 1e-9))
     assert rule in quantized(shape, body, dtype, opset, scale, sizes=(1, 3)).fired
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_tuning_may_dequantize_weights_as_the_model_loads(seed):
+    rng = np.random.default_rng(seed)
+    dtype, axis, shape = (np.int8, np.uint8)[seed % 2], int(rng.integers(-2, 2)), (256, 300)
+    each = (shape[axis],) if seed & 2 else ()
+    weights = {"w": rng.integers(0, 256, shape).astype(dtype), "s": rng.random(each, np.float32)}
+    weights |= {"z": rng.integers(0, 256, each).astype(dtype)} if seed & 4 else {}
+    body = f"d = DequantizeLinear<axis = {axis}>({', '.join(weights)}); y = MatMul(x, d)"
+    original, feed = model("float[n, 256] x", body, **weights), {"x": np.eye(256, dtype=np.float32)}
+    done = Rewrite(original, feeds=[feed], picks={"dequantize_weights_once": "rewritten"})
+    assert done.ops == ["Cast", *["Sub"] * ("z" in weights), "Mul", "MatMul"]
+    np.testing.assert_array_equal(run(done.model, feed)[0], run(original, feed)[0])
+    assert Rewrite(original, feeds=[]).ops == ["DequantizeLinear", "MatMul"]

@@ -10,6 +10,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.rounding.constants import peak
@@ -17,6 +18,7 @@ from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 LEAST_FLATTENED = 1024  # elements
+LEAST_GUARDED = 8192
 
 
 @lower.rule(Op.LAYER_NORM, target=OrtCpu)
@@ -43,13 +45,33 @@ def flatten_behind_softmax(u: UOp) -> UOp | None:
 def zero_nan_weights_in_one_pass(u: UOp, users: Users) -> Iterator[Alternative]:
     """A Softmax is never negative, so `Where(IsNaN(p), 0, p)` is a ThresholdedRelu at 0.
 
-    OpenVINO's keeps a NaN, so only `--tune` picks it where a mask may fill a row with -inf.
+    OpenVINO's keeps a NaN, so only `--tune` picks it where a mask may fill a row with -inf. There, since a row of
+    weights is NaN all along or nowhere, the shorter row of attention's result is zeroed instead.
     """
     test, zero, p = u.src
     is_guard = test.op is Op.IS_NAN and test.src[0] is p and p.op is Op.SOFTMAX and zero.uniform == 0
     if is_guard and p.shape == u.shape and u.dtype == FLOAT32 and u.arena.dialect.opset >= 10:
         relu = p.apply(Op.MAP, op_type="ThresholdedRelu", alpha=0.0)
         yield Alternative("ThresholdedRelu", lambda: {u: relu}, _is_finitely_masked(p.src[0]), is_measured=True)
+    product = users.only(u)
+    if is_guard and p.shape == u.shape and product and _has_shorter_rows(product, u, p):
+        yield Alternative("after the product", lambda: {product: _zeroed_rows(product, p)}, is_measured=True)
+
+
+def _has_shorter_rows(product: UOp, weights: UOp, softmax: UOp) -> bool:
+    """Whether `product` multiplies the rows of `weights` by finite values, and is much cheaper to pass over."""
+    if product.op is not Op.MATMUL or product.src[0] is not weights or softmax.attrs["axis"] != softmax.rank - 1:
+        return False
+    values = product.src[1]
+    if values is weights or min(weights.rank, values.rank) < 2 or not dim.at_most(1, weights.shape[-1]):
+        return False
+    return elements(weights) >= max(2 * elements(product), LEAST_GUARDED) and not may_be_infinite(values)
+
+
+def _zeroed_rows(product: UOp, softmax: UOp) -> UOp:
+    is_nan = softmax.narrow(softmax.rank - 1, 0, 1).apply(Op.IS_NAN)
+    unguarded = product.redo(softmax, product.src[1]).from_nodes_of(product)
+    return is_nan.apply(Op.WHERE, product.constant(0), unguarded)
 
 
 def _is_finitely_masked(scores: UOp) -> bool:

@@ -1,4 +1,4 @@
-"""Between a DequantizeLinear and a QuantizeLinear, spellings with the same bits for which the runtime has fast kernels.
+"""Beside a DequantizeLinear, spellings with the same bits for which the runtime has fast kernels.
 
 Rejected: a table of the 256 values of an activation, since a Gather of single bytes is slower than the arithmetic.
 Nothing goes inside a Quantize and Dequantize pair: onnxruntime makes an int8 pair unsigned only if they touch.
@@ -14,7 +14,7 @@ from shapeopt.ir.args import Node, Type
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.match import either_order, is_close, standard_type, with_number
+from shapeopt.passes.patterns.match import either_order, folded, is_close, standard_type, with_number
 from shapeopt.passes.patterns.quantized import is_dequantized, is_quantizer, unwrapped
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
@@ -22,6 +22,7 @@ from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 LEAST_ELEMENTS = 4096  # below this, starting the further kernels takes as long as they save
+LEAST_WEIGHTS = 1 << 16
 
 
 @lower.regional_rule(Op.NODE, must_pay=False, target=OrtCpu)
@@ -77,3 +78,24 @@ def _halved_product(x: UOp, gate: UOp, users: Users) -> tuple[UOp, UOp] | None:
         if with_number(reader, Op.MUL) == (gate, 0.5) and (x, reader) in either_order(unwrapped(outer), Op.MUL):
             return outer, gate
     return None
+
+
+@lower.regional_rule(Op.NODE, must_pay=False, keeps_promise=False, target=OrtCpu)
+def dequantize_weights_once(u: UOp, users: Users) -> Iterator[Proposal]:
+    """The 8-bit weights of a product of floats, such as a tied output layer, are dequantized anew in every run.
+
+    As a Cast, a Sub and a Mul they are folded as the model loads: the file stays small, but its memory grows.
+    """
+    if standard_type(u) not in ("MatMul", "Gemm") or is_dequantized(u.src[0]) or not is_dequantized(weight := u.src[1]):
+        return
+    stored, scale, zero = (*weight.src, u.arena.absent)[:3]
+    if not all(x.is_constant for x in weight.src) or stored.dtype.name not in ("int8", "uint8"):
+        return
+    attrs = weight.arg_as(Node).given
+    if elements(weight) < LEAST_WEIGHTS or attrs.get("block_size") or scale.dtype != FLOAT32:
+        return
+    along = () if scale.count == 1 else (scale.count, *(1,) * (weight.rank - 1 - attrs.get("axis", 1) % weight.rank))
+    steps = stored.apply(Op.CAST, to=FLOAT32)
+    if zero.op is not Op.ABSENT:
+        steps = steps.apply(Op.SUB, folded(zero.reshape(along).apply(Op.CAST, to=FLOAT32)))
+    yield {weight: steps.apply(Op.MUL, scale.reshape(along))}
