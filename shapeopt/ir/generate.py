@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from shapeopt.ir import dim, steps
-from shapeopt.ir.dim import Dim, Shape, divide, product, typical
+from shapeopt.ir.dim import Dim, Shape, divide, generic, product, typical
 from shapeopt.ir.steps import END, Cut, Dialect, Expand, Gather, Reshape, Slice, Spelling, Step, Tile, Transpose
 from shapeopt.ir.view import IndexMap, Sub, View, by_stride, fits, merged, strides_of, tiling
 
@@ -64,7 +64,7 @@ def _frames(view: View, source: Shape) -> Iterator[Shape]:
     Those cut at the view's own strides come first: views that share a source can share that Reshape.
     """
     for subs in (_fine_subs(view), merged(by_stride(view.subs))):
-        strides = [sub.stride if typical(sub.stride) > 0 else -sub.stride for sub in by_stride(subs)]
+        strides = [sub.stride if generic(sub.stride) > 0 else -sub.stride for sub in by_stride(subs)]
         for cuts in (strides[:-1], strides):
             frame, rest = [], view.extent
             for stride in cuts:
@@ -112,7 +112,7 @@ def _after_selection(view: View, placed: IndexMap) -> View | None:
     """The selected elements lie in the order of their axes and strides."""
     ranges = [r for group in placed.ranges for r in group]
     moving = [index for index, r in enumerate(ranges) if r.axis is not None]
-    moving.sort(key=lambda index: (ranges[index].axis, -abs(typical(ranges[index].stride))))
+    moving.sort(key=lambda index: (ranges[index].axis, -abs(generic(ranges[index].stride))))
     lengths = tuple(ranges[index].length for index in moving)
     strides = dict(zip(moving, strides_of(lengths)))
     rest = View.of(product(lengths), 0, (Sub(r.length, strides.get(i, 0)) for i, r in enumerate(ranges)), view.shape)

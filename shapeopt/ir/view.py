@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapeopt.ir.dim import Dim, Shape, at_most, divide, long_division, product, static, total, typical
+from shapeopt.ir.dim import Dim, Shape, at_most, divide, generic, long_division, product, static, total
 from shapeopt.ir.tensor import Array
 
 
@@ -47,8 +47,8 @@ class IndexMap(NamedTuple):
 
 
 def by_stride(subs: Iterable[Sub]) -> list[Sub]:
-    """The sub-axes that move, in memory order at typical sizes."""
-    return sorted((sub for sub in subs if sub.stride != 0), key=lambda sub: -abs(typical(sub.stride)))
+    """The sub-axes that move, in memory order."""
+    return sorted((sub for sub in subs if sub.stride != 0), key=lambda sub: -abs(generic(sub.stride)))
 
 
 def lattice(offsets: Sequence[Dim]) -> tuple[Sub, ...] | None:
