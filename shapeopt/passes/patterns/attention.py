@@ -121,7 +121,7 @@ def _unscaled(u: UOp) -> tuple[float, UOp]:
 def _scores(u: UOp, depth: int) -> _Scores | None:
     if u.op is Op.MATMUL:
         return _Scores(u) if u.rank in (3, 4) else None
-    if not depth or u.rank not in (3, 4):
+    if not depth or not u.is_typed or u.rank < 3:
         return None
     if found := scaling(u):
         inner = _scores(found[1], depth - 1)

@@ -145,12 +145,13 @@ def test_grouped_queries_share_their_keys(mask):
     assert "MultiHeadAttention" in fused(text, trust_dim_names=True).ops
 
 
-def test_heads_may_be_part_of_the_batch():
+@pytest.mark.parametrize("apart", ["int64[4] apart = {2, 3, 5, 4}", "int64[5] apart = {1, 2, 3, 5, 4}"])
+def test_heads_may_be_part_of_the_batch(apart):
     text = """g (float[6, 5, 8] q, float[6, 8, 4] k, float[6, 4, 8] v, float[2, 1, 1, 4] bias) => (float[6, 5, 8] y)
-        <int64[4] apart = {2, 3, 5, 4}, int64[3] joined = {6, 5, 4}> {
+        <APART, int64[3] joined = {6, 5, 4}> {
         s = MatMul(q, k)  t = Reshape(s, apart)  m = Add(t, bias)  n = Reshape(m, joined)  w = Softmax(n)
         y = MatMul(w, v) }"""
-    assert "MultiHeadAttention" in fused(text).ops
+    assert "MultiHeadAttention" in fused(text.replace("APART", apart)).ops
 
 
 @pytest.mark.parametrize(

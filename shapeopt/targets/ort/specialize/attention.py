@@ -41,7 +41,9 @@ def fuse_attention(u: UOp, users: Users) -> Iterator[Alternative]:
     if u.dtype not in KERNEL_TYPES or not (found := Attention.of(u)) or not found.scale > 0:
         return
     sizes = with_heads(u).shape[1], found.queries.shape[3], u.shape[-1]
-    if not all(isinstance(size, int) and size > 0 for size in sizes) or found.keys.shape[3] != sizes[1]:
+    if dim.static(sizes) is None:
+        raise Declined("the number or the width of its heads is not known; --trust-dim-names may tell")
+    if 0 in sizes or found.keys.shape[3] != sizes[1]:
         return
     if found.bias and found.bias.dtype != u.dtype:
         return
