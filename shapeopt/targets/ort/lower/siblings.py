@@ -20,6 +20,7 @@ LARGEST_PART = 1 << 19  # weights; a larger product keeps every thread busy on i
 @lower.regional_rule(Op.MATMUL, must_pay=False, target=Ort)
 def merge_sibling_products(u: UOp, users: Users) -> Iterator[Proposal]:
     """The queries, keys and values of a decoding step come from one product and a Split."""
+    # A merged decoder is refused: its other branch keeps the weights as they were, and the gain would be 1%.
     x = u.src[0]
     if x.is_constant or len(linears := siblings_of(u, users)) < 2:
         return
