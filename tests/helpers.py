@@ -91,7 +91,8 @@ class Rewrite:
             for optimized in (False, True):
                 assert_agree(expected, run(self.model, feed, optimized), tolerance)
         if feeds and not (picks or options.contrib or self.result.is_unchanged):
-            assert not other_runtimes.faults(reference, self.model, feeds[0], run(reference, feeds[0]), 10 * tolerance)
+            faults = other_runtimes.faults(reference, self.model, feeds[0], run(reference, feeds[0]), 10 * tolerance)
+            assert not faults, faults
         if stable:
             again = pipeline.rewrite(load(self.model), options)
             second = again.model.to_proto()
