@@ -3,6 +3,7 @@
 Each rule's example is the plainest model on which a test fires it, so every example has been run.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -49,6 +50,7 @@ def text(value: object) -> str:
 
 def examples() -> dict[str, tuple[onnx.ModelProto, onnx.ModelProto]]:
     sys.path.insert(0, str(ROOT / "tests"))
+    os.environ["SHAPEOPT_TEST_ORT_ONLY"] = "1"
     import helpers
 
     best: dict[str, tuple[tuple[int, ...], onnx.ModelProto, onnx.ModelProto]] = {}

@@ -133,6 +133,9 @@ class SizeBuilder:
         if self.arena.dialect.opset >= 12:
             return self._binary("Min", a, b)
         type = Type(INT64, (1,))
+        if self.arena.dialect.opset >= 9:  # OpenVINO drops an Abs of sizes, even of a negative difference
+            is_less = self.writer.node("Less", (self.vector((a,)), self.vector((b,))), Type(BOOL, (1,)))
+            return self.writer.node("Where", (is_less, self.vector((a,)), self.vector((b,))), type)
         distance = self.writer.node("Abs", (self._binary("Sub", a, b),), type)
         twice = self.writer.node("Sub", (self._binary("Add", a, b), distance), type)
         return self.writer.node("Div", (twice, self.arena.sizes([2])), type)

@@ -52,7 +52,11 @@ class SizeNames:
 
         # Equal names let a runtime fuse more and round differently, which a dynamic quantizer turns into whole
         # steps. There, sizes share a name only if they did before.
-        is_touchy = any(node.op_type == "DynamicQuantizeLinear" for node in declared.node)
+        operators = {node.op_type for node in declared.node}
+        is_touchy = "DynamicQuantizeLinear" in operators
+        # They also let onnxruntime fuse an Add into a slower norm, which a model for converters cannot keep it from.
+        if not operators.isdisjoint(("LayerNormalization", "ReduceMean")):
+            is_touchy |= any(u.arena.dialect.for_converters for u in graph.params)
         self._before = {v.name: v.type.tensor_type.shape.dim for v in declared.value_info} if is_touchy else None
 
     def _name(self, size: Dim, kind: str = "") -> str:

@@ -17,7 +17,7 @@ from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Trade
 
 LEAST_QUANTIZED = 4096  # weights; a quantizer gains nothing on a smaller matrix
-MOST_COARSENING = 1.25
+MOST_COARSENING, MOST_BY_BATCH_NORM = 1.25, 2  # the factor by which the weights' noise in int8 may grow
 MOST_POOLED_IMAGES = 65535  # in one batch of CUDA's AveragePool
 
 
@@ -47,8 +47,11 @@ def _hides_matmul(trade: Trade) -> str | None:
 
 
 def _coarsens_weights(trade: Trade) -> str | None:
-    weights = (u.src[1] for u in trade.born if u.op in (Op.MATMUL, Op.GEMM) and _weights([u], u.op))
-    if any(coarsening(weight, trade.dead) > MOST_COARSENING for weight in weights):
+    matrices = {u.src[1] for u in trade.born if u.op in (Op.MATMUL, Op.GEMM) and _weights([u], u.op)}
+    weights = matrices.intersection(trade.born)
+    # A BatchNormalization is folded before quantizing anyway, and its layer's noise is mostly that of the inputs.
+    most = MOST_BY_BATCH_NORM if any(u.op is Op.BATCH_NORM for u in trade.dead) else MOST_COARSENING
+    if any(coarsening(weight, trade.dead) > most for weight in weights):
         return "the weights would lose accuracy in int8"
     return None
 

@@ -134,3 +134,40 @@ def test_weights_that_may_be_nan_keep_their_guard(masked, guard):
         n = IsNaN(p); y = Where(n, $0.0, p)"""
     feed = {"q": rand(2, 4), "k": rand(4, 3), "mask": np.array([[True, False, True], [False] * 3])}
     assert guard in Rewrite(model("float[2, 4] q, float[4, 3] k, bool[2, 3] mask", body), feeds=[feed]).ops
+
+
+@pytest.mark.parametrize(("windows", "transposes"), [(16, 2), (2, 1)])
+def test_many_small_keys_are_swapped_by_a_transpose_of_their_own(windows, transposes):
+    body = "t = Transpose<perm = [0, 2, 3, 1]>(k); y = MatMul(q, t)"
+    done = portable(f"float[{windows}, 2, 5, 4] q, float[{windows}, 5, 2, 4] k", body)
+    assert done.ops.count("Transpose") == transposes
+
+
+@pytest.mark.parametrize(("channels", "transposes"), [(32, 2), (2, 1)])
+def test_two_fast_transposes_become_no_slow_one(channels, transposes):
+    body = """t = Transpose<perm = [1, 2, 0]>(x); r = Reshape(t, $[4, 8, 4, 8, -1]);
+        y = Transpose<perm = [1, 3, 0, 2, 4]>(r)"""
+    assert portable(f"float[{channels}, 32, 32] x", body).ops.count("Transpose") == transposes
+
+
+def test_a_least_size_needs_no_abs_in_old_opsets():
+    body = "s = Slice(x, $[0], $[3]); n = Shape(s); y = ConstantOfShape(n)"
+    done = portable("float[N] x", body, 11, sizes=[{"N": n} for n in (7, 3, 1, 0)])
+    assert "Where" in done.ops and "Abs" not in done.ops
+
+
+@pytest.mark.parametrize(("target", "is_named"), [("portable", False), ("gpu", True)])
+def test_sizes_get_no_names_that_would_bring_a_slow_fusion(target, is_named):
+    body = "i = Identity(x); m = MatMul(i, w); a = Add(m, x); y = LayerNormalization(a, s)"
+    done = portable("float[B, T, 8] x", body, weights={"w": rand(8, 8), "s": rand(8)}, target=target)
+    sizes = [size for value in done.model.graph.value_info for size in value.type.tensor_type.shape.dim]
+    assert sizes and any(size.dim_param for size in sizes) == is_named
+
+
+@pytest.mark.parametrize(("spread", "stays"), [(0.3, False), (3, True)])
+def test_a_batch_norm_goes_in_unless_it_widens_a_matrix_by_far(spread, stays):
+    scale = np.ones(64, np.float32)
+    scale[np.abs(w := rand(64, 64)).max(0).argmax()] += 2 * spread
+    body = "m = MatMul(x, w); y = BatchNormalization(m, s, b, b, v)"
+    done = portable("float[N, 64] x", body, weights={"w": w, "s": scale, "b": rand(64), "v": np.ones_like(scale)})
+    assert ("BatchNormalization" in done.ops) == stays

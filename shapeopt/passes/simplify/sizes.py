@@ -83,6 +83,8 @@ def _each(function: Callable[..., object], operands: list[Array]) -> Array:
 @fold.rule(*ARITHMETIC, Op.VIEW, Op.CONCAT, Op.GATHER, Op.WHERE, Op.REDUCE)
 def fold_sizes(u: UOp) -> UOp | None:
     """Arithmetic on sizes is done symbolically. Only the sizes that are still needed are computed again."""
+    if u.op is Op.WHERE and u.dtype == INT64 and u.src[0].op is Op.LESS and u.src[0].src == u.src[1:]:
+        u = u.src[1].apply(Op.MIN, u.src[2])  # as it is spelled before opset 12
     if u.dtype not in (INT32, INT64) or (shape := dim.static(u.shape)) is None or not (operands := _operands(u)):
         return None
     if isinstance(u.arg, Reduce) and u.arg.kind in TOTALS and u.count == 1:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import reduce
 
 from shapeopt.ir import dim, generate, steps
@@ -22,6 +23,14 @@ SMALL_MATRIX = 1024  # each matrix of a batch costs as much as moving this many 
 def _moves_one_axis(perm: tuple[int, ...]) -> bool:
     others = ([axis for axis in perm if axis != moved] for moved in perm)
     return any(rest == sorted(rest) for rest in others)
+
+
+def moved_singly(values: Iterable[UOp]) -> int:
+    """The elements that large Transposes among `values` move one at a time, on one thread."""
+    moves = (step for u in values if isinstance(u.arg, Move) and not u.is_constant for step in u.arg.steps)
+    odd = (step.view for step in moves if isinstance(step, Transpose) and not _moves_one_axis(step.perm))
+    sizes = (dim.typical(view.extent) for view in odd if view.subs and view.subs[-1].stride != 1)
+    return sum(size for size in sizes if size >= LEAST_ELEMENTS)
 
 
 def _as_gather(view: View, source: Shape) -> Spelling | None:
