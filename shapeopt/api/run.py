@@ -45,10 +45,10 @@ class Run:
         self._reference, report.fixed_axes, report.batch_axes, self._as_read = reference
         self._on_disk = loaded.path if self._reference is loaded else None
         self._options = options = _with_profile(options, self._reference)
-        report.assumed_sizes = measure.assumed_sizes(self._reference, options.test_shapes)
         with _collector_paused():
             self._choices = choices.Choices(self._reference, self._on_disk, options, report, progress)
         self._plan = self._choices.plan  # of the result
+        report.assumed_sizes = measure.assumed_sizes(self._reference, self._plan.options.test_shapes)
         if defaults := prepare.overridable(self._reference.proto.graph):
             report.hints.append(
                 f"the inputs list {len(defaults):,} of the weights, so no rule may change them; "

@@ -112,11 +112,12 @@ class Tuner:
         self._tell("finding a feed")
         runnable, engine = edits.made_runnable(Runnable.of(self._model, self._path)), Engine(self._provider)
         try:
-            feed = tuning_feed(runnable, self._options, engine, self._settings, self._options.tune_seconds)
+            feed = tuning_feed(
+                runnable, self._options, engine, self._settings, self._options.tune_seconds, self._check_time
+            )
         except CannotVerify:
-            if time.monotonic() < self._deadline:
-                raise
-            raise OutOfTime from None
+            self._check_time()
+            raise
         self.found.feed = shapes_of(feed)
         return feed
 
@@ -128,6 +129,10 @@ class Tuner:
         if self._options.tune_memory is not None:
             return self._options.tune_memory
         return max(2 * sum(tensor.nbytes for tensor in set(self._model.weights.values())), LEAST_MEMORY)
+
+    def _check_time(self, _step: str = "") -> None:
+        if time.monotonic() >= self._deadline:
+            raise OutOfTime
 
     def _tell(self, step: str) -> None:
         self._progress(f"tuning, {max(self._deadline - time.monotonic(), 0):.0f} s left: {step}")

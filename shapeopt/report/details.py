@@ -15,7 +15,7 @@ def tuned_sites(report: Report, most: int | None) -> Iterator[Block]:
         return
     yield Heading("Sites that were timed", 2)
     for site in report.tuning.sites[:most]:
-        yield Line(site.key, indent=1)
+        yield Line(site.key.partition("; ")[0], indent=1)  # without its attributes
         yield Line(f"{counted(site.count, 'time')}, at {some(site.nodes)}; default: {site.default}", "faint", 2)
         rows = [
             (

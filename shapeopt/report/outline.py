@@ -106,7 +106,7 @@ def _tuning(found: Tuning) -> Iterator[Block]:
         found.feed
     )
     if found.replayed:
-        yield Line(f"choices replayed: {sites} changed")
+        yield Line(f"choices replayed: {sites} changed" + f", as tuned at {_feed(found.feed)}" * bool(found.feed))
     elif found.speedup:
         memory = f", {size(found.extra_bytes)} more once loaded" * (found.extra_bytes > 0)
         yield Line(f"tuned: {_estimate(found.speedup, 'x')} as fast as untuned, with {sites} changed{memory}", "good")

@@ -50,7 +50,7 @@ def key_of(rule: str, root: UOp) -> str:
     attributes: object = (
         root.arg.given if isinstance(root.arg, Node) else {} if isinstance(root.arg, Move) else root.arg
     )
-    return f"{rule}: {'+'.join(operators(root))}({operands}) -> {type_of(root)} {attributes or ''}".rstrip()
+    return f"{rule}: {'+'.join(operators(root))}({operands}) -> {type_of(root)}" + f"; {attributes}" * bool(attributes)
 
 
 class Chooser:

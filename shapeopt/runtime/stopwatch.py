@@ -31,7 +31,7 @@ class Kernel(NamedTuple):
 
     name: str
     operator: str
-    shapes: str  # of its results
+    shapes: str  # of its operands and results
     seconds: list[float]  # in each run
 
 
@@ -51,7 +51,7 @@ def kernels_in(events: Sequence[Event]) -> list[Kernel]:
         name = event["name"].removesuffix("_kernel_time")
         if name != event["name"] and (run := bisect.bisect(starts, event["ts"])):
             seconds[key := (name, event["args"]["op_name"])][run - 1] += event["dur"] / 1e6
-            shapes[key] = event["args"].get("output_type_shape")
+            shapes[key] = [event["args"].get(side) for side in ("input_type_shape", "output_type_shape")]
     return [Kernel(*key, str(shapes[key]), times) for key, times in seconds.items() if key[1] not in _HAS_BODIES]
 
 

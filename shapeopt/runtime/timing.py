@@ -79,9 +79,11 @@ def operator_times(kernels: Sequence[Kernel]) -> dict[str, float]:
     return dict(sorted(medians.items(), key=lambda item: (-item[1], item[0])))
 
 
-def timed_feed(runnable: Runnable, engine: Engine, settings: VerifySettings) -> Values:
+def timed_feed(
+    runnable: Runnable, engine: Engine, settings: VerifySettings, progress: Callable[[str], None] = lambda _: None
+) -> Values:
     feeds = given.read_feeds(settings, inputs_of(runnable.model.proto))
-    with running(runnable, engine, settings) as runner:
+    with running(runnable, engine, settings, progress) as runner:
         search = Search(runner, settings)
         return (search.complete(feeds[0]) if feeds else search.typical()).feed
 

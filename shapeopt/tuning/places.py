@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +25,7 @@ Place = str  # a node of the original, by the name that `Layout` gives it
 NOWHERE: Place = ""
 
 _TAG = re.compile(r"<\d+>")
+_BLOCKED = "_nchwc"  # in the name of such a kernel
 _MOST_FUSED = 6  # nodes that are looked at, for the one that a kernel stands for
 _DOWNSTREAM, _UPSTREAM = 2, 3  # distances: an activation between two sites belongs to the one before it
 _LEAST_STEADY = 0.05  # the share of the time that must be in unchanged kernels for them to show the machine's drift
@@ -32,9 +33,12 @@ _LEAST_STEADY = 0.05  # the share of the time that must be in unchanged kernels 
 
 @dataclass
 class Usage:
-    seconds: float = 0.0
     nbytes: float = 0.0  # of constants, once they are loaded
-    kernels: Counter[tuple[str, str]] = field(default_factory=Counter)
+    kernels: dict[str, list[float]] = field(default_factory=dict)  # the seconds of each, by operator and shapes
+
+    @property
+    def seconds(self) -> float:
+        return sum(map(sum, self.kernels.values()))
 
 
 Usages = Mapping[Place, Usage]
@@ -77,14 +81,20 @@ class Layout:
     def effects(self, before: Usages, after: Usages, sites: Mapping[str, Iterable[Place]]) -> dict[str, Effect]:
         """What changing all the `sites` at once did at each. A kernel that changed is put down to the nearest."""
         owners, inside = self._nearest(sites), {place for places in sites.values() for place in places}
-        pairs = {place: (before.get(place, Usage()), after.get(place, Usage())) for place in (*before, *after)}
-        changed = {place for place, (old, new) in pairs.items() if place in inside or old.kernels != new.kernels}
-        drift = _drift([pair for place, pair in pairs.items() if place not in changed], total_seconds(before))
-        sums = {key: [0.0, 0.0, 0.0] for key in sites}
-        for place in changed:
-            (old, new), keys = pairs[place], owners.get(place) or list(sites)
-            for key in keys:
-                for index, amount in enumerate((old.seconds, new.seconds / drift, new.nbytes - old.nbytes)):
+        changed, steady = list[tuple[Place, float, float, float]](), list[tuple[float, float]]()
+        for place in {**before, **after}:
+            old, new = before.get(place, Usage()), after.get(place, Usage())
+            changed.append((place, 0, 0, new.nbytes - old.nbytes))
+            for kind in old.kernels | new.kernels:
+                was, now = old.kernels.get(kind, []), new.kernels.get(kind, [])
+                if place in inside or len(was) != len(now):
+                    changed.append((place, sum(was), sum(now), 0))
+                else:
+                    steady.append((sum(was), sum(now)))
+        drift, sums = _drift(steady, total_seconds(before)), {key: [0.0, 0.0, 0.0] for key in sites}
+        for place, without, seconds, extra_bytes in changed:
+            for key in (keys := owners.get(place) or list(sites)):
+                for index, amount in enumerate((without, seconds / drift, extra_bytes)):
                     sums[key][index] += amount / len(keys)
         return {key: Effect(*amounts) for key, amounts in sums.items()}
 
@@ -108,9 +118,9 @@ def total_seconds(usages: Usages) -> float:
     return sum(usage.seconds for usage in usages.values())
 
 
-def _drift(steady: Sequence[tuple[Usage, Usage]], total: float) -> float:
+def _drift(steady: Sequence[tuple[float, float]], total: float) -> float:
     """How much slower the machine has become: the median, weighted by time, over the kernels that did not change."""
-    ratios = sorted((new.seconds / old.seconds, old.seconds) for old, new in steady if old.seconds and new.seconds)
+    ratios = sorted((new / old, old) for old, new in steady if old and new)
     if (left := sum(weight for _, weight in ratios) / 2) >= _LEAST_STEADY * total / 2:
         for ratio, weight in ratios:
             if (left := left - weight) <= 0:
@@ -156,13 +166,13 @@ class Tagged:
                 found[index] = found[index + 1]
         places = [NOWHERE]
         for kernel, own in zip(kernels, found):
+            kind = f"{kernel.operator}{' in NCHWc' * (_BLOCKED in kernel.name)} {kernel.shapes}"
             for place in (places := own or places):
-                usages[place].seconds += undisturbed(kernel.seconds) / len(places)
-                usages[place].kernels[kernel.operator, kernel.shapes] += 1
+                usages[place].kernels.setdefault(kind, []).append(undisturbed(kernel.seconds) / len(places))
 
     def _descent(self, kernel: Kernel) -> list[Place]:
         """A fused node is named after one of its nodes, and a blocked one after its result."""
-        if "_nchwc" in (stem := kernel.name):
+        if _BLOCKED in (stem := kernel.name):
             while stem and stem not in self._makers:
                 stem = stem.rpartition("_")[0]
             # That may be the result of an activation that it has taken on.

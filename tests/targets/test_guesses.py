@@ -1,5 +1,6 @@
 """A rule's guess at whether it gains sets the default, and the clock may still pick the other way."""
 
+import onnx
 import pytest
 from helpers import Rewrite, rand
 from passes.building import model
@@ -41,7 +42,7 @@ def test_what_a_rule_expects_to_lose_is_left_to_the_clock(rule):
     tuning = pipeline.rewrite(load(DOUBTED[rule]), RewriteOptions(**ROOM), picks={})
     assert tuning.model.to_proto() == untuned.model
     sizes = [{"N": 2}, {"N": 1}, {"N": 0}]
-    assert rule in Rewrite(DOUBTED[rule], sizes, picks={rule: "rewritten"}, stable=False, **ROOM).fired
+    assert rule in Rewrite(DOUBTED[rule], sizes, picks={rule: ["rewritten", "phases"]}, stable=False, **ROOM).fired
 
 
 def test_the_clock_may_leave_out_a_pool_that_is_made_by_default():
@@ -51,3 +52,12 @@ def test_the_clock_may_leave_out_a_pool_that_is_made_by_default():
     default = Rewrite(spelled)
     (rule,) = {choice.rule for choice in default.result.choices.values()}
     assert default.ops == ["MaxPool"] and "MaxPool" not in Rewrite(spelled, picks={rule: "unchanged"}, stable=False).ops
+
+
+@pytest.mark.parametrize("target", ["cpu", "gpu"])
+def test_the_clock_may_pick_other_divisors_unless_they_are_given(target):
+    tall = model("float[16384, 16] x", "y = ReduceMax(x, $[0])")
+    done = Rewrite(tall, picks={"split_reduction": "2 to 4 pieces"}, stable=False, target=target)
+    assert [4, 4096, 16] in [onnx.numpy_helper.to_array(tensor).tolist() for tensor in done.model.graph.initializer]
+    given = pipeline.rewrite(load(tall), RewriteOptions(target=target, split_divisors=(8, 8)), picks={})
+    assert not any(choice.for_clock for choice in given.choices.values())

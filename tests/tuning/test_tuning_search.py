@@ -1,7 +1,5 @@
 """The search, on a made-up machine whose times are exact. tests/api/test_tune.py has the real clock."""
 
-from collections import Counter
-
 import pytest
 from helpers import parse
 
@@ -33,13 +31,13 @@ class MadeUp(Lab):
     def measure(self, picks):
         slowness, self.trials = self.drift**self.trials, self.trials + 1
         names = [picks.get(str(index), "plain") for index in range(len(self.layers))]
-        sites, usages = {}, {f"node {len(names)}": Usage(10 * slowness)}
+        sites, usages = {}, {f"node {len(names)}": Usage(0, {"last": [10 * slowness]})}
         for index, (layer, name) in enumerate(zip(self.layers, names)):
             if layer[name] is None:
                 raise Refused("no kernel")
             (seconds, nbytes), place = layer[name], f"node {index}"
             tolls = sum(other != "fast" for other in names[max(index - 1, 0) : index + 2]) * (name == "fast")
-            usages[place] = Usage((seconds + self.toll * tolls) * slowness, nbytes, Counter({(name, ""): 1 + tolls}))
+            usages[place] = Usage(nbytes, {name: [seconds * slowness], "toll": [self.toll * slowness] * tolls})
             share = layer["plain"][0] / 100
             sites[str(index)] = Site("rule", "plain", name, list(layer), list(layer)[1:], 1, [place], share)
         return Trial(picks, sites, usages, total_seconds(usages), 0, None)

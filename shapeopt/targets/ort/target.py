@@ -1,13 +1,17 @@
 """What onnxruntime does on every provider."""
 
+import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Dialect
 from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.target import Target
+
+OTHER_DIVISORS = ((2, 4), (8, 16), (64, 256))
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,13 @@ class Ort(Target):
             "largest_intermediate": options.split_max_intermediate,
         }
         self.splitting = replace(self.splitting, **{name: value for name, value in given.items() if value is not None})
+
+    def other_splittings(self) -> Iterator[tuple[str, Self]]:
+        """This target with the other numbers of partial results that `--tune` times, unless the user has set any."""
+        for least, most in OTHER_DIVISORS if self.splitting == type(self).splitting else ():
+            other = copy.copy(self)
+            other.splitting = replace(self.splitting, ratio=min(self.splitting.ratio, 4 * most), divisors=(least, most))
+            yield f"{least} to {most} pieces", other
 
     def dialect(self, opset: int, has_allowzero: bool) -> Dialect:
         return Dialect(opset, allowzero=opset >= 14, fuses_norms=True)

@@ -12,14 +12,16 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, INT32, INT64, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.match import FURTHEST, is_wide_float
+from shapeopt.rewrite.choices import REWRITTEN, may_pay
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort.runs import LEAST_ELEMENTS, runs_of, staged
 from shapeopt.targets.ort.target import Ort
 
 
-@lower.regional_rule(Op.REDUCE, exact=False, must_pay=False, target=Ort)
-def split_reduction(u: UOp, users: Users) -> Iterator[Proposal]:
+@lower.choice(Op.REDUCE, exact=False, target=Ort)
+def split_reduction(u: UOp, users: Users) -> Iterator[Alternative]:
     """A large reduction that would run on one thread, or element by element, becomes stages that do not."""
     x, reduction, target = u.src[0], u.arg_as(Reduce), Ort.of(u)
     kind, runs = reduction.kind, runs_of(x.shape, reduction.axes)
@@ -35,10 +37,19 @@ def split_reduction(u: UOp, users: Users) -> Iterator[Proposal]:
     reader = users.only(u)
     last = reader if reader and isinstance(reader.arg, Move) and reader.arg.view.is_reshape else u
     if result := staged(target, u, runs):
-        yield {last: _reshaped(result, last.shape)}
+        yield _spelling(REWRITTEN, {last: _reshaped(result, last.shape)})
     # Partial means round where partial sums of whole numbers do not.
     if kind == "Mean" and (total := staged(target, x.reduce("Sum", reduction.axes), runs)):
-        yield {u: total.apply(Op.DIV, math.prod(lengths))}
+        yield _spelling("as a sum", {u: total.apply(Op.DIV, math.prod(lengths))})
+    seen = {result}
+    for name, other in target.other_splittings() if may_pay(u, guess=False) else ():
+        if (result := staged(other, u, runs)) and result not in seen:
+            seen.add(result)
+            yield _spelling(name, {last: _reshaped(result, last.shape)})
+
+
+def _spelling(name: str, proposal: Proposal) -> Alternative:
+    return Alternative(name, lambda: proposal, is_measured=True)
 
 
 def _reshaped(result: UOp, shape: Shape) -> UOp:
