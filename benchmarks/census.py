@@ -81,7 +81,9 @@ def case(
     **weights: Array,
 ) -> Case:
     inputs = {"x": floats(*x) if isinstance(x, tuple) else x} | (fed or {})
-    return Case(name, body if re.search(r"\by(, \w+)* =", body) else f"y = {body}", inputs, weights, products, reads_all, opset)
+    return Case(
+        name, body if re.search(r"\by(, \w+)* =", body) else f"y = {body}", inputs, weights, products, reads_all, opset
+    )
 
 
 def elementwise() -> Iterator[Case]:
@@ -295,10 +297,10 @@ def main() -> None:
             if args.words and not any(word in each.name for word in args.words):
                 continue
             original = each.model()
-            result = shapeopt.optimize(original, verify=False).model
+            result = shapeopt.optimize(original, verify=False)
             models = {"before": original.SerializeToString()}
-            if [node.op_type for node in result.graph.node] != [node.op_type for node in original.graph.node]:
-                models["after"] = result.SerializeToString()
+            if result.report.status != "unchanged":
+                models["after"] = result.model.SerializeToString()
             need = max(per_byte * moved_bytes(each, models["before"]), per_product * each.products)
             times = latencies(models, each.inputs, args.seconds, args.threads)
             after = f"{times['after'] / need:.1f}" if "after" in times else ""

@@ -19,7 +19,8 @@ UNIQUE = re.compile("Random|Multinomial|Bernoulli|Dropout|[Qq]uantize|ZipMap")
 CONTAINERS = re.compile("Sequence|Optional")
 IDENTITY_TAKES_CONTAINERS = 16
 # The attributes of others may be large.
-READ_BY_RULES = ("ArgMax", "ArgMin", "DequantizeLinear", "QuantizeLinear", "Einsum", "Softmax", "Resize", "STFT", "DFT")
+READ_BY_RULES = {"ArgMax", "ArgMin", "DequantizeLinear", "QuantizeLinear", "Einsum", "Softmax", "Resize"}
+READ_BY_RULES |= {"STFT", "DFT", "LRN", "ConvInteger"}
 
 
 def lift_opaque(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from shapeopt.ir.args import Node, Reduce
+from shapeopt.ir.args import Node, Pool, Reduce
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import FLOAT16, Op
 from shapeopt.ir.uop import Declined, UOp
@@ -86,7 +86,7 @@ def least_sign(u: UOp, depth: int = FURTHEST) -> int:
     if u.op is Op.CONST:
         return 1 if (u.values > 0).all() else 0 if (u.values >= 0).all() else -1
     is_square = (u.op is Op.MUL and u.src[0] is u.src[1]) or (u.op is Op.POW and u.src[1].uniform == 2)
-    kind = u.arg.kind if isinstance(u.arg, Reduce) else ""
+    kind = u.arg.kind if isinstance(u.arg, Reduce | Pool) else ""
     if is_square or u.op in (Op.RELU, Op.ABS, Op.EXP, Op.SIGMOID, Op.SOFTMAX) or kind in ("L1", "L2", "SumSquare"):
         return 0
     if depth and u.op in (Op.MUL, Op.DIV):  # it may underflow

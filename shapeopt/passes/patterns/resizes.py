@@ -20,12 +20,12 @@ def resize_scales(resize: UOp) -> tuple[float, ...] | None:
     return tuple(scales.values.tolist()) if scales.op is Op.CONST and scales.shape == (resize.rank,) else None
 
 
-def image_resize_mode(u: UOp) -> str | None:
-    """The mode, where `u` is a plain Resize of the rows and columns of a float32 image."""
+def spatial_resize_mode(u: UOp) -> str | None:
+    """The mode, where `u` is a plain Resize of the spatial axes of a float32 value."""
     if standard_type(u) != "Resize" or u.arena.dialect.opset < 11 or not (u.is_typed and u.src[0].is_typed):
         return None
     given, x = u.arg_as(Node).given, u.src[0]
-    if u.rank != 4 or u.dtype != FLOAT32 or u.shape[:2] != x.shape[:2] or 0 in (*u.shape, *x.shape):
+    if u.rank < 3 or u.dtype != FLOAT32 or u.shape[:2] != x.shape[:2] or 0 in (*u.shape, *x.shape):
         return None
     if given.get("antialias") or "axes" in given or given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return None

@@ -65,18 +65,22 @@ def test_a_celu_of_another_width_stays():
 
 @pytest.mark.parametrize(
     ("exponent", "ops"),
-    [(0.5, ["Sqrt"]), (4, ["Mul", "Mul"]), (-1, ["Div"]), (1.5, ["Sqrt", "Mul"]), (2, ["Pow"]), (0.3, ["Pow"])],
+    [(0.5, ["Sqrt"]), (4, ["Mul", "Mul"]), (-1, ["Div"]), (1.5, ["Sqrt", "Mul"]), (2, ["Mul"]), (0.3, ["Pow"])],
 )
 def test_a_power_is_roots_and_products(exponent, ops):
     done = Rewrite(model(ROW, f"y = Pow(x, ${float(exponent)})"), feeds=[{"x": abs(rand(2, 4096)) + 0.1}])
     assert done.ops == ops
 
 
+def test_a_square_before_a_mean_stays():
+    assert "Pow" in Rewrite(model(ROW, "s = Pow(x, $2.0); y = ReduceMean(s, $[-1])")).ops
+
+
 @pytest.mark.parametrize("exponent", np.random.default_rng(0).choice(np.arange(-32, 33) / 4, 16, replace=False))
 def test_random_powers(exponent):
     positive = "a = Abs(x); b = Add(a, $1e-20);" if exponent % 1 else "b = Identity(x);"
     done = Rewrite(model(ROW, f"{positive} y = Pow(b, ${exponent})"), feeds=[])
-    assert "Pow" not in done.ops or exponent in (0, 2, 3)
+    assert "Pow" not in done.ops or exponent in (0, 3)
     assert_each_agrees(done, wide())
 
 

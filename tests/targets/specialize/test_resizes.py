@@ -82,3 +82,35 @@ def test_computed_multiples_of_the_sizes_become_scales(mapping):
     doubled = "v = Identity(x); a = Shape(x); s = Mul(a, $[1, 1, 2, 3]);"
     assert resize(", , s", "linear", mapping, before=doubled, sizes=SIZES[:2] + ONES).ops == ["Resize"]
     assert "Shape" in resize(", , s", "linear", mapping, before="v = Identity(x);" + LIKE_Z, sizes=SIZES[:2]).ops
+
+
+def volume(shape, operands, mode="linear", mapping="half_pixel", before="Identity", opset=18):
+    body = f'v = {before}(x); y = Resize<mode = "{mode}", coordinate_transformation_mode = "{mapping}">(v, {operands})'
+    done = Rewrite(model(f"float{shape} x", body, opset, none=np.float32([])), tolerance=1e-5)
+    types = {value.name: value.type for value in (*done.model.graph.value_info, *done.model.graph.output)}
+    return [len(types[n.output[0]].tensor_type.shape.dim) for n in done.model.graph.node if n.op_type == "Resize"]
+
+
+def test_a_linear_resize_of_a_volume_is_two_of_images():
+    assert volume("[N, 4, D, H, W]", ", $[1.0, 1.0, 2.0, 2.0, 2.0]") == [4, 4]
+    assert volume("[N, 4, D, H, W]", ", $[1.0, 1.0, 2.0, 2.0, 2.0]", before="Exp") == [5]
+    assert volume("[N, 4, D, H, W]", ", $[1.0, 1.0, 1.125, 2.0, 2.0]") == [5]
+
+
+def test_so_is_a_nearest_one():
+    assert volume("[N, 4, D, H, W]", ", $[1.0, 1.0, 2.0, 2.0, 2.0]", "nearest") == [4, 4]
+    assert volume("[1, 2, 2, 2, 2]", ", $[1.0, 1.0, 2.0, 2.0, 2.0]", "nearest") == [5]
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_signals_and_volumes(seed):
+    rng, spatial = np.random.default_rng(seed), 1 if seed < 4 else 3
+    old, factors = (
+        rng.integers(1 + (seed > 11), 7, spatial),
+        rng.permutation([rng.choice([1, 2]), 2, 4])[-spatial:] + (seed < 4),
+    )
+    factors = np.sort(factors) if seed > 11 else factors
+    sizes = [2, 2048, *rng.integers(1, 9, spatial).tolist()]
+    operands = f"none, none, ${sizes}" if seed % 2 else f"none, ${[1.0, 1.0, *map(float, factors)]}"
+    mode, mapping = ("nearest", "half_pixel") if seed in (12, 14) else ("linear", rng.choice(MAPPINGS))
+    assert set(volume(str([2, 2048, *old.tolist()]), operands, mode, mapping, opset=11 if seed % 2 else 18)) <= {4}

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.infinities import least_sign, may_be_infinite
+from shapeopt.passes.patterns.match import reduced
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
 from shapeopt.targets.ort_cpu.target import OrtCpu
@@ -30,6 +35,14 @@ def power_from_roots_and_products(u: UOp) -> UOp | None:
     if exponent < 0 and not exponent % 1:
         return _product(u.constant(1).apply(Op.DIV, x), -exponent)
     return _product(x, exponent) if exponent > 0 else u.constant(1).apply(Op.DIV, _product(x, -exponent))
+
+
+@lower.regional_rule(Op.POW, must_pay=False, target=OrtCpu)
+def square_by_multiplying(u: UOp, users: Users) -> Iterator[Proposal]:
+    """On the CPU, Mul squares twice as fast as Pow. A Pow before a mean stays, since it may be part of a fused norm."""
+    x, is_square = u.src[0], u.src[1].uniform == 2
+    if is_square and x.shape == u.shape and is_worth_passes(u) and not any(reduced(v, "Mean") for v in users[u]):
+        yield {u: x.apply(Op.MUL, x)}
 
 
 def _product(x: UOp, exponent: float) -> UOp:

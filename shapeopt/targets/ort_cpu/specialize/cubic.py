@@ -14,7 +14,7 @@ from shapeopt.ir.ops import FLOAT32, INT64, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.infinities import may_be_infinite
-from shapeopt.passes.patterns.resizes import image_resize_mode, resize_scales, resized_sizes
+from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.target import OrtCpu
@@ -44,7 +44,9 @@ class Axis(NamedTuple):
 @specialize.rule(Op.NODE, exact=False, target=OrtCpu)
 def cubic_resize_as_matmuls(u: UOp) -> UOp | None:
     """The CPU's cubic Resize is scalar. Along each axis it is a product of a few weights with gathered rows."""
-    if image_resize_mode(u) != "cubic" or u.is_constant or elements(u) < LEAST_PIXELS or not (axes := _axes(u)):
+    if spatial_resize_mode(u) != "cubic" or u.rank != 4 or u.is_constant or elements(u) < LEAST_PIXELS:
+        return None
+    if not (axes := _axes(u)):
         return None
     x, (down, across) = u.src[0], axes
     can_reshape = u.arena.dialect.allowzero or min(map(dim.low, x.shape[2:])) > 0
@@ -98,13 +100,14 @@ def _places(x: UOp, axis: Axis) -> UOp:
     """Where each new row lies among the old, by the runtime's own float32 arithmetic."""
     positions = _positions(x, axis.new)
     if axis.mapping == "align_corners":
-        return positions.apply(Op.MUL, _real(x, axis.old - 1)).apply(Op.DIV, _real(x, dim.maximum(axis.new - 1, 1)))
+        gaps = _real(x, axis.new - 1).apply(Op.MAX, 1)
+        return positions.apply(Op.MUL, _real(x, axis.old - 1)).apply(Op.DIV, gaps)
     scale = x.constant(axis.scale) if axis.scale else _real(x, axis.new).apply(Op.DIV, _real(x, axis.old))
     if axis.mapping == "asymmetric":
         return positions.apply(Op.DIV, scale)
     places = positions.apply(Op.ADD, 0.5).apply(Op.DIV, scale).apply(Op.SUB, 0.5)
     if axis.mapping == "pytorch_half_pixel" and not dim.at_most(2, axis.new):  # a single row lies at 0
-        return places.apply(Op.MUL, _real(x, dim.minimum(axis.new - 1, 1)))
+        return places.apply(Op.MUL, _real(x, axis.new - 1).apply(Op.MIN, 1))
     return places
 
 
