@@ -105,3 +105,8 @@ def test_wholly_masked_rows_are_zeroed_after_the_product(seed):
 @pytest.mark.parametrize("options", [{"values": "v = Exp(z)"}, {"axis": 2}, {"width": 128}])
 def test_other_guards_stay_before_the_product(options):
     assert guarded_attention(np.random.default_rng(0), **options).ops[-1] == "MatMul"
+
+
+def test_space_to_depth_keeps_its_own_kernel():
+    text = "g (float[1, 16, 64, 64] x) => (float[1, 64, 32, 32] y) { y = SpaceToDepth<blocksize = 2>(x) }"
+    assert Rewrite(text).ops == ["SpaceToDepth"]

@@ -47,8 +47,8 @@ def _as_gather(view: View, source: Shape) -> Spelling | None:
 def _faster(step: Step, dialect: Dialect) -> Spelling:
     """Every permutation is one that keeps the last axis, then a swap of two axes."""
     subs, order = step.view.subs, tiling(step.view.subs, step.view.extent)
-    if step.operator not in ("Transpose", "DepthToSpace", "SpaceToDepth") or not order or len(order) < 2:
-        return (step,)
+    if step.operator not in ("Transpose", "DepthToSpace") or not order or len(order) < 2:
+        return (step,)  # SpaceToDepth's own kernel is twice as fast as two Transposes
     source, perm = tuple(sub.length for sub in order), tuple(map(order.index, subs))
     last, place = len(perm) - 1, perm.index(len(perm) - 1)
     if place == last or dim.typical(step.view.extent) < LEAST_ELEMENTS:
