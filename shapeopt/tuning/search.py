@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from shapeopt.rewrite.choices import UNCHANGED
 from shapeopt.runtime.session import Refused
-from shapeopt.tuning.lab import Lab, OutOfTime, Picks, Trial
+from shapeopt.tuning.lab import Lab, OutOfTime, Picks, Site, Trial
 from shapeopt.tuning.places import Effect, Place
 
 # Shares of the model's time.
@@ -127,6 +128,8 @@ class Search:
 
     def _affordable(self, winners: Mapping[Move, Effect]) -> list[Move]:
         """One move for each site, within the memory: again and again, the step that gains most for each byte."""
+        ranked = sorted(winners, key=lambda move: -winners[move].gain)
+        fitting = self._apart(ranked, lambda places: places)
         room, nothing = float(self._most_bytes - self._base.nbytes), Effect(0, 0, 0)
         chosen: dict[str, Move] = {}
 
@@ -134,11 +137,11 @@ class Search:
             old, new = winners[chosen[move.key]] if move.key in chosen else nothing, winners[move]
             return new.gain - old.gain, new.extra_bytes - old.extra_bytes
 
-        while steps := {move: s for move in winners if (s := step(move))[0] > 0 and s[1] <= room}:
+        while steps := {move: s for move in fitting if (s := step(move))[0] > 0 and s[1] <= room}:
             move = max(steps, key=lambda move: steps[move][0] / max(steps[move][1], 1))
             chosen[move.key] = move
             room -= steps[move][1]
-        return self._apart(sorted(chosen.values(), key=lambda move: -winners[move].gain), lambda places: places)
+        return list(chosen.values())
 
     def _join(self, moves: list[Move]) -> None:
         """Time the moves together, and once more without those that then lose or do not fit."""
@@ -167,8 +170,13 @@ class Search:
             if move.key in taken:
                 if self._wins(effect):
                     self._closed.add(Move(move.key, site.picked))
+                    self._closed.update(Move(key, UNCHANGED) for key in (move.key, *self._uncovered_at(site)))
             elif (is_close or self._wins(effect)) and self.best.nbytes + effect.extra_bytes <= self._most_bytes:
                 self._reopen([move])
+
+    def _uncovered_at(self, site: Site) -> list[str]:
+        new = ((key, each) for key, each in self.best.sites.items() if key not in self._base.sites)
+        return [key for key, each in new if not set(each.places).isdisjoint(site.places)]
 
     def _reopen(self, moves: Iterable[Move]) -> None:
         fresh = set(moves) - self._reopened
