@@ -9,12 +9,14 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Move
 from shapeopt.ir.dim import Shape
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT16, FLOAT32, Op
+from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns import masks
 from shapeopt.passes.patterns.match import FURTHEST, folded, is_wide_float, scaling
 
 HEADS_LAST = (0, 2, 1, 3)
+LARGEST_SCALE = 1e4
 
 
 def scores_chain(u: UOp) -> list[UOp] | None:
@@ -53,12 +55,12 @@ class Attention:
         weights, values = u.src
         if weights.rank not in (3, 4) or values.rank != weights.rank:
             return None
-        softmax = _source(weights)
+        softmax = _source(weights, u.dtype)
         if zeroes_nan := _zeroes_nan(softmax):
-            softmax = _source(softmax.src[2])
+            softmax = _source(softmax.src[2], u.dtype)
         if softmax.op is not Op.SOFTMAX or softmax.attrs["axis"] != softmax.rank - 1:
             return None
-        scores = _scores(_uncast(softmax.src[0]), FURTHEST)
+        scores = _scores(_uncast(softmax.src[0], u.dtype), FURTHEST)
         if scores and softmax.shape != weights.shape:
             scores = _regrouped(scores, softmax.shape, weights.shape)
         if not scores or (scores.is_regrouped and scores.product.shape[:-1] != weights.shape[:-1]):
@@ -90,16 +92,17 @@ def _padded(u: UOp, rank: int) -> UOp:
     return u.reshape((1,) * (rank - u.rank) + u.shape)
 
 
-def _uncast(u: UOp) -> UOp:
+def _uncast(u: UOp, dtype: DType) -> UOp:
     """A float16 model often takes its Softmax in float32."""
-    return u.src[0] if u.op is Op.CAST and {u.dtype, u.src[0].dtype} == {FLOAT16, FLOAT32} else u
+    is_between = u.op is Op.CAST and {u.dtype, u.src[0].dtype} == {FLOAT16, FLOAT32}
+    return u.src[0] if is_between and dtype == FLOAT16 else u
 
 
-def _source(u: UOp) -> UOp:
+def _source(u: UOp, dtype: DType) -> UOp:
     """Before any Cast, and any Reshape that keeps each row."""
-    u = _uncast(u)
+    u = _uncast(u, dtype)
     is_reshape = isinstance(u.arg, Move) and u.arg.view.is_reshape
-    return _source(u.src[0]) if is_reshape and _keeps_rows(u.src[0].shape, u.shape) else u
+    return _source(u.src[0], dtype) if is_reshape and _keeps_rows(u.src[0].shape, u.shape) else u
 
 
 def _keeps_rows(old: Shape, new: Shape) -> bool:
@@ -114,8 +117,9 @@ def _zeroes_nan(u: UOp) -> bool:
 
 
 def _unscaled(u: UOp) -> tuple[float, UOp]:
-    """In float16, a scale before the product is what keeps it from overflowing."""
-    return (is_wide_float(u) and scaling(u)) or (1.0, u)
+    """A tiny scale before the product, or any in float16, may be what keeps it from overflowing."""
+    found = scaling(u) if is_wide_float(u) else None
+    return found if found and 1 / LARGEST_SCALE < found[0] < LARGEST_SCALE else (1.0, u)
 
 
 def _scores(u: UOp, depth: int) -> _Scores | None:

@@ -168,13 +168,14 @@ def test_float16_declines_where_an_overflow_would_zero_a_row(fill, weights, fire
     [
         {"weights": "w = Softmax<axis = 2>(m)"},
         {"weights": "w0 = Softmax(m)  nan = IsNaN(w0)  w = Where(nan, scale, w0)"},
+        {"weights": "h = Cast<to = 10>(m)  w0 = Softmax(h)  w = Cast<to = 1>(w0)"},
         {"scores": "m = Tanh(s)"},
         {"scores": "m = Max(s, zero)"},
         {"outputs": ", float[B, 2, S, S] w"},
     ],
 )
 def test_look_alikes_stay(parts):
-    assert FUSED.isdisjoint(fused(attention(**parts)).ops)
+    assert FUSED.isdisjoint(fused(attention(**parts), tolerance=1e-2).ops)
 
 
 @pytest.mark.parametrize("scale", [0, -0.5, 1e-9, 30])
@@ -192,3 +193,11 @@ def test_on_the_cpu_a_fusion_is_left_to_tuning():
         assert name in [node.op_type for node in tuned.graph.node]
         for feed in padded_feeds():
             assert_agree(run(model, feed), run(tuned, feed))
+
+
+def test_a_float16_rotation_has_its_kernel():
+    text = """g (float16[1, 30, 4, 32] x, float16[30, 16] angle) => (float16[1, 4, 30, 32] y) {
+        h = Transpose<perm = [0, 2, 1, 3]>(x)  a, b = Split<axis = 3, num_outputs = 2>(h)  n = Neg(b)
+        turned = Concat<axis = 3>(n, a)  both = Concat<axis = 1>(angle, angle)  c = Cos(both)  s = Sin(both)
+        p = Mul(h, c)  q = Mul(turned, s)  y = Add(p, q) }"""
+    assert "RotaryEmbedding" in fused(text, tolerance=1e-2).ops

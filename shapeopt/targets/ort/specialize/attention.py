@@ -38,7 +38,9 @@ def fuse_attention(u: UOp, users: Users) -> Iterator[Alternative]:
 
     On the CPU that is faster only without a mask, and if the scores would not fit in the cache.
     """
-    if u.dtype not in KERNEL_TYPES or not (found := Attention.of(u)) or not found.scale > 0:
+    if u.dtype not in KERNEL_TYPES or not (found := Attention.of(u)):
+        return
+    if not 1e-30 < found.scale < 1e30:  # the kernel reads a scale of 0 as its default
         return
     sizes = with_heads(u).shape[1], found.queries.shape[3], u.shape[-1]
     if dim.static(sizes) is None:
