@@ -111,6 +111,11 @@ def test_a_u_net():
     assert not {"Conv", "ConvTranspose", "MaxPool"} & {*done.ops} and image_transposes(done) == 2
 
 
+def test_the_way_into_a_blocked_concat_is_a_conv():
+    done = chain("c = Conv(x, p, t); r = Relu(c); e = Relu(a); y = Concat<axis = 1>(r, e)")
+    assert done.ops[-3:] == ["Transpose", "Conv", "Concat"]
+
+
 def test_layers_with_different_tiles_share_a_residual():
     dilated = "Conv<pads = [2, 2, 2, 2], dilations = [2, 2]>"
     done = chain(f"r = Relu(a); c = {dilated}(r, v, t); e = Add(c, r); y = {SAME}(e, u, s)")

@@ -11,6 +11,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.resizes import upsampling_factors
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.targets.ort_cpu.nchwc import can_block, channelwise, follows_conv
 from shapeopt.targets.ort_cpu.winograd.links import Link, joins_channels, link_of, sized_like
 from shapeopt.targets.ort_cpu.winograd.rows import Rows
 
@@ -56,9 +57,18 @@ class Chain:
         return Rows.of(u.with_sources((self._users.replaced.get(u.src[0], u.src[0]),)) if u.op is Op.VIEW else u)
 
     def _left(self, u: UOp) -> UOp:
-        self._known[image := self._rows[u].image()] = self._rows[u]
+        image = self._rows[u].image()
+        if self._meets_blocked(u):  # onnxruntime takes the Transpose into its reordering only for a Conv
+            image = channelwise(image)
+        self._known[image] = self._rows[u]
         self._attribute([image], u)
         return image
+
+    def _meets_blocked(self, u: UOp) -> bool:
+        """Whether `u` alone would keep a Concat out of NCHWc."""
+        if not (concat := self._users.only(u)) or not joins_channels(concat) or not all(map(can_block, concat.src)):
+            return False
+        return all(follows_conv(x) and not self._in_rows(x) for x in concat.src if x is not u)
 
     def _keep(self, u: UOp, rows: Rows) -> None:
         self._rows[u] = rows
