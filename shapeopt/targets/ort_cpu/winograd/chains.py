@@ -100,7 +100,9 @@ class Chain:
             elif u in links and (ways := [products[image] for image in links[u].images if image in products]):
                 count = min(ways) + (u.op is Op.CONV and not links[u].is_free)
                 products |= {u: count} if count <= MOST_POINTWISE else {}
-        taken = links.keys() & {*products, *[x] * bool(upsampling_factors(x))}  # that is free, wherever it starts
+        if upsampling_factors(x):  # the Gather does that for free, wherever the small image comes from
+            products[x] = 0
+        taken = links.keys() & products.keys()
         for u in toposort([x], sources=lambda u: links[u].images if u in taken else ()):
             if u in taken:
                 self._add(u, links[u])

@@ -24,6 +24,7 @@ from shapeopt.targets.ort_cpu.winograd.conditions import require_even_values
 from shapeopt.targets.ort_cpu.winograd.convolve import Algorithm, convolve, tiling_of
 
 LEAST_CHANNELS = 32
+MOST_TAPS = 32  # along an axis. The matrix that transforms the weights grows with their square
 # The most points along an axis, by the number of axes that are transformed. With more, the error passes 4e-6.
 MOST_POINTS = {1: 10, 2: 6}
 MOST_SHARE = 1.0  # of the direct Conv's time
@@ -58,7 +59,9 @@ def _proposal(u: UOp, users: Users, algorithms: Sequence[Algorithm]) -> Proposal
 
 def _is_wide_and_dense(u: UOp) -> bool:
     (x, weight, _), conv = u.src, u.arg_as(Conv)
-    if u.dtype != FLOAT32 or conv.group > 1 or set(conv.window.strides) != {1} or set(conv.window.kernel) == {1}:
+    if u.dtype != FLOAT32 or conv.group > 1 or set(conv.window.strides) != {1}:
+        return False
+    if not 1 < max(conv.window.kernel) <= MOST_TAPS:
         return False
     if not weight.is_constant or not dim.static(weight.shape) or x.is_constant or u.arena.dialect.opset < LEAST_OPSET:
         return False

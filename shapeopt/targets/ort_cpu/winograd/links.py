@@ -95,7 +95,7 @@ def _concat(u: UOp) -> Link | None:
 
 
 def joins_channels(u: UOp) -> bool:
-    if u.op is not Op.CONCAT or u.attrs["axis"] != 1 or not isinstance(u.shape[1], int):
+    if u.op is not Op.CONCAT or u.attrs["axis"] != 1 or not dim.static(x.shape[1] for x in u.src):
         return False
     return all(not x.is_constant and x.shape[0] == u.shape[0] and x.shape[1] != 0 for x in u.src)
 
