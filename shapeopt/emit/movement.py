@@ -20,6 +20,7 @@ from shapeopt.ir.steps import (
     Transpose,
 )
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.match import standard_type
 
 
 def write_step(sizes: SizeBuilder, x: UOp, step: Step, read: AsRead | None = None) -> UOp:
@@ -56,6 +57,11 @@ def write_step(sizes: SizeBuilder, x: UOp, step: Step, read: AsRead | None = Non
     raise AssertionError(step)
 
 
+def _ends_group_norm(x: UOp) -> bool:
+    """pnnx knows a group norm only if the Reshape after it has its whole shape, and no 0 that copies a size."""
+    return x.arena.dialect.for_converters and standard_type(x) == "InstanceNormalization"
+
+
 def _reshape(sizes: SizeBuilder, x: UOp, step: Reshape, read: AsRead | None) -> UOp:
     writer, type = sizes.writer, Type(x.dtype, step.target)
     if step.operator == "Flatten":
@@ -68,7 +74,7 @@ def _reshape(sizes: SizeBuilder, x: UOp, step: Reshape, read: AsRead | None) -> 
     operand = step.operand
     if step.inferred is not None:
         operand = tuple(-1 if axis == step.inferred else size for axis, size in enumerate(step.target))
-    elif is_at_hand and step.is_literal(step.target):
+    elif (is_at_hand or _ends_group_norm(x)) and step.is_literal(step.target):
         operand = step.target
     attrs = {"allowzero": 0} if read and "allowzero" in read.attrs else {}
     return writer.node("Reshape", (x, sizes.vector(operand)), type, **attrs)

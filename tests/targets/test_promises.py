@@ -171,3 +171,10 @@ def test_a_batch_norm_goes_in_unless_it_widens_a_matrix_by_far(spread, stays):
     body = "m = MatMul(x, w); y = BatchNormalization(m, s, b, b, v)"
     done = portable("float[N, 64] x", body, weights={"w": w, "s": scale, "b": rand(64), "v": np.ones_like(scale)})
     assert ("BatchNormalization" in done.ops) == stays
+
+
+@pytest.mark.parametrize(("target", "has_shape"), [("portable", True), ("gpu", False)])
+def test_a_group_norm_ends_in_a_whole_shape(target, has_shape):
+    body = """r = Reshape(x, $[0, 2, -1]); n = InstanceNormalization(r, $[1.0, 1.0], $[0.0, 0.0]); s = Shape(x);
+        g = Reshape(n, s); y = Identity(g)"""
+    assert ("Shape" in portable("float[N, 8, 3, 3] x", body, target=target).ops) == has_shape
