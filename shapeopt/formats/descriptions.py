@@ -39,11 +39,13 @@ class Descriptions:
         old = _stored_bytes(self.original)
         room = old + max(old * MOST_GROWTH, FREE_BYTES) - _stored_bytes(model)
         spare: list[Result] = []
+        # onnxruntime holds a buffer for the next tensor of the same named sizes, which volumes cannot afford.
+        has_planes = any(_convolves_planes(result.producer) for result in self.results)
         for result in self.results:
-            if _is_inferable(result) and not self._notes(result):
-                spare.append(result)
-            else:
+            if self._notes(result) or (_must_be_named(result) if has_planes else not _is_inferable(result)):
                 room -= self._describe(result)
+            elif not has_planes:
+                spare.append(result)
         if self._bytes(spare) <= room:
             for result in spare:
                 self._describe(result)
@@ -68,6 +70,19 @@ class Descriptions:
         if notes := self._notes(result):
             value.MergeFrom(ValueInfoProto(doc_string=notes.doc_string or None, metadata_props=notes.metadata_props))
         return value.ByteSize() + 2
+
+
+def _must_be_named(result: Result) -> bool:
+    """An Add is fused into the Conv of an image only if their sizes are named."""
+    node = result.producer.arg_as(Node)
+    return bool(node.identity) or (node.op_type in ("Conv", "Add") and len(result.type.shape or ()) == 4)
+
+
+def _convolves_planes(u: UOp) -> bool:
+    """Whether `u` is a Conv over a Gather of the planes of a volume."""
+    image = u.src[0] if u.arg_as(Node).op_type == "Conv" else u
+    is_gathered = image is not u and isinstance(image.arg, Node) and image.arg.op_type == "Gather"
+    return is_gathered and [len(x.type.shape or ()) for x in image.src] == [3, 2]
 
 
 def _is_typed(result: Result) -> bool:

@@ -15,6 +15,7 @@ CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 SAME_3X3 = Window((3, 3), (1, 1), (1, 1), (1, 1), (1, 1))
 BLOCKED_ACTIVATIONS = (Op.RELU, Op.SIGMOID, Op.TANH, Op.GELU, Op.HARD_SIGMOID, Op.HARD_SWISH)
 FUSED_ONLY = (Op.LEAKY_RELU, Op.CLIP)  # they stay blocked only as part of the Conv before them
+FUSED_ACTIVATIONS = (Op.RELU, Op.SIGMOID, Op.TANH, Op.HARD_SIGMOID, *FUSED_ONLY)
 FILTERS_AT_ONCE = 4 * OrtCpu.block  # a thread's unit of work is one row for this many
 
 
@@ -23,6 +24,11 @@ def can_block(u: UOp) -> bool:
     if not u.is_typed or u.rank != 4 or u.dtype != FLOAT32:
         return False
     return isinstance(u.shape[1], int) and u.shape[1] >= OrtCpu.block and not u.shape[1] % UNBLOCKED_UNLESS_MULTIPLE_OF
+
+
+def has_whole_blocks(u: UOp) -> bool:
+    """The zeros that would fill a block make NaN of an infinity."""
+    return isinstance(u.shape[1], int) and u.shape[1] > 0 and not u.shape[1] % OrtCpu.block
 
 
 def follows_conv(u: UOp, depth: int = 3) -> bool:

@@ -14,7 +14,7 @@ from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.infinities import require_poolable_values
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.rewrite.ledger import Proposal
-from shapeopt.targets.ort_cpu.nchwc import BLOCKED_ACTIVATIONS, FUSED_ONLY, channelwise, is_depthwise
+from shapeopt.targets.ort_cpu.nchwc import BLOCKED_ACTIVATIONS, FUSED_ONLY, channelwise, has_whole_blocks, is_depthwise
 from shapeopt.targets.ort_cpu.rows import Halo, OneRow, Rows
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
@@ -30,11 +30,6 @@ def operands(u: UOp) -> tuple[UOp, ...]:
     return u.src if u.op in JOINS else u.src[:1]
 
 
-def _has_whole_blocks(u: UOp) -> bool:
-    """The zeros that would fill a block make NaN of an infinity."""
-    return isinstance(u.shape[1], int) and u.shape[1] > 0 and not u.shape[1] % OrtCpu.block
-
-
 def _is_poolable(x: UOp) -> bool:
     try:
         require_poolable_values(x)
@@ -47,7 +42,7 @@ def can_join(u: UOp) -> bool:
     """Whether onnxruntime would keep `u` in NCHWc if its sequences were images."""
     if u.op not in (Op.CONV, Op.POOL, Op.BATCH_NORM, *JOINS, *BLOCKED_ACTIVATIONS, *FUSED_ONLY):
         return False
-    if u.dtype != FLOAT32 or any(x.rank != 3 or x.is_constant or not _has_whole_blocks(x) for x in operands(u)):
+    if u.dtype != FLOAT32 or any(x.rank != 3 or x.is_constant or not has_whole_blocks(x) for x in operands(u)):
         return False
     if isinstance(u.arg, Conv):
         is_whole = not any(dim.number(size) % OrtCpu.block for size in (u.src[1].shape[1], u.shape[1] // u.arg.group))

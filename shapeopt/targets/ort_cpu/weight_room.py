@@ -27,7 +27,7 @@ def has_room(conv: UOp, users: Users) -> bool:
 
 
 def _chosen(users: Users) -> set[UOp]:
-    convs = [u for u in users if isinstance(u.arg, Conv) and u.src[1].op is Op.CONST and u.src[1].count != 0]
+    convs = [u for u in users if isinstance(u.arg, Conv) and u.src[1].is_constant and u.src[1].count != 0]
     room = ROOM + SHARE_OF_WEIGHTS * sum(nbytes(u) for u in users if u.op is Op.CONST)
     room -= sum(map(nbytes, {u.src[1] for u in convs if u.rank == 4}))
     alike: dict[tuple[bool, int, int], list[UOp]] = defaultdict(list)
@@ -37,6 +37,11 @@ def _chosen(users: Users) -> set[UOp]:
             alike[is_depthwise(u), products(u) // size, -size].append(u)
     chosen: set[UOp] = set()
     for key in sorted(alike, reverse=True):
-        if (room := room - sum(map(nbytes, {u.src[1] for u in alike[key]}))) >= 0:
+        if (room := room - sum({u.src[1]: _blocked_bytes(u) for u in alike[key]}.values())) >= 0:
             chosen.update(alike[key])
     return chosen
+
+
+def _blocked_bytes(conv: UOp) -> int:
+    """A 3-D Conv's filters are doubled, in steps that each leave a copy."""
+    return nbytes(conv.src[1]) * (6 if conv.rank == 5 else 1)
