@@ -107,6 +107,11 @@ class Linear:
         first, *rest = (parts[index] for index in chosen)
         return replace(self, x=first.apply(Op.CONCAT, *rest, axis=1) if rest else first, weight=weight)
 
+    def terms(self) -> list[Linear]:
+        """For a Conv of a Concat of channels, one Conv for each part. The first has the bias."""
+        first, *rest = (self.of_parts(self.x.src, [index]) for index in range(len(self.x.src)))
+        return [first, *(replace(term, bias=None) for term in rest)]
+
     def _blocks(self, weight: Array) -> Array:
         """As [groups, weight axis 0, weight axis 1, taps]."""
         groups, (first, second) = self.conv.group if self.conv else 1, self.weight.arg_as(Tensor).shape[:2]

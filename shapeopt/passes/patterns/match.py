@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
 import numpy as np
 
@@ -109,6 +110,11 @@ def is_close(value: float, exact: float, like: UOp, roundings: int = 1) -> bool:
 
 def scaled(u: UOp, factor: float) -> UOp:
     return u if is_close(factor, 1, u) else u.apply(Op.MUL, factor)
+
+
+def total(terms: Iterable[UOp]) -> UOp:
+    """Each term is the first operand of its Add, which is the one that onnxruntime fuses with it."""
+    return reduce(lambda before, term: term.apply(Op.ADD, before), terms)
 
 
 def traced(u: UOp) -> tuple[UOp, View]:

@@ -83,3 +83,10 @@ def test_a_second_perceptron_takes_no_tokens_too():
     """It can read its image's shape from the first one's, where a 0 must not copy a size of its source."""
     body = PLAIN.replace("y =", "p =") + "; r = Add(p, x); n = MatMul(r, gate); t = Relu(n); y = MatMul(t, back)"
     assert perceptron(body).ops.count("Conv") == 4
+
+
+@pytest.mark.parametrize(("last", "convs"), [("y = Conv(s, k)", 5), ("y = Exp(s)", 3)])
+def test_a_gated_residual_enters_the_blocks_once(last, convs):
+    gated = "p = GlobalMaxPool(c); g = Sigmoid(p); m = Mul(c, g);"
+    body = gated + "h = Conv(m, k); r = Relu(h); o = Conv(r, k); s = Add(o, m);" + last
+    assert after_conv(body, 20, k=rand(16, 16, 1, 1)).ops.count("Conv") == convs

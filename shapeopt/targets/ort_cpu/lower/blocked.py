@@ -88,6 +88,22 @@ def _is_blocked_gate(gate: UOp) -> bool:
     return can_block(squeezed) or dim.at_most(squeezed.shape[1], OrtCpu.block)
 
 
+@lower.regional_rule(Op.MUL, must_pay=False, target=OrtCpu)
+def block_gated_residual_once(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A gate on channels leaves the blocked layout. A depthwise Conv by 1 brings it back for the residual Add too."""
+    is_gated = any(x.shape == u.shape != gate.shape == (*u.shape[:2], 1, 1) for x, gate in either_order(u, Op.MUL))
+    if not is_gated or not can_block(u) or any(x.is_constant for x in u.src) or users.escapes(u):
+        return
+    convs, adds = ([reader for reader in users[u] if reader.op is op] for op in (Op.CONV, Op.ADD))
+    if len(convs) != 1 or len(adds) != 1 or len(users[u]) != 2 or convs[0].src[0] is not u:
+        return
+    (add,), (conv,) = adds, convs
+    is_fused = any(x.op is Op.CONV and x.shape == u.shape and can_block(x.src[0]) for x in add.src)
+    if is_fused and any(reader.op is Op.CONV for reader in users[add]):
+        blocked = channelwise(u)
+        yield {old: old.with_sources(tuple(blocked if x is u else x for x in old.src)) for old in (conv, add)}
+
+
 @lower.rule(Op.VIEW, target=OrtCpu)
 def transpose_while_unblocking(u: UOp) -> UOp | None:
     """onnxruntime leaves the blocked layout with the channels last for free, if a Transpose says just that."""

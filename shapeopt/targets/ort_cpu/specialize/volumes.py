@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import partial, reduce
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import total
 from shapeopt.rewrite.cost import elements, products
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
@@ -69,23 +69,18 @@ def _pair_terms(linear: Linear, pairs: Dim) -> Iterator[UOp]:
     yield convolved(outer, front.apply(Op.CONCAT, back, axis=0), u.arena.absent, 2)
 
 
-def _sum(terms: Iterable[UOp]) -> UOp:
-    return reduce(lambda a, b: b.apply(Op.ADD, a), terms)
-
-
 def _in_pairs(linear: Linear, users: Users) -> Proposal:
     u, x = linear.result, linear.x
     (batch, outputs, depth), parts = u.shape[:3], [linear]
     if x.op is Op.CONCAT and x.attrs["axis"] == 1 and users.only(x) and all(map(has_whole_blocks, x.src)):
-        shares = (linear.of_parts(x.src, [index]) for index in range(len(x.src)))
-        parts = [replace(share, bias=None) if index else share for index, share in enumerate(shares)]
+        parts = linear.terms()
     pairs = dim.ceildiv(depth, 2)
     # onnxruntime reorders all the inputs of a chain of fused Adds before it starts, so each part is summed by itself.
-    total = _sum(_sum(_pair_terms(part, pairs)) for part in parts)
+    image = total(total(_pair_terms(part, pairs)) for part in parts)
     if (after := users.only(u)) and after.op in FUSED_ACTIVATIONS and after.src[0] is u:
-        u, total = after, after.redo(total, *after.src[1:]).from_nodes_of(after)
+        u, image = after, after.redo(image, *after.src[1:]).from_nodes_of(after)
     places = _numbered(u, (batch, 2 * pairs, outputs)).transpose((0, 2, 1))
-    return {u: _picked(total, places.apply(Op.GATHER, u.arena.ramp(depth), axis=2))}
+    return {u: _picked(image, places.apply(Op.GATHER, u.arena.ramp(depth), axis=2))}
 
 
 @specialize.choice(Op.CONV, exact=False, target=OrtCpu)

@@ -1,0 +1,140 @@
+"""Channels that are split, joined or grouped in ways that would take an image out of NCHWc."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, pairwise
+
+import numpy as np
+
+from shapeopt.ir import dim
+from shapeopt.ir.args import Conv, Move
+from shapeopt.ir.graph import Users, toposort
+from shapeopt.ir.ops import ELEMENTWISE, Op
+from shapeopt.ir.steps import Cut, Resize, Slice
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.infinities import may_be_infinite
+from shapeopt.passes.patterns.linear import Linear
+from shapeopt.passes.patterns.match import FURTHEST, total
+from shapeopt.passes.patterns.resizes import upsampling_factors
+from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
+from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.ort_cpu.nchwc import blocked_time, can_block, has_whole_blocks, pass_time
+from shapeopt.targets.ort_cpu.target import OrtCpu
+
+
+def _channel_range(u: UOp) -> tuple[int, int] | None:
+    """Where `u` is a slice of its source's channels."""
+    source = u.src[0].shape
+    if not isinstance(u.arg, Move) or u.rank != 4 or not (placed := u.arg.view.index_map(source)):
+        return None
+    if not (found := dim.static((placed.offsets[1], placed.offsets[1] + u.shape[1]))):
+        return None
+    start, end = found
+    return (start, end) if u.arg.view == Slice(source, (Cut(1, start, end),)).view else None
+
+
+def _images(u: UOp) -> list[UOp]:
+    """The sources from whose channels `u` makes its own, one by one."""
+    if u.op in ELEMENTWISE:
+        return [x for x in u.src if x.op is not Op.ABSENT and not (x.is_constant and x.count == 1)]
+    return [u.src[0]] if upsampling_factors(u) else []
+
+
+def _pointwise(u: UOp) -> Linear | None:
+    linear = Linear.of(u) if u.op is Op.CONV and u.arg_as(Conv).group == 1 else None
+    return linear if linear and linear.is_pointwise else None
+
+
+def _makers(whole: UOp, users: Users) -> list[UOp] | None:
+    """The pointwise Convs behind `whole` and all that lies between, in order, if nothing else reads them."""
+    inside = {whole}
+    for u in (pending := [whole]):
+        if len(pending) > FURTHEST or u.rank != 4 or u.shape[1] != whole.shape[1] or not (_images(u) or _pointwise(u)):
+            return None
+        pending += (fresh := set(_images(u)) - inside)
+        inside |= fresh
+    is_closed = all(not users.escapes(u) and inside.issuperset(users[u]) for u in inside - {whole})
+    return toposort([whole], sources=_images) if is_closed else None
+
+
+def _part(makers: list[UOp], start: int, end: int) -> UOp:
+    new: dict[UOp, UOp] = {}
+    for u in makers:
+        if linear := _pointwise(u):
+            bias = linear.bias and linear.bias.narrow(0, start, end)
+            new[u] = replace(linear, weight=linear.weight.narrow(0, start, end), bias=bias).build()
+        elif factors := upsampling_factors(u):
+            new[u] = new[u.src[0]].step(Resize(new[u.src[0]].shape, factors)).from_nodes_of(u)
+        else:
+            new[u] = u.redo(*(new.get(x, x) for x in u.src)).from_nodes_of(u)
+    return new[makers[-1]]
+
+
+def _time(values: list[UOp]) -> float:
+    return sum(blocked_time(u) for u in values if u.op is Op.CONV)
+
+
+@specialize.regional_rule(Op.VIEW, must_pay=False, target=OrtCpu)
+def split_filters_not_images(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A Split would leave the blocked layout. The pointwise Conv and activation before it make each part instead."""
+    whole = u.src[0]
+    if not can_block(whole) or users.escapes(whole) or not _channel_range(u) or not (makers := _makers(whole, users)):
+        return
+    ranges = {reader: found for reader in users[whole] if (found := _channel_range(reader))}
+    joins = [reader for reader in users[whole] if reader not in ranges]
+    if any(join.op is not Op.CONCAT or join.attrs["axis"] != 1 for join in joins) or not all(
+        map(has_whole_blocks, ranges)
+    ):
+        return
+    pieces = list(pairwise(sorted({0, dim.number(whole.shape[1]), *chain(*ranges.values())})))
+    if len(pieces) < 2 or not set(ranges.values()) <= set(pieces):
+        return
+    parts = {piece: _part(makers, *piece) for piece in pieces}
+    # Narrow Convs are slower. What they spare is a reorder, the Split, and the way back.
+    narrow = toposort(parts.values(), sources=_images)
+    if _time(narrow) < _time(makers) + 3 * pass_time(whole):
+        first, *rest = parts.values()
+        rejoined = {whole: first.apply(Op.CONCAT, *rest, axis=1)} if joins else {}
+        yield {reader: parts[piece] for reader, piece in ranges.items()} | rejoined
+
+
+@specialize.choice(Op.CONV, exact=False, target=OrtCpu)
+def convolve_parts_apart(u: UOp, users: Users) -> Iterator[Alternative]:
+    """A Conv of a Concat is a sum of Convs of its parts, each of which takes on an Add.
+
+    Only `--tune` picks it: it is level on small images, and slower without the blocked layout.
+    """
+    joined, linear = u.src[0], Linear.of(u)
+    if joined.op is not Op.CONCAT or joined.attrs["axis"] != 1 or not users.only(joined) or not linear:
+        return
+    others = {(part.shape[0], *part.shape[2:]) for part in joined.src}
+    if len(others) == 1 and all(map(can_block, joined.src)) and u.arg_as(Conv).group == 1:
+        yield Alternative("apart", lambda: {u: total(map(Linear.build, linear.terms()))}, keeps_promise=False)
+
+
+@specialize.choice(Op.CONV, exact=False, target=OrtCpu)
+def widen_groups_to_blocks(u: UOp, _: Users) -> Iterator[Alternative]:
+    """Groups of 2, 4 or 8 channels are joined into groups of a whole block, with zeros between them.
+
+    Only `--tune` picks it: the filters grow, and without the blocked layout so does the work.
+    """
+    conv, linear, block = u.arg_as(Conv), Linear.of(u), OrtCpu.block
+    if not linear or not can_block(u) or not has_whole_blocks(u) or u.shape[1] != linear.x.shape[1]:
+        return
+    channels, width, *kernel = map(dim.number, linear.weight.shape)
+    if not 1 < width < block or block % width or may_be_infinite(linear.x):
+        return
+
+    def spread(filters: Array) -> Array:
+        is_own = np.arange(channels)[:, None] % block // width == np.arange(block) // width
+        return np.where(is_own[..., None, None], np.tile(filters, (1, block // width, 1, 1)), 0)
+
+    def propose() -> Proposal:
+        filters = u.arena.derive(spread, (u.src[1],), (channels, block, *kernel), ("block diagonal", block))
+        return {u: u.arena.make(Op.CONV, (u.src[0], filters, u.src[2]), replace(conv, group=channels // block))}
+
+    yield Alternative("blocks", propose, keeps_promise=False)
