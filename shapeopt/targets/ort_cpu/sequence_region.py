@@ -10,8 +10,8 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Pool, Window
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import require_poolable_values
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.targets.ort_cpu.nchwc import BLOCKED_ACTIVATIONS, FUSED_ONLY, channelwise, has_whole_blocks, is_depthwise
@@ -30,14 +30,6 @@ def operands(u: UOp) -> tuple[UOp, ...]:
     return u.src if u.op in JOINS else u.src[:1]
 
 
-def _is_poolable(x: UOp) -> bool:
-    try:
-        require_poolable_values(x)
-    except Declined:
-        return False
-    return True
-
-
 def can_join(u: UOp) -> bool:
     """Whether onnxruntime would keep `u` in NCHWc if its sequences were images."""
     if u.op not in (Op.CONV, Op.POOL, Op.BATCH_NORM, *JOINS, *BLOCKED_ACTIVATIONS, *FUSED_ONLY):
@@ -49,7 +41,7 @@ def can_join(u: UOp) -> bool:
         return bool(Linear.of(u)) and (u.arg.group == 1 or is_depthwise(u) or is_whole)
     if isinstance(u.arg, Pool):
         fits = u.arg.window.dilations == (1,) and dim.at_most(0, u.arg.window.slack(0, u.src[0].shape[2]))
-        return fits and (u.arg.kind != "Max" or _is_poolable(u.src[0]))
+        return fits and (u.arg.kind != "Max" or not may_be_infinite(u.src[0]))
     if u.op is Op.CONCAT:
         return bool(u.attrs["axis"] == 1)
     parameters = u.src[len(operands(u)) :]

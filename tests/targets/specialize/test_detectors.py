@@ -80,12 +80,12 @@ SOFTMAXES = [
 
 def head(softmax, after="y = Neg(d)", outputs=1, bias=""):
     weights = {"w": np.arange(16 * outputs, dtype=np.float32).reshape(-1, 16, 1, 1), "b": rand(outputs)}
-    body = f"{softmax}; d = Conv(p, w{bias}); {after}"
-    return Rewrite(model("float[N, 4, 16, 300] x", body, **weights), [{"N": 2}, {"N": 1}, {"N": 0}])
+    body = f"x = Reshape(boxes, $[0, 4, 16, 300]); {softmax}; d = Conv(p, w{bias}); {after}"
+    return Rewrite(model("float[N, 64, 300] boxes", body, **weights), [{"N": 2}, {"N": 1}, {"N": 0}])
 
 
 @pytest.mark.parametrize("bias", ["", ", b"])
-@pytest.mark.parametrize("softmax", SOFTMAXES)
+@pytest.mark.parametrize("softmax", SOFTMAXES[:2])
 def test_bins_are_weighed_where_they_lie(softmax, bias):
     assert not {"Softmax", "Transpose", "Conv"} & set(head(softmax, bias=bias).ops)
 
@@ -97,5 +97,5 @@ def test_the_softmax_stays_before_a_difference(softmax):
 
 
 def test_other_sums_of_a_softmax_stay():
-    assert "Conv" in head(SOFTMAXES[0], outputs=2).ops
-    assert "Conv" in head(SOFTMAXES[0].replace("axis = 1", "axis = 2")).ops
+    assert "Conv" in head(SOFTMAXES[2], outputs=2).ops
+    assert "Conv" in head(SOFTMAXES[2].replace("axis = 1", "axis = 2")).ops

@@ -13,7 +13,6 @@ from shapeopt.ir.args import Conv, Move
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import Cut, Resize, Slice
-from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.linear import Linear
@@ -126,15 +125,14 @@ def widen_groups_to_blocks(u: UOp, _: Users) -> Iterator[Alternative]:
     if not linear or not can_block(u) or not has_whole_blocks(u) or u.shape[1] != linear.x.shape[1]:
         return
     channels, width, *kernel = map(dim.number, linear.weight.shape)
-    if not 1 < width < block or block % width or may_be_infinite(linear.x):
+    if not 1 < width < block or block % width or may_be_infinite(u):
         return
 
-    def spread(filters: Array) -> Array:
-        is_own = np.arange(channels)[:, None] % block // width == np.arange(block) // width
-        return np.where(is_own[..., None, None], np.tile(filters, (1, block // width, 1, 1)), 0)
-
     def propose() -> Proposal:
-        filters = u.arena.derive(spread, (u.src[1],), (channels, block, *kernel), ("block diagonal", block))
+        # Left as an expression, the new filters take no more room in the file than the old.
+        is_own = u.constant(np.repeat(np.eye(block // width), width, axis=0)[..., None])
+        rows = linear.weight.reshape((channels // block, block, 1, linear.weight.count // channels))
+        filters = rows.apply(Op.MUL, is_own).reshape((channels, block, *kernel))
         return {u: u.arena.make(Op.CONV, (u.src[0], filters, u.src[2]), replace(conv, group=channels // block))}
 
     yield Alternative("blocks", propose, keeps_promise=False)

@@ -52,7 +52,7 @@ def weigh_bins_before_dividing(u: UOp) -> UOp | None:
     linear, logits = found
     rows, bins = logits.transpose(BINS_SECOND), linear.weight.count
     if not traced(rows)[1].is_reshape:
-        rows = logits.reshape((u.shape[0], 1, bins, u.shape[2] * u.shape[3]))
+        return None
     powers = rows.apply(Op.SUB, rows.reduce("Max", [2])).apply(Op.EXP)
     weighted = linear.weight.reshape((1, bins)).apply(Op.MATMUL, powers)
     return _as_result(weighted.apply(Op.DIV, powers.reduce("Sum", [2])), linear)
