@@ -2,6 +2,8 @@
 
 It takes over a Transpose that moves the first axis behind the other batch axes, and reads those rows by a stride. So
 attention needs no copy to split heads off tokens that are laid out as [tokens, batch, channels].
+
+Rejected: reading the keys from the transposed copy that a decoder hands out, since onnxruntime joins the Transposes.
 """
 
 from __future__ import annotations
