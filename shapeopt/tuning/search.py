@@ -170,7 +170,7 @@ class Search:
             if move.key in taken:
                 if self._wins(effect):
                     self._closed.add(Move(move.key, site.picked))
-                    self._closed.update(Move(key, UNCHANGED) for key in (move.key, *self._uncovered_at(site)))
+                    self._closed.update(Move(key, UNCHANGED) for key in self._uncovered_at(site))
             elif (is_close or self._wins(effect)) and self.best.nbytes + effect.extra_bytes <= self._most_bytes:
                 self._reopen([move])
 

@@ -33,13 +33,15 @@ def tuning_feed(
     seconds: float,
     progress: Callable[[str], None],
 ) -> Values:
-    if better := tuning_shapes(runnable.model, options, seconds / _RUNS * _COST_PER_SECOND):
+    if better := tuning_shapes(runnable.model, options, seconds / _RUNS * _COST_PER_SECOND, progress):
         with suppress(Refused):
             return timed_feed(runnable, engine, replace(settings, test_shapes=better), progress)
     return timed_feed(runnable, engine, settings, progress)
 
 
-def tuning_shapes(model: Model, options: RewriteOptions, most_cost: float) -> Mapping[str, Sequence[int]]:
+def tuning_shapes(
+    model: Model, options: RewriteOptions, most_cost: float, progress: Callable[[str], None] = lambda _: None
+) -> Mapping[str, Sequence[int]]:
     """Better guesses at the sizes that the user has not given. Empty if those of the profile will do."""
     inputs = [spec for spec in inputs_of(model.proto) if not spec.has_default]
     given = {size for spec in inputs if spec.name in options.test_shapes for size in spec.dims or ()} - {""}
@@ -56,6 +58,7 @@ def tuning_shapes(model: Model, options: RewriteOptions, most_cost: float) -> Ma
     while (halved := _halved(shapes, guessed)) != shapes:
         if _cost(model, replace(options, test_shapes=shapes)) <= most_cost:
             break
+        progress("trying smaller sizes")
         shapes = halved
     return {} if shapes is profile else {**options.test_shapes, **shapes}
 
