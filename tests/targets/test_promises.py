@@ -178,3 +178,10 @@ def test_a_group_norm_ends_in_a_whole_shape(target, has_shape):
     body = """r = Reshape(x, $[0, 2, -1]); n = InstanceNormalization(r, $[1.0, 1.0], $[0.0, 0.0]); s = Shape(x);
         g = Reshape(n, s); y = Identity(g)"""
     assert ("Shape" in portable("float[N, 8, 3, 3] x", body, target=target).ops) == has_shape
+
+
+@pytest.mark.parametrize(("channels", "stays"), [(64, False), (176, True)])
+def test_large_filters_do_not_grow(channels, stays):
+    body = """r = Resize<mode = "nearest">(x, , $[1.0, 1.0, 2.0, 2.0]); y = Conv<pads = [1, 1, 1, 1]>(r, w)"""
+    done = Rewrite(model(f"float[1, {channels}, 3, 3] x", body, w=rand(channels, channels, 3, 3)))
+    assert ("Resize" in done.ops) == stays
