@@ -51,6 +51,12 @@ def nanoseconds(u: UOp, block: int) -> float:
     return launches + (0.15 * elements(u) if u.is_typed else 0) + PRODUCT * products(u)
 
 
+def repeats_conv(trade: Trade) -> bool:
+    """Whether a scale would go into a copy of a Conv that has other readers. Bytes make a thin one look cheap."""
+    kept = {x for u in trade.dead if u.op is Op.MUL for x in u.src if x.op is Op.CONV}.difference(trade.dead)
+    return any(u.op is Op.CONV and u.src[0] is conv.src[0] and u.arg == conv.arg for conv in kept for u in trade.born)
+
+
 def makes_slower_pool(trade: Trade, block: int, margin: float = MARGIN) -> bool:
     """Whether a fold over slices, or a reduction of a view, would become a pool that takes longer."""
     pool = next((u for u in trade.born if isinstance(u.arg, Pool) and u.arg.whole), None)

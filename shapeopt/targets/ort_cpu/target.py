@@ -21,4 +21,6 @@ class OrtCpu(Ort):
         return cost.nanoseconds(u, self.block)
 
     def objection(self, trade: Trade) -> str | None:
+        if cost.repeats_conv(trade):
+            return "it would run a Conv twice, and store its weights twice"
         return "on the CPU a pool would be no faster" if cost.makes_slower_pool(trade, self.block) else harm(trade)

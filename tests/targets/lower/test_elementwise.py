@@ -98,6 +98,12 @@ def test_prelu_between_convs_stays_in_blocks():
     assert sorted(prelu(rand(16, 1, 1) / 4).ops) == ["Add", "Conv", "Conv", "Mul", "Mul", "Relu"]
 
 
+def test_a_second_run_does_not_copy_a_thin_conv_for_each_branch():
+    weights = {"w": rand(64, 3, 3, 3), "b": rand(64), "s": rand(64, 1, 1) / 8}
+    done = Rewrite(model("float[1, 3, 32, 32] x", "c = Conv(x, w, b); y = PRelu(c, s)", **weights))
+    assert done.ops.count("Conv") == 1 and "prelu_in_blocks" in done.fired
+
+
 def test_prelu_with_one_slope_is_a_leaky_relu():
     assert prelu(np.full((16, 1, 1), 0.25), target="portable").ops == ["Conv", "LeakyRelu", "Conv"]
     assert prelu(rand(16, 1, 1), target="portable").ops == ["Conv", "PRelu", "Conv"]
