@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import onnx.parser
 import other_runtimes
+import pytest
 from onnx import helper, numpy_helper
 
 from shapeopt import pipeline
@@ -13,6 +14,8 @@ from shapeopt.pipeline.requested import prepared
 from shapeopt.rewrite.options import RewriteOptions
 
 import onnxruntime as ort  # isort: skip (after shapeopt, which turns its telemetry off)
+
+IS_OLD = tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24)  # as on the lowest versions; see conftest.py
 
 
 def parse(text, opset=18, domains=(), **weights):
@@ -79,13 +82,15 @@ class Rewrite:
         self.fired = {firing.rule for firing in self.result.trace.firings}
         self.refusals = {refusal.rule: refusal.reason for refusal in self.result.trace.refusals.values()}
         assert not self.result.trace.caps
-        if _is_valid(self.original):
-            onnx.checker.check_model(self.model, full_check=True)
         reference = reference.to_proto()
         if feeds is None:
             names = sorted({d.dim_param for v in reference.graph.input for d in v.type.tensor_type.shape.dim} - {""})
             default = [dict(zip(names, range(2, 99))), dict.fromkeys(names, 1)] if names else [{}]
             feeds = [random_feed(reference, each) for each in sizes or default]
+        if IS_OLD:
+            feeds = _usable_on_old_runtime(reference, feeds, tolerance, options)
+        if _is_valid(self.original):
+            onnx.checker.check_model(self.model, full_check=True)
         for feed in feeds:
             expected = run(reference, feed)
             for optimized in (False, True):
@@ -99,6 +104,19 @@ class Rewrite:
             assert again.is_unchanged and second == self.model, "\n".join(
                 map(onnx.printer.to_text, (self.model, second))
             )
+
+
+def _usable_on_old_runtime(original, feeds, tolerance, options):
+    """It crashes on some empty tensors. The test is skipped if it gets the original itself wrong."""
+    if options.contrib:
+        pytest.skip("onnxruntime's own operators have changed since")
+    feeds = [feed for feed in feeds if all(map(np.size, feed.values()))]
+    try:
+        for feed in feeds:
+            assert_agree(run(original, feed), run(original, feed, optimized=True), tolerance)
+    except Exception:
+        pytest.skip("this onnxruntime does not run the original, or not alike with its optimizations")
+    return feeds
 
 
 def _is_valid(model):

@@ -13,7 +13,15 @@ from shapeopt.formats.model import Model, inline_tensor, is_external, make_inlin
 from shapeopt.formats.order import sort_nodes
 from shapeopt.formats.parse import parse
 from shapeopt.formats.stored import File
-from shapeopt.formats.validate import NOT_UTF8, Malformed, check_header, check_inline_data, check_names, is_utf8
+from shapeopt.formats.validate import (
+    NOT_UTF8,
+    Malformed,
+    check_element_types,
+    check_header,
+    check_inline_data,
+    check_names,
+    is_utf8,
+)
 from shapeopt.formats.walk import all_tensors
 
 _DATA_FIELDS = {"raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"}
@@ -45,6 +53,7 @@ def _read(path: Path) -> Model:
     model = Model(parse(file), path=file.path, data_files=external.files)
     check_header(model.proto)
     check_names(model.proto)
+    check_element_types(model.proto)
     for proto, is_weight in all_tensors(model.proto):
         if is_external(proto):
             tensor = external.tensor(proto)
@@ -61,6 +70,7 @@ def _borrow(source: ModelProto) -> Model:
     """A copy of `source` that reads its large initializers from it, so that they are held once."""
     check_header(source)
     check_names(source)
+    check_element_types(source)
     for proto, is_weight in all_tensors(source):
         if is_external(proto):
             raise Malformed(f"the external data of tensor {proto.name!r} is not loaded: pass the model's path")

@@ -21,9 +21,10 @@ from onnx import (
 
 from shapeopt.errors import BadInput
 from shapeopt.formats.domains import DEFAULT_DOMAIN
-from shapeopt.formats.model import Model, is_external
-from shapeopt.formats.walk import all_graphs, all_nodes, declarations
+from shapeopt.formats.model import Model, clear_location, is_external, make_external
+from shapeopt.formats.walk import all_graphs, all_nodes, all_tensors, declarations
 
+_PLACE = b"a weight that shapeopt keeps at "
 _ALONG_AXIS = ("Softmax", "LogSoftmax", "Hardmax")
 _NEWER_MODES = {  # and the opset that brought them
     "Pad": (19, {b"wrap"}),
@@ -43,9 +44,9 @@ def convert_opset(model: Model, opset: int) -> Model:
     imports = [entry for entry in result.proto.opset_import if entry.domain in DEFAULT_DOMAIN]
     if not imports or imports[0].version == opset:
         return model
-    _forget_shapes(bare := model.copy().proto)  # the converter would stop at a stale one
+    _forget_shapes((bare := model.copy()).proto)  # the converter would stop at a stale one
     try:
-        converted = version_converter.convert_version(bare, opset).graph
+        converted = _converted(bare, opset)
     except Exception as error:  # the converter's errors share no base class
         raise _refusal(opset, str(error).rpartition("failed: ")[2]) from None
     for node, change in _changes(model.proto.graph, converted, imports[0].version, opset):
@@ -60,6 +61,19 @@ def convert_opset(model: Model, opset: int) -> Model:
     if (complaint := _complaint(result.proto)) and not _complaint(model.proto):
         raise _refusal(opset, complaint)
     return result
+
+
+def _converted(model: Model, opset: int) -> GraphProto:
+    """An older converter forgets where a weight is, so its place goes through as its data."""
+    for tensor, _ in model.hollow_tensors():
+        place = tensor.external_data[0].value.encode()
+        clear_location(tensor)
+        tensor.raw_data = _PLACE + place
+    converted = version_converter.convert_version(model.proto, opset)
+    for tensor, _ in all_tensors(converted):
+        if tensor.raw_data.startswith(_PLACE):
+            make_external(tensor, location=tensor.raw_data.removeprefix(_PLACE).decode())
+    return converted.graph
 
 
 def has_other_form(op_type: str, opset: int, newer: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,19 +14,16 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from shapeopt.errors import BadInput
+from shapeopt.formats.elements import DTYPES
 from shapeopt.ir.tensor import Array, DType, Tensor
 
 _CHUNK_BYTES = 1 << 18  # small enough to stay in the cache between the read and the write
 
 # numpy gives each element of these types a byte; ONNX packs them.
 _PACKED_BITS: dict[DType, int] = {
-    helper.tensor_dtype_to_np_dtype(data_type): bits
-    for bits, data_types in {
-        2: (TensorProto.INT2, TensorProto.UINT2),
-        4: (TensorProto.INT4, TensorProto.UINT4, TensorProto.FLOAT4E2M1),
-        6: (TensorProto.FLOAT6E2M3, TensorProto.FLOAT6E3M2),
-    }.items()
-    for data_type in data_types
+    dtype: int(packed[1])
+    for code, dtype in DTYPES.items()
+    if (packed := re.fullmatch(r"(?:U?INT|FLOAT)([246])(?:E.*)?", TensorProto.DataType.Name(code)))
 }
 
 

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from shapeopt.formats.domains import DEFAULT_DOMAIN
+from shapeopt.formats.elements import unsupported_type
 from shapeopt.formats.model import inline_tensor
 from shapeopt.formats.stored import raw_size
 from shapeopt.formats.walk import subgraphs
@@ -46,6 +48,11 @@ def check_header(model: ModelProto) -> None:
         raise Malformed("has no graph: it is cut off, or not an ONNX model")
     if not model.opset_import:
         raise Malformed("imports no operator set: it is cut off, or older than ONNX 1.0")
+
+
+def check_element_types(model: ModelProto) -> None:
+    if name := unsupported_type(model):
+        raise Malformed(f"has the element type {name}, for which onnx {onnx.__version__} is too old: upgrade that")
 
 
 def is_utf8(path: Path | str) -> bool:
@@ -122,7 +129,7 @@ def check_inline_data(proto: TensorProto) -> None:
         return
     try:
         tensor.array()
-    except ValueError:
+    except (TypeError, ValueError):
         raise Malformed(f"tensor {proto.name!r} does not hold the values of {_type(tensor)}") from None
 
 

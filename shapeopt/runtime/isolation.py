@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime.digest import Digest
-from shapeopt.runtime.session import Engine, Refused, Values
+from shapeopt.runtime.session import Engine, Refused, Values, memory_limit
 from shapeopt.runtime.settings import VerifySettings
 
 Answer = TypeVar("Answer")
@@ -46,6 +46,7 @@ class _Worker:
         started: Future[subprocess.Popen[bytes]] = Future()
         threading.Thread(target=_keep_child, args=[started], daemon=True).start()
         self._process = started.result()
+        self.limit: int | None = None  # on the memory of its first session, which an older runtime holds to for good
 
     @property
     def alive(self) -> bool:
@@ -75,10 +76,12 @@ class _Worker:
 _idle: dict[int, list[_Worker]] = defaultdict(list)  # by process: a fork must not use its parent's
 
 
-def _take() -> _Worker:
+def _take(limit: int | None = None) -> _Worker:
     with suppress(IndexError):
-        if (worker := _idle[os.getpid()].pop()).alive:
+        worker = _idle[os.getpid()].pop()
+        if worker.alive and (not (limit and worker.limit) or math.isclose(limit, worker.limit, rel_tol=0.1)):
             return worker
+        worker.stop()
     return _Worker()
 
 
@@ -106,7 +109,7 @@ class IsolatedSession:
     def __init__(self, path: Path, engine: Engine, settings: VerifySettings, weight_bytes: int) -> None:
         libraries = [Path(library).absolute() for library in settings.custom_ops]
         self._arguments = path.absolute(), engine, replace(settings, input_data=(), custom_ops=libraries), weight_bytes
-        self._seconds = settings.max_run_seconds
+        self._seconds, self._limit = settings.max_run_seconds, memory_limit(settings, weight_bytes)
         self.placement = self._open()
 
     def run(self, feed: Values, seconds: float = math.inf) -> Values:
@@ -137,7 +140,8 @@ class IsolatedSession:
         )
 
     def _open(self) -> dict[str, int]:
-        self._worker = _take()
+        self._worker = _take(self._limit)
+        self._worker.limit = self._worker.limit or self._limit
         try:
             return dict(self._worker.call("open", *self._arguments))
         except Exception:

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 import onnxruntime as ort
 
 from shapeopt.errors import CannotVerify
+from shapeopt.runtime import versions
 from shapeopt.runtime.settings import options_for
 from shapeopt.runtime.settings import short_name as short_name
 
@@ -48,6 +49,8 @@ def _find(name: str) -> str:
     short = short_name(name)
     package = f"onnxruntime_ep_{short}"
     if short not in _installed() and short.isidentifier() and importlib.util.find_spec(package):
+        if not versions.HAS_PLUGINS:
+            raise CannotVerify(f"the provider {name} is a plugin, for which {versions.RUNTIME} is too old")
         try:
             _register(package)
         except Exception as error:  # onnxruntime's errors have no base class of their own
@@ -68,10 +71,10 @@ def attach(provider: str, options: ort.SessionOptions, chosen: Mapping[str, str]
 
     if short_name(provider) in _TENSORRT:
         os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # it has no option for that
-    if short_name(provider) in ("cuda", *_TENSORRT):
+    if short_name(provider) in ("cuda", *_TENSORRT) and versions.PRELOADS_LIBRARIES:
         ort.preload_dlls()  # the linker does not look where pip puts CUDA and cuDNN
     if _find(provider) not in _BUILT_IN:
-        options.add_provider_for_devices([d for d in ort.get_ep_devices() if d.ep_name == provider][:1], own(provider))
+        options.add_provider_for_devices([d for d in versions.devices() if d.ep_name == provider][:1], own(provider))
         return None
     if _NEXT.get(provider) not in _BUILT_IN:
         return [(provider, own(provider))]
@@ -96,4 +99,4 @@ def _register(package: str) -> None:
 
 
 def _installed() -> dict[str, str]:
-    return {short_name(name): name for name in (*_BUILT_IN, *(device.ep_name for device in ort.get_ep_devices()))}
+    return {short_name(name): name for name in (*_BUILT_IN, *(device.ep_name for device in versions.devices()))}

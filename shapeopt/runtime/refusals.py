@@ -5,6 +5,9 @@ import re
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime.session import Refused
 from shapeopt.runtime.settings import VerifySettings
+from shapeopt.runtime.versions import RUNTIME
+
+TOO_OLD = re.compile(r"Unsupported model IR version|Opset \d+ is under development")
 
 
 def cannot_run(refusal: Refused, settings: VerifySettings, model: str = "the original") -> CannotVerify:
@@ -15,6 +18,8 @@ def _advice(refusal: Refused, settings: VerifySettings) -> str:
     reason = str(refusal)
     if "Available memory" in reason or "too large" in reason:
         return f"; a run is limited to {settings.max_memory:g} GiB: give a smaller --test-shape, or more --max-memory"
+    if TOO_OLD.search(reason):
+        return f"; {RUNTIME} is too old for it: upgrade that, or pass --no-verify"
     if unknown_operator(refusal):
         return "; give its library with --custom-ops"
     if "Could not find an implementation" in reason:

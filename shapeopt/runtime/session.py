@@ -4,7 +4,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import onnxruntime as ort
 
 from shapeopt.errors import CannotVerify
-from shapeopt.runtime import providers
+from shapeopt.runtime import providers, versions
 from shapeopt.runtime.capture import captured_log
 from shapeopt.runtime.settings import VerifySettings
 
@@ -82,9 +82,9 @@ class Session:
         del self._ort
 
     def placement(self) -> dict[str, int]:
-        """How many nodes each provider runs."""
+        """How many nodes each provider runs. Empty if the runtime is too old to tell."""
         counts: Counter[str] = Counter()
-        for part in self._ort.get_provider_graph_assignment_info():
+        for part in self._ort.get_provider_graph_assignment_info() if versions.TELLS_PLACEMENT else ():
             counts[providers.short_name(part.ep_name)] += len(part.get_nodes())
         return dict(counts)
 
@@ -94,6 +94,7 @@ def _start(model: Path | bytes, provider: str, settings: VerifySettings, options
         log = [] if provider == providers.CPU else stack.enter_context(captured_log())
         chosen = providers.attach(provider, options, settings.provider_options)
         session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
+    session.disable_fallback()  # older runtimes ignore the argument
     if provider not in session.get_providers():
         raise _not_started(provider, _plain("; ".join(filter(_plain, log))) or "onnxruntime gave no reason")
     return session
@@ -114,11 +115,15 @@ def _not_started(provider: str, reason: str) -> CannotVerify:
     return CannotVerify(f"{provider} did not start: {reason.rstrip('.')}{providers.advice(provider)}")
 
 
+def memory_limit(settings: VerifySettings, weight_bytes: int) -> int:
+    return int(settings.max_memory * 2**30) + 2 * weight_bytes
+
+
 def bounded_options(settings: VerifySettings, weight_bytes: int = 0) -> ort.SessionOptions:
     """Options under which a run that asks for too much memory is refused."""
     cpu = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    limit = int(settings.max_memory * 2**30) + 2 * weight_bytes
-    ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": limit}))  # replaces the last session's
+    with suppress(RuntimeError):  # it replaces the last session's, but an older runtime keeps its first
+        ort.create_and_register_allocator(cpu, ort.OrtArenaCfg({"max_mem": memory_limit(settings, weight_bytes)}))
     options = ort.SessionOptions()
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.enable_mem_pattern = False  # it pays only when a shape comes again

@@ -30,6 +30,7 @@ class Host:
     def open(self, path: Path, engine: Engine, settings: VerifySettings, weight_bytes: int) -> dict[str, int]:
         # Shared allocators corrupt WebGPU's results, so only the CPU provider's memory is bounded.
         options = bounded_options(settings, weight_bytes) if engine.provider == CPU else ort.SessionOptions()
+        self._bounds = settings, weight_bytes
         if not engine.optimized:  # packing copies every weight, and pays only over many runs
             options.add_session_config_entry("session.disable_prepacking", "1")
         self._session, self._seconds = Session(path, engine, settings, options), settings.max_run_seconds
@@ -52,7 +53,7 @@ class Host:
 
     def close(self) -> None:
         self._session.close()
-        bounded_options(VerifySettings())  # a fresh arena, so that the old one is given back
+        bounded_options(*self._bounds)  # a fresh arena, so that the old one is given back
 
 
 def _die_with(parent: int) -> None:

@@ -10,7 +10,7 @@ from shapeopt.errors import CannotVerify, ShapeoptError
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
-from shapeopt.runtime import edits, providers
+from shapeopt.runtime import edits, providers, versions
 from shapeopt.runtime.feeds import given
 from shapeopt.runtime.inputs import shapes_of
 from shapeopt.runtime.interface import interface_change
@@ -109,6 +109,8 @@ class Verifier:
 
     def _caveats(self, base: Baseline) -> list[str]:
         notes = []
+        if self._providers != [providers.CPU] and not versions.TELLS_PLACEMENT:
+            notes.append(f"{versions.RUNTIME} does not tell which nodes a provider left to the CPU")
         if base.unreached:
             (first, _), *others = base.unreached
             notes.append(f"no feed reached the {first}" + (f", or {len(others)} other branches" if others else ""))

@@ -42,6 +42,7 @@ def test_down(body, opset):
     assert_agree(run(original, feed), run(result, feed))
 
 
+@pytest.mark.recent_runtime
 def test_an_empty_batch_may_need_allowzero():
     text = """g (float[N, 8] x, float[N] z) => (float[N, A, 4] y) <int64[2] rest = {-1, 4}> {
         n = Shape(z)  target = Concat<axis = 0>(n, rest)  y = Reshape<allowzero = 1>(x, target) }"""

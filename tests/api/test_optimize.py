@@ -12,6 +12,7 @@ from shapeopt import pipeline
 from shapeopt.ir.ops import Op
 
 
+@pytest.mark.recent_runtime
 def test_a_proto_is_optimized_verified_and_left_as_it_was(capfd):
     model = cluttered()
     result = shapeopt.optimize(model)

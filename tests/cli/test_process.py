@@ -119,6 +119,7 @@ def is_running(process):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+@pytest.mark.recent_runtime
 def test_a_busy_worker_dies_with_its_parent(folder):
     with subprocess.Popen([sys.executable, "-c", ENDLESS], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
         worker = int(parent.stdout.readline())

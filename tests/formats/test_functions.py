@@ -1,5 +1,6 @@
 """Local functions."""
 
+import pytest
 from helpers import Rewrite, parse, rand
 from onnx import helper, numpy_helper
 
@@ -23,6 +24,7 @@ def test_an_attribute_that_is_handed_on_but_not_given_takes_the_inner_default():
     assert not result.model.functions
 
 
+@pytest.mark.recent_runtime
 def test_overloads_are_told_apart():
     model = model_of("a = local.F(x)  y = local.F(a)", "F (v) => (r) { r = Sin(v) }", "F (v) => (r) { r = Cos(v) }")
     model.functions[1].overload = model.graph.node[1].overload = "other"

@@ -33,6 +33,7 @@ def standardized(mean, spread, head="float[N, 4] x", front="t = Identity(x)"):
         ("float[N, 8] x", "u, t = Split<axis = 1, num_outputs = 2>(x)"),
     ],
 )
+@pytest.mark.recent_runtime
 def test_a_mean_that_cancels_is_fed(head, front):
     assert verify(*standardized([0.2, -0.1, 0.4, 2021.3], [1.1, 0.7, 0.3, 3e-3], head, front)).mismatch
     assert not verify(*standardized([123.7, 116.3, 103.5, 0.485], [58.4, 57.1, 57.4, 0.229], head, front)).mismatch

@@ -19,6 +19,7 @@ def test_constants_are_computed_as_onnxruntime_does():
         "g () => (float[N] y) <int64[1] s = {1000000000000}> { y = ConstantOfShape(s) }",
     ],
 )
+@pytest.mark.recent_runtime
 def test_what_cannot_be_computed_is_none_and_silent(text, capfd):
     assert evaluate(parse(text, opset=21)) is None
     assert capfd.readouterr() == ("", "")

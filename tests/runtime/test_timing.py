@@ -14,6 +14,7 @@ def timed(*texts, **settings):
     return found
 
 
+@pytest.mark.recent_runtime
 def test_two_models_are_timed_in_turn():
     found = timed(FIRST, FIRST.replace("Exp", "Sin"))
     assert (found.provider, found.feed) == ("cpu", {"x": [1, 128, 8]})

@@ -30,7 +30,9 @@ def profiled(proto, feed, folder):
     session = ort.InferenceSession(proto.SerializeToString(), options)
     session.run(None, feed)
     events = [
-        event["args"] for event in json.loads(Path(session.end_profiling()).read_text()) if event["cat"] == "Node"
+        event["args"]
+        for event in json.loads(Path(session.end_profiling()).read_text())
+        if event["name"].endswith("_kernel_time")
     ]
     return sorted((event["op_name"], moved(event)) for event in events if event["op_name"] not in FREE)
 

@@ -30,6 +30,7 @@ def test_a_bias_that_moved_past_the_join_is_no_fault(scale, width):
 
 @pytest.mark.parametrize("reader", ["Softmax(t)", "LayerNormalization(t, w)"])
 @pytest.mark.parametrize("width", [3, 256])
+@pytest.mark.recent_runtime
 def test_a_bias_that_cancels_may_be_dropped(reader, width):
     text = f"g (float[N, {width}] x) => (float[N, {width}] y) <float b = {{0.7}}> {{ t = Add(x, b)  y = {reader} }}"
     models = [parse(each, w=rand(width)) for each in (text, text.replace("Add(x, b)", "Identity(x)"))]
@@ -46,6 +47,7 @@ def test_rounding_on_top_of_a_bias_that_cancels_is_no_fault():
     )
 
 
+@pytest.mark.recent_runtime
 def test_tiny_inputs_round_as_the_bias_that_they_meet():
     text = "g (float[2, 64] x) => (float[2, 64] y) <float b = {20}> { t = Add(x, b)  y = LayerNormalization(t, w) }"
     models = [parse(each, w=rand(64)) for each in (text, text.replace("(t, w)", "(x, w)"))]

@@ -14,6 +14,7 @@ from shapeopt.verification.verifier import Verifier
 SCALE = "g (float[N, 8] x) => (float[N, 8] y) <float k = {3}> { y = Mul(x, k) }"
 
 
+@pytest.mark.recent_runtime
 def test_the_outcome_is_plain_data():
     found = verify(SCALE, SCALE.replace("{3}", "{3.00003}"))
     assert (found.mismatch, found.providers, found.notes) == ("", {"cpu": {"cpu": 1}}, [])

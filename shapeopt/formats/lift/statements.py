@@ -17,6 +17,7 @@ from shapeopt.ir.uop import Arena, Origin, UOp
 
 PURE_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
 COLLECTIVE = re.compile("AllReduce|AllGather|AllToAll|ReduceScatter|Nccl|Distributed|Sharded|Send|Recv")
+NOTES = {"doc_string", "metadata_props", "device_configurations"}.intersection(NodeProto.DESCRIPTOR.fields_by_name)
 CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32, "value_int": np.int64, "value_ints": np.int64}
 
 
@@ -157,10 +158,5 @@ def _hashable(value: Any) -> Any:
 
 
 def _annotations(node: NodeProto) -> bytes:
-    if not (node.doc_string or node.metadata_props or node.device_configurations):
-        return b""
-    return NodeProto(
-        doc_string=node.doc_string or None,
-        metadata_props=node.metadata_props,
-        device_configurations=node.device_configurations,
-    ).SerializeToString()
+    notes = {name: value for name in NOTES if (value := getattr(node, name))}
+    return NodeProto(**notes).SerializeToString() if notes else b""

@@ -90,7 +90,7 @@ def _checked(value: Any, spec: Input, where: str) -> Any:
         return [np.asarray(item) for item in value]
     array = np.asarray(value)
     try:
-        array = np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
+        array = np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
     except UnicodeDecodeError:
         raise BadInput(f"{where}: input '{spec.name}' holds text that is not UTF-8") from None
     array = array.astype(object) if array.dtype.kind == "U" else array

@@ -1,0 +1,38 @@
+"""The suite also runs on the lowest versions that shapeopt takes, which cannot say or run every test's model."""
+
+import re
+from contextlib import contextmanager
+
+import pytest
+from helpers import IS_OLD
+
+from shapeopt.runtime.refusals import TOO_OLD
+
+# A syntax, a type or an opset that came later, or a function that a test wants to replace.
+CAME_LATER = re.compile(
+    rf"{TOO_OLD.pattern}|is too old|ParseError at|not 'complex'|AttributeError: (U?INT\d|FLOAT\d|<module 'onnxruntime')"
+)
+
+
+@contextmanager
+def skipping_what_came_later():
+    try:
+        yield
+    except Exception as error:
+        if IS_OLD and CAME_LATER.search(f"{type(error).__name__}: {error}"):
+            pytest.skip("needs a newer onnx or onnxruntime")
+        raise
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item):
+    if IS_OLD and item.get_closest_marker("recent_runtime"):
+        item.add_marker(pytest.mark.skip("needs a newer onnxruntime"))
+    with skipping_what_came_later():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    with skipping_what_came_later():
+        return (yield)
