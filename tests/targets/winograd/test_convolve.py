@@ -30,7 +30,7 @@ def test_few_tiles_are_the_right_operand(small_layers):
 
 def test_a_second_run_does_not_fold_the_weights():
     once = tuned(layer()).model
-    assert Rewrite(once).model.ByteSize() < 1.03 * once.ByteSize()
+    assert Rewrite(once, feeds=[], stable=False).model.ByteSize() < 1.03 * once.ByteSize()
 
 
 def test_only_the_clock_picks_it():
