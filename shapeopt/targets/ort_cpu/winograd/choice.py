@@ -47,6 +47,7 @@ def winograd_convolution(u: UOp, users: Users) -> Iterator[Alternative]:
 
 def reserving(u: UOp) -> Iterator[Alternative]:
     """For an earlier rule that would take a Conv apart. The tuner would not undo that for a gain it cannot yet see."""
+    # `convolve_planes_in_pairs` does without: on the narrow volumes that it takes, it is the faster.
     if _promising(u):
         reserved = Reserved(u.arg_as(Conv).window)
         yield Alternative("winograd", lambda: {u: u.arena.make(Op.CONV, u.src, reserved)}, keeps_promise=False)
