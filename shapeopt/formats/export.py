@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -33,6 +34,8 @@ def emit(graph: Graph, original: Model, keep: Sequence[str] = (), origins: NodeO
     model = replace(original, proto=ModelProto(**header), weights={})
     emitter = Emitter(graph, original, model)
     emitter.main_graph(keep)
+    # Large weights lie together, so that onnxruntime leaves fewer holes in its heap as it packs and frees them.
+    model.proto.graph.initializer.sort(key=lambda tensor: math.prod(tensor.dims))
     if origins is not None:
         origins |= emitter.origins
     return model
