@@ -77,6 +77,7 @@ def test_a_square_before_a_mean_stays():
 
 
 @pytest.mark.parametrize("exponent", np.random.default_rng(0).choice(np.arange(-32, 33) / 4, 16, replace=False))
+@pytest.mark.recent_runtime
 def test_random_powers(exponent):
     positive = "a = Abs(x); b = Add(a, $1e-20);" if exponent % 1 else "b = Identity(x);"
     done = Rewrite(model(ROW, f"{positive} y = Pow(b, ${exponent})"), feeds=[])
@@ -109,6 +110,7 @@ def test_prelu_with_one_slope_is_a_leaky_relu():
     assert prelu(rand(16, 1, 1), target="portable").ops == ["Conv", "PRelu", "Conv"]
 
 
+@pytest.mark.recent_runtime
 def test_prelu_elsewhere_is_a_max():
     done = Rewrite(model(ROW, "y = PRelu(x, s)", s=np.minimum(rand(4096), 1)))
     assert done.ops == ["Mul", "Max"]

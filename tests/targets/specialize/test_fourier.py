@@ -59,6 +59,7 @@ def test_an_infinity_stays_in_its_frames():
 
 
 @pytest.mark.parametrize("options", [{"exact": True}, {"target": "portable"}, {"signal": "float[1, 512, 1] x"}])
+@pytest.mark.recent_runtime
 def test_an_stft_stays_where_products_are_no_gain_or_not_allowed(options):
     assert stft(512, 128, **options).ops == ["STFT"]
 

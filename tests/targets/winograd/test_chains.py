@@ -86,6 +86,7 @@ def test_a_window_that_nearly_fits():
 
 
 @pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.recent_runtime
 def test_a_group_norm_with_its_weights(opset):
     norm = "g = Reshape(a, $[0, 4, -1]); n = InstanceNormalization(g, s4, t4); z = Shape(a); r = Reshape(n, z)"
     body = f"{norm}; k = Mul(r, slopes); m = Add(k, slopes); e = Relu(m); y = {SAME}(e, v, t)"

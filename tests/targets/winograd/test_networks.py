@@ -52,6 +52,7 @@ def random_network(rng, spatial, is_dynamic):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.recent_runtime
 def test_random_networks_with_random_picks(seed, small_layers):
     rng = np.random.default_rng(seed)
     spatial, is_dynamic = int(rng.choice([1, 2, 2, 2, 3])), seed % 3 > 0
