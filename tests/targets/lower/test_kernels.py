@@ -50,7 +50,7 @@ def test_a_matmul_gets_the_swap_that_it_does_for_free():
     text = """g (float[B, 1, 5, 8] q, float[B, 7, 8] k) => (float[B, 1, 5, 7] y) <int64[1] two = {2}> {
         u = Unsqueeze(k, two)  t = Transpose<perm = [0, 2, 3, 1]>(u)  y = MatMul(q, t) }"""
     assert perms(Rewrite(text)) == [[0, 1, 3, 2]]
-    assert perms(Rewrite(text, target="portable")) == [[0, 2, 3, 1]]
+    assert perms(Rewrite(text, target="portable")) == [[0, 1, 3, 2]]
 
 
 def test_only_the_cpu_keeps_an_add_out_of_a_norm():
