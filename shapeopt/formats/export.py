@@ -25,6 +25,9 @@ NodeOrigins = dict[str, tuple[Origin, ...]]  # what each node came from, by its 
 COPIED_BYTES = 64  # each body gets its own copy of a constant this small, where shape inference can see it
 
 
+SMALL_ELEMENTS = 1 << 15
+
+
 def emit(graph: Graph, original: Model, keep: Sequence[str] = (), origins: NodeOrigins | None = None) -> Model:
     """`graph`, in a model that is otherwise `original`. Its outputs past the declared ones are named by `keep`.
 
@@ -35,7 +38,7 @@ def emit(graph: Graph, original: Model, keep: Sequence[str] = (), origins: NodeO
     emitter = Emitter(graph, original, model)
     emitter.main_graph(keep)
     # Large weights lie together, so that onnxruntime leaves fewer holes in its heap as it packs and frees them.
-    model.proto.graph.initializer.sort(key=lambda tensor: math.prod(tensor.dims))
+    model.proto.graph.initializer.sort(key=lambda tensor: math.prod(tensor.dims) > SMALL_ELEMENTS)
     if origins is not None:
         origins |= emitter.origins
     return model
