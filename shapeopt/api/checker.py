@@ -6,6 +6,7 @@ from shapeopt.api import validity
 from shapeopt.api.options import Options, Progress
 from shapeopt.formats.model import Model
 from shapeopt.runtime.settings import VerifySettings
+from shapeopt.verification.candidate import CandidateTimedOut
 from shapeopt.verification.outcome import Verification
 from shapeopt.verification.verifier import Verifier
 
@@ -13,10 +14,14 @@ from shapeopt.verification.verifier import Verifier
 class ResultChecker:
     def __init__(self, reference: Model, path: Path | None, options: Options, progress: Progress) -> None:
         """The original starts to run now, beside the rewriting."""
-        self._reference = reference
+        self._reference, self._seconds = reference, options.max_run_seconds
         self._verifier = Verifier(reference, options.part(VerifySettings), path, progress)
         self._verifier.start()
 
     def check(self, result: Model, path: Path | None = None) -> Verification:
-        fault = validity.introduced_fault(self._reference, result)
-        return Verification(f"onnx's checker refuses it: {fault}") if fault else self._verifier.check(result, path)
+        if fault := validity.introduced_fault(self._reference, result):
+            return Verification(f"onnx's checker refuses it: {fault}")
+        try:
+            return self._verifier.check(result, path)
+        except CandidateTimedOut:
+            return Verification(f"it runs past --max-run-seconds {self._seconds:g}, and the original does not")

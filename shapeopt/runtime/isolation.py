@@ -41,6 +41,10 @@ def _keep_child(started: Future[subprocess.Popen[bytes]]) -> None:
         process.wait()
 
 
+class TimedOut(CannotVerify):
+    """A run took longer than `--max-run-seconds`."""
+
+
 class _Worker:
     def __init__(self) -> None:
         started: Future[subprocess.Popen[bytes]] = Future()
@@ -134,7 +138,7 @@ class IsolatedSession:
         except Refused:
             if self._worker.alive or time.monotonic() - start < self._seconds:
                 raise
-        raise CannotVerify(
+        raise TimedOut(
             f"a run was stopped after {self._seconds:g} seconds: allow more with --max-run-seconds, "
             "or if a Loop does not end on these inputs, give --input-range or --input-data"
         )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime import providers
 from shapeopt.runtime.inputs import summary
+from shapeopt.runtime.isolation import TimedOut
 from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused
 from shapeopt.verification import damped, decisions, empties, probes
@@ -17,6 +18,10 @@ from shapeopt.verification.reference import Reference
 
 _STANDS_OUT = 4
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
+
+
+class CandidateTimedOut(TimedOut):
+    """The original ends in time on the same engine, so the candidate is the cause."""
 
 
 class CandidateCheck:
@@ -34,7 +39,11 @@ class CandidateCheck:
     def difference(self, engine: Engine) -> Difference:
         inner = [] if engine.optimized else self.inner  # watching a tensor would stop onnxruntime from fusing it
         reference, probed = self._base.reference(inner), self._candidate.probing(inner)
-        runs = probed.run(engine, reference.settings, reference.feeds)
+        try:
+            runs = probed.run(engine, reference.settings, reference.feeds)
+        except TimedOut as error:
+            reference.results(engine)  # raises if the original is as slow
+            raise CandidateTimedOut(str(error)) from error
         if not engine.optimized:
             self.placement[providers.short_name(engine.provider)] = runs.placement
             providers.require_work(engine.provider, runs.placement)

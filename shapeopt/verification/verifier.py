@@ -55,27 +55,27 @@ class Verifier:
             raise base
         runnable = edits.like(Runnable.of(candidate, path), self._original)
         try:
-            judge = CandidateCheck(base, cut.cut(runnable, base.foreign, base.stand_ins))
+            check = CandidateCheck(base, cut.cut(runnable, base.foreign, base.stand_ins))
         except cut.Changed as changed:
             return Verification(mismatch=str(changed))
         largest = 0.0
         for engine in (Engine(provider, optimized) for provider in self._providers for optimized in (False, True)):
             self._progress(f"running the result ({engine})")
-            difference = judge.difference(engine)
+            difference = check.difference(engine)
             if engine.optimized and not difference.fault:  # as it will be run
-                difference = replace(difference, fault=judge.new_fallback(engine))
+                difference = replace(difference, fault=check.new_fallback(engine))
             largest = max(largest, difference.error)
             if difference.fault:
                 break
         return Verification(
-            mismatch=difference.fault or judge.damped_fault(),
+            mismatch=difference.fault or check.damped_fault(),
             feeds=[shapes_of(trial.feed) for trial in base.trials],
             largest_error=largest,
-            providers=judge.placement,
-            coverage=self._coverage(base, judge),
-            notes=list(dict.fromkeys([*self._caveats(base), *judge.notes])),
-            decisions_pinned=judge.has_pinned,
-            end_to_end=max(judge.drifts, key=severity, default=None),
+            providers=check.placement,
+            coverage=self._coverage(base, check),
+            notes=list(dict.fromkeys([*self._caveats(base), *check.notes])),
+            decisions_pinned=check.has_pinned,
+            end_to_end=max(check.drifts, key=severity, default=None),
         )
 
     def _run_original(self) -> Baseline | ShapeoptError:
@@ -100,12 +100,12 @@ class Verifier:
         if self._is_awaited:
             self._progress(step)
 
-    def _coverage(self, base: Baseline, judge: CandidateCheck) -> Coverage:
+    def _coverage(self, base: Baseline, check: CandidateCheck) -> Coverage:
         skipped = [node for _, branch in base.unreached for node in all_nodes(branch)]
         nodes = len(base.whole.nodes)
         run = nodes - len({id(node) for node in (*skipped, *(each.node for each in base.foreign))})
         operators = sorted({operator_name(each.node) for each in base.foreign})
-        return Coverage(nodes, run, operators, len(judge.inner))
+        return Coverage(nodes, run, operators, len(check.inner))
 
     def _caveats(self, base: Baseline) -> list[str]:
         notes = []

@@ -75,6 +75,20 @@ def test_two_rules_are_left_out_in_turn(monkeypatch):
     assert report.after.operators == {"Tanh": 6}
 
 
+def test_a_result_that_does_not_end_is_backed_off(monkeypatch):
+    def never_stop(u):
+        return u.constant(True)
+
+    plant(monkeypatch, never_stop, Op.LESS)
+    text = """g (float[4] x) => (float[4] y) <bool yes = {1}, int64 last = {2}> {
+        y = Loop(, yes, x) <body = l (int64 i, bool go, float[4] v) => (bool on, float[4] w) {
+            on = Less(i, last)  w = Neg(v) }> }"""
+    report = shapeopt.optimize(parse(text), max_run_seconds=1, blame_seconds=0).report
+    (omission,) = report.left_out
+    assert (report.status, report.after.operators["Less"]) == ("unchanged", 1)
+    assert omission.mismatch == "it runs past --max-run-seconds 1, and the original does not"
+
+
 def test_a_slow_model_goes_straight_to_exact_rules(monkeypatch, slow):
     plant(monkeypatch, wrong_third_tanh, exact=False)
     report = shapeopt.optimize(layers(6)).report
