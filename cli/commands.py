@@ -15,7 +15,7 @@ import click
 import shapeopt
 
 from . import flags, outputs, reports, signals, terminal
-from .flags import Command, chosen
+from .flags import Command, chosen, printing
 from .reports import ReportFiles
 
 _PATH = click.Path(path_type=Path, readable=False)  # the API says what is wrong with a file
@@ -24,7 +24,15 @@ _json = click.option("--json", is_flag=True, help="Print JSON.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
-@click.version_option(shapeopt.__version__, message="shapeopt %(version)s")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=printing(lambda _: f"shapeopt {shapeopt.__version__}"),
+    help="Show the version and exit.",
+)
+@click.help_option("-h", "--help", callback=printing(click.Context.get_help))
 def program() -> None:
     """Make ONNX models smaller and faster, and verify the result.
 
@@ -143,7 +151,7 @@ def bench(a: Path, b: Path | None, json: bool, **given: Any) -> int:
     return 0
 
 
-@program.command()
+@program.command(cls=Command)
 @_json
 def rules(json: bool) -> int:
     """List the rules, stage by stage."""

@@ -1,13 +1,13 @@
 """The flags that set `shapeopt.Options`, by topic. Each is stored under the name of its field."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
 
 import shapeopt
 
-from . import values
+from . import terminal, values
 
 
 class Flag(click.Option):
@@ -18,7 +18,23 @@ class Flag(click.Option):
         self.topic = topic
 
 
+def printing(text: Callable[[click.Context], str]) -> Callable[[click.Context, click.Parameter, bool], None]:
+    """The callback of a flag that prints and exits. click's own would report a full disk as a bug."""
+
+    def callback(ctx: click.Context, _: click.Parameter, is_given: bool) -> None:
+        if is_given and not ctx.resilient_parsing:
+            terminal.show(text(ctx))
+            ctx.exit()
+
+    return callback
+
+
 class Command(click.Command):
+    def get_help_option(self, ctx: click.Context) -> click.Option | None:
+        if option := super().get_help_option(ctx):
+            option.callback = printing(click.Context.get_help)
+        return option
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         topics: dict[str, list[tuple[str, str]]] = {"Options": []}
         for param in self.get_params(ctx):

@@ -88,6 +88,13 @@ def test_a_full_disk_under_the_reports_does_not_deny_the_model(folder, command, 
     assert "optimized" in (folder / "s.md").read_text()
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full device")
+@pytest.mark.parametrize("arguments", ["--help", "--version", "rules -h"])
+def test_a_full_disk_under_the_help_is_no_bug(arguments):
+    with Path("/dev/full").open("wb") as full:
+        assert launch(arguments, stream=full).returncode == 2
+
+
 ENDLESS = """
 import onnx.parser, pathlib, pickle, sys, threading
 from shapeopt.runtime import isolation
