@@ -14,8 +14,7 @@ from shapeopt.formats.model import SMALL_BYTES, Model
 from shapeopt.formats.walk import all_graphs, all_nodes, declarations
 from shapeopt.ir.tensor import Array, Tensor
 
-LONGEST_OPERAND = 16  # elements; a larger constant is a weight, and it matters how often it is stored
-
+LONGEST_OPERAND = 16  # the elements of a constant that sizes are computed from
 
 SIZE_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Equal", "Where", "Cast"}
 SIZE_OPERATORS = SIZE_ARITHMETIC | {"Gather", "Slice", "Concat", "Reshape", "Squeeze", "Unsqueeze"}
@@ -162,8 +161,8 @@ class _Wiring:
 
     def _tensor(self, tensor: Tensor) -> Hashable:
         key = tensor.dtype, tensor.shape, self.content(tensor)
-        if tensor.size > LONGEST_OPERAND:
+        if tensor.nbytes > SMALL_BYTES:  # smaller ones are interned by value, so no rule merges them
             self.weights[key] += 1
-        elif tensor.dtype.kind == "i":
+        elif tensor.dtype.kind == "i" and tensor.size <= LONGEST_OPERAND:
             self.integers.add(key)
         return key

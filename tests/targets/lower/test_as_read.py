@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import Rewrite, rand
+from helpers import Rewrite, parse, rand
 from onnx import helper, numpy_helper
 from passes.building import model, portable
 from passes.cases import fires, stays, table
@@ -130,6 +130,13 @@ def test_other_attributes_or_weights_are_another_model(elements):
     assert same_model(scaled(0.5, 1), scaled(0.5, 1))
     assert not same_model(scaled(0.5, 1), scaled(0.25, 1))
     assert not same_model(scaled(0.5, 1), scaled(0.5, 2))
+
+
+@pytest.mark.parametrize("size", [4, 32, 256, 257])
+def test_equal_constants_change_nothing_when_every_rule_is_skipped(size):
+    text = f"g (float[{size}] x) => (float[{size}] y) {{ a = Add(x, c) y = Mul(a, d) }}"
+    result = Rewrite(parse(text, c=(values := rand(size)), d=values), skip=tuple(RULES))
+    assert result.result.is_unchanged and len(result.model.graph.initializer) == 2
 
 
 test_rules = table(
