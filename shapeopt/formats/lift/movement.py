@@ -192,7 +192,9 @@ def chunks(size: Dim, chunk: int) -> tuple[int, ...]:
 def split(call: Call) -> list[UOp]:
     axis, count = call.axis(0), len(call.node.output)
     size = call.x.shape[axis]
-    lengths = call.ints(1, "split") or chunks(size, -(-dim.typical(size) // count))
+    if not (lengths := call.ints(1, "split")):
+        (length,) = known(dim.static([size]))
+        lengths = chunks(length, -(-length // count))
     require(len(lengths) == count)
     call.agree(size, sum(lengths))
     return pieces(call.x, axis, lengths)

@@ -51,7 +51,7 @@ def _index_in_rows(rows: UOp, node: Node) -> UOp:
     if not (block := _block_length(rows)):
         ties = [(name, value) for name, value in node.given.items() if name == "select_last_index"]
         return arena.node(Node(node.op_type, (Type(INT64, (count, 1)),), (("axis", 1), *ties)), (rows,))[0]
-    per_row = dim.typical(length) // block
+    per_row = dim.number(length) // block
     blocks = rows.reshape((count, per_row, block))
     best = _index_in_rows(blocks.reduce(node.op_type.removeprefix("Arg"), [2]).reshape((count, per_row)), node)
     (chosen,) = arena.node(Node("GatherND", (Type(rows.dtype, (count, block)),), (("batch_dims", 1),)), (blocks, best))

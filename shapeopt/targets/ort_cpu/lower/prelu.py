@@ -31,7 +31,7 @@ def prelu_in_blocks(u: UOp) -> UOp | None:
         return None
     if not (slopes := along(u.src[1], u, 1)) or not peak(slopes) <= MOST_CANCELLED:
         return None
-    values = slopes.values.reshape(dim.typical(u.shape[1]), 1, 1)
+    values = slopes.values.reshape(dim.number(u.shape[1]), 1, 1)
     if not 0 < values.min() <= values.max() < 1:
         _require_finite(x)
     # onnxruntime makes a depthwise Conv of each Mul, and fuses a Relu or an Add that follows one.
