@@ -16,20 +16,23 @@ from shapeopt.rewrite.choices import REWRITTEN, Chooser, Offer, key_of
 from shapeopt.rewrite.growth import Growth
 from shapeopt.rewrite.ledger import Ledger, Proposal, Trade
 from shapeopt.rewrite.registry import Alternative, Local, Rule, Stage
-from shapeopt.rewrite.rounding.sensitivity import Need, Sensitivity
+from shapeopt.rewrite.rounding.magnifiers import Need
+from shapeopt.rewrite.rounding.sensitivity import Sensitivity
 from shapeopt.rewrite.rounding.sums import lengthens_sum
 from shapeopt.rewrite.target import Target
 from shapeopt.rewrite.trace import Firing, Refusal, Site, Trace
 
 MOST_SWEEPS = 64
 MOST_ORIGINS = 64  # that one UOp remembers, so that long chains stay linear
-Objection = Callable[[Trade, bool], str | None]
 
-
+RulesByRoot = dict[Op, list[Rule[Any]]]
+RoundingCheck = Callable[[Trade, bool], str | None]  # `Sensitivity.objection`, for given roots
 Claim = Callable[[Rule[Any], tuple[Origin, ...], UOp, Iterable[str]], bool]  # `Rewriter.claim`
 
 
 class Limits(NamedTuple):
+    """What one run allows its rewrites."""
+
     growth: int  # the bytes by which constants may grow, in all
     firings: int | None = None  # after this many nothing more is changed, which is how a fault is bisected
     rank: int | None = None
@@ -39,6 +42,8 @@ class Limits(NamedTuple):
 
 
 class Rewriter:
+    """Every change to a graph passes through here, so that it can be refused, skipped, counted and blamed."""
+
     def __init__(self, arena: Arena, target: Target, enabled: Callable[[Rule[Any]], bool], limits: Limits) -> None:
         self.target, self.chooser = target, Chooser(target, limits.picks)
         arena.memo[Target], arena.memo[Chooser] = target, self.chooser
@@ -49,26 +54,26 @@ class Rewriter:
         self._settled: dict[Stage, set[UOp]] = defaultdict(set)  # rules are pure: what did not match never will
         self._finished: dict[Stage, Graph] = {}
 
-    def _index(self, stage: Stage) -> tuple[dict[Op, list[Rule[Any]]], dict[Op, list[Rule[Any]]]]:
-        def by_root(rules: list[Rule[Any]]) -> dict[Op, list[Rule[Any]]]:
+    def _index(self, stage: Stage) -> tuple[RulesByRoot, RulesByRoot]:
+        """The enabled rules of `stage`: the local ones, and the regional ones."""
+
+        def by_root(rules: list[Rule[Any]]) -> RulesByRoot:
             chosen = list(filter(self.enabled, rules))
             return {op: [rule for rule in chosen if op in rule.roots] for rule in chosen for op in rule.roots}
 
         return by_root(stage.local), by_root(stage.regional)
 
-    @property
-    def _spent(self) -> bool:
-        return self.limits.firings is not None and len(self.trace.firings) >= self.limits.firings
-
     def _is_barred(self, site: Site) -> bool:
-        return self._spent or (bool(self.limits.left_out) and site in self.limits.left_out)
+        """Whether bisection or backing off rules out a rewrite here."""
+        is_spent = self.limits.firings is not None and len(self.trace.firings) >= self.limits.firings
+        return is_spent or (bool(self.limits.left_out) and site in self.limits.left_out)
 
     def run(self, stage: Stage, graph: Graph) -> Graph:
         """One sweep of `stage` over `graph` and its bodies. The same object comes back if nothing changed."""
         if self._finished.get(stage) is graph:
             return graph
         fired = len(self.trace.firings)
-        while True:
+        while True:  # a rule whose folds did not all fit is denied them all, and the sweep starts again
             self._growth.start_sweep(graph)
             result = self._run(stage, graph, {}, lambda: Need.NOTHING)
             if not self._growth.deny_unfinished():
@@ -118,10 +123,12 @@ class Rewriter:
         return True
 
     def _run(self, stage: Stage, graph: Graph, given: Proposal, need: Callable[[], Need]) -> Graph:
+        """`given` has values for a body's captures, and `need` tells what rounding must keep of its outputs."""
         graph = self._sweep(stage, graph, given, Sensitivity(graph, need))
         return self._sweep_regions(stage, graph, Sensitivity(graph, need))
 
     def _sweep(self, stage: Stage, graph: Graph, given: Proposal, needs: Sensitivity) -> Graph:
+        """Rebuild the graph in order, and apply local rules to each value until none is accepted."""
         rules, settled = self._indexed(stage)[0], self._settled[stage]
         pending, users = _use_counts(graph), cache(partial(Users, graph))
         ledger = Ledger({})
@@ -149,21 +156,20 @@ class Rewriter:
                     if not matched and len(usable) == len(rules[u.op]):
                         settled.add(u)
                     break
-                known = uses[better] > pending[old]
                 u = better
-                if known:
+                if uses[u] > pending[old]:  # it is a value that this sweep has finished with
                     break
             new[old] = u
         return graph.mapped(new.__getitem__)
 
     def _improve(
-        self, u: UOp, rules: list[Rule[Local]], ledger: Ledger, objection: Objection
+        self, u: UOp, rules: list[Rule[Local]], ledger: Ledger, rounding: RoundingCheck
     ) -> tuple[UOp | None, bool]:
         """The first replacement that is accepted, and whether any was offered."""
         matched = False
         for rule in rules:
             if new := self._attempt(rule, u):
-                if self._accept(rule, u, [self._only(rule, {u: new})], ledger, ledger.weigh, objection):
+                if self._accept(rule, u, [self._sole_alternative(rule, {u: new})], ledger, ledger.weigh, rounding):
                     return new, True
                 matched = True
         return None, matched
@@ -188,6 +194,7 @@ class Rewriter:
         return body if len(kept) == len(captured) else replace(body, captures=tuple(kept)), tuple(kept.values())
 
     def _sweep_regions(self, stage: Stage, graph: Graph, needs: Sensitivity) -> Graph:
+        """Collect the regional rules' replacements in the ledger, and then rebuild the graph once."""
         rules = self._indexed(stage)[1]
         if not (roots := [u for u in graph.order if u.op in rules]):
             return graph
@@ -198,7 +205,7 @@ class Rewriter:
             proposal = {old: new for old, new in proposal.items() if old is not new}
             return ledger.weigh(proposal) if _is_current(proposal, ledger, users) else None
 
-        def objection(rule: Rule[Any], root: UOp, trade: Trade, is_exact: bool) -> str | None:
+        def rounding(rule: Rule[Any], root: UOp, trade: Trade, is_exact: bool) -> str | None:
             if not rule.keeps_zeros and needs[root]:
                 return "it may be exactly 0, and an operator after it would magnify one rounding"
             return needs.objection(trade.proposal, trade, is_exact)
@@ -209,17 +216,12 @@ class Rewriter:
                     continue
                 try:
                     for alternatives in self._alternatives(rule, u, users):
-                        if trade := self._accept(rule, u, alternatives, ledger, weigh, partial(objection, rule, u)):
+                        if trade := self._accept(rule, u, alternatives, ledger, weigh, partial(rounding, rule, u)):
                             ledger.forwards |= trade.proposal
                             break
                 except Declined as reason:
                     self._refuse(rule, u, str(reason))
-        if not ledger.forwards:
-            return graph
-        new: Proposal = {}
-        for u in toposort(map(ledger.resolve, graph.roots), sources=lambda u: map(ledger.resolve, u.src)):
-            new[u] = u.with_sources(tuple(new[ledger.resolve(source)] for source in u.src))
-        return graph.mapped(lambda u: new[ledger.resolve(u)])
+        return _rebuilt(graph, ledger.resolve) if ledger.forwards else graph
 
     def _alternatives(self, rule: Rule[Any], root: UOp, users: Users) -> Iterator[list[Alternative]]:
         """Each set of alternatives that a regional rule has for `root`, until one is accepted."""
@@ -227,12 +229,13 @@ class Rewriter:
         if rule.has_alternatives:
             yield [self._unless_doubted(each) for each in rule.apply(root, users)]
         else:
-            yield from ([self._only(rule, proposal)] for proposal in rule.apply(root, users))
+            yield from ([self._sole_alternative(rule, proposal)] for proposal in rule.apply(root, users))
 
-    def _only(self, rule: Rule[Any], proposal: Proposal) -> Alternative:
+    def _sole_alternative(self, rule: Rule[Any], proposal: Proposal) -> Alternative:
         return self._unless_doubted(Alternative(REWRITTEN, lambda: proposal, rule.keeps_promise, is_measured=True))
 
     def _unless_doubted(self, alternative: Alternative) -> Alternative:
+        """Leave it to `--tune` if the rule has guessed, through `may_pay`, that it does not gain."""
         return alternative._replace(keeps_promise=False) if self.chooser.is_in_doubt else alternative
 
     def _accept(
@@ -242,7 +245,7 @@ class Rewriter:
         alternatives: Sequence[Alternative],
         ledger: Ledger,
         weigh: Callable[[Proposal], Trade | None],
-        objection: Objection,
+        rounding: RoundingCheck,
     ) -> Trade | None:
         """Make the trade that the chooser picks among those that are allowed, if it picks one."""
         if self._is_barred(site := _site(rule, root)):
@@ -250,25 +253,31 @@ class Rewriter:
         offers, key = [], cache(partial(key_of, rule.name, root))
         for name, propose, keeps_promise, is_measured in alternatives:
             if rule.has_alternatives and not keeps_promise and self.chooser.picks.get(key()) != name:
-                offers.append(Offer(name, None, False, False))
-            elif (trade := weigh(propose())) and self._allows(rule, root, trade, objection):
+                offers.append(Offer(name, None, keeps_promise=False, is_measured=False))
+            elif (trade := weigh(propose())) and self._allows(rule, root, trade, rounding):
                 if reason := self.target.objection(trade) if keeps_promise else "only --tune can tell that it gains":
                     self._refuse(rule, root, reason)
                 offers.append(Offer(name, trade, not reason, is_measured))
         if not offers:
             return None
-        first = offers[0]
-        is_choice = rule.target is not Target or rule.has_alternatives or not first.keeps_promise
-        is_choice = is_choice or bool(first.trade and self.target.is_worth_timing(first.trade))
-        if trade := self.chooser.pick(key(), rule.name, root, offers) if is_choice else first.trade:
-            if is_choice:
-                self.trace.refusals.pop((rule.name, root), None)
+        if not self._is_choice(rule, offers[0]):
+            trade = offers[0].trade
+        elif trade := self.chooser.pick(key(), rule.name, root, offers):
+            self.trace.refusals.pop((rule.name, root), None)
+        if trade:
             self._growth.spend(rule.name, trade, self._growth.of(trade))
             ledger.settle(trade)
             self._record(site, trade.proposal, trade.dead[::-1], trade.born)
         return trade
 
-    def _allows(self, rule: Rule[Any], root: UOp, trade: Trade, objection: Objection) -> bool:
+    def _is_choice(self, rule: Rule[Any], offer: Offer) -> bool:
+        """Whether the chooser decides. Otherwise the rewrite is good on every machine, and is simply made."""
+        if rule.target is not Target or rule.has_alternatives or not offer.keeps_promise:
+            return True
+        return bool(offer.trade and self.target.is_worth_timing(offer.trade))
+
+    def _allows(self, rule: Rule[Any], root: UOp, trade: Trade, rounding: RoundingCheck) -> bool:
+        """The conditions that every rewrite must meet, whatever is picked."""
         if not self._growth.allows(rule.name, growth := self._growth.of(trade)):
             return self._refuse(rule, root, f"the file would grow by {growth:,} bytes")
         if trade.adds_hazards:
@@ -283,11 +292,12 @@ class Rewriter:
             return False
         if lengthens_sum(trade):
             return self._refuse(rule, root, "it would add up more terms in a row")
-        if reason := objection(trade, rule.exact):
+        if reason := rounding(trade, rule.exact):
             return self._refuse(rule, root, reason)
         return True
 
     def _record(self, site: Site, proposal: Proposal, removed: list[UOp], added: list[UOp]) -> None:
+        """Trace a firing, and hand on the names and origins of what it removed."""
         origins = _origins(removed)
         for old, new in proposal.items():
             if new.op is not Op.PARAM:
@@ -312,6 +322,13 @@ def _is_inner(u: UOp, users: Users) -> bool:
     return bool((user := users.only(u)) and {u.op, user.op} in ({u.op}, {Op.ADD, Op.SUM}))
 
 
+def _rebuilt(graph: Graph, resolve: Callable[[UOp], UOp]) -> Graph:
+    new: Proposal = {}
+    for u in toposort(map(resolve, graph.roots), sources=lambda u: map(resolve, u.src)):
+        new[u] = u.with_sources(tuple(new[resolve(source)] for source in u.src))
+    return graph.mapped(lambda u: new[resolve(u)])
+
+
 def _use_counts(graph: Graph) -> dict[UOp, int]:
     counts = Counter([source for u in graph.order for source in u.src])
     counts.update(graph.roots)
@@ -319,7 +336,7 @@ def _use_counts(graph: Graph) -> dict[UOp, int]:
 
 
 def _is_current(proposal: Proposal, ledger: Ledger, users: Users) -> bool:
-    """One that builds on a value that this sweep removed waits for the next: it could close a cycle."""
+    """A proposal that builds on a value that this sweep removed waits for the next: it could close a cycle."""
     if not proposal or not all(old in ledger.uses for old in proposal):
         return False
     unused = toposort(proposal.values(), ledger.uses)

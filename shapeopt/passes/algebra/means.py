@@ -15,7 +15,7 @@ from shapeopt.passes.patterns.match import either_order, is_broadcast_along, is_
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.rounding.exactness import Exactness, exactness
-from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.rounding.sums import LONGEST
 from shapeopt.rewrite.stages import algebra
 

@@ -11,7 +11,7 @@ from shapeopt.ir.ops import FLOAT16, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.rewrite.rounding.constants import peak
-from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 
 LEAST_OFFSET, LARGEST_OFFSET = 1e-3, 256
 HALF = np.finfo(FLOAT16)

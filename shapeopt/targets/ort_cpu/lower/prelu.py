@@ -8,7 +8,7 @@ from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.match import along, map_type
 from shapeopt.rewrite.rounding.constants import peak
-from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
 from shapeopt.targets.ort_cpu.nchwc import can_block, follows_conv

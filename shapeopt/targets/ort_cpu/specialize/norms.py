@@ -14,7 +14,7 @@ from shapeopt.passes.patterns.match import has_row_constants, traced
 from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.rounding.constants import is_trained
 from shapeopt.rewrite.rounding.exactness import Exactness, exactness
-from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED
+from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_LAST, can_block, follows_conv
 from shapeopt.targets.ort_cpu.target import OrtCpu

@@ -9,7 +9,7 @@ from shapeopt.passes.patterns.guards import LARGEST_OFFSET
 from shapeopt.passes.patterns.infinities import BOUNDED, may_be_infinite
 from shapeopt.rewrite.rounding.constants import PRODUCTS, is_trained, peak
 from shapeopt.rewrite.rounding.exactness import NORMS, floats, is_float
-from shapeopt.rewrite.rounding.sensitivity import MOST_CANCELLED, MOST_GAIN, factor_of
+from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED, MOST_GAIN, factor_of
 
 
 def require_even_values(conv: UOp) -> None:
