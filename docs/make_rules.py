@@ -67,7 +67,7 @@ def examples() -> dict[str, tuple[onnx.ModelProto, onnx.ModelProto]]:
     helpers.Rewrite.__init__ = recording
     assert (
         pytest.main(
-            [str(ROOT / "tests" / folder) for folder in ("passes", "targets", "formats")] + ["-k", "not random"]
+            [str(ROOT / "tests" / folder) for folder in ("passes", "targets", "emit", "formats")] + ["-k", "not random"]
         )
         == 0
     )

@@ -39,12 +39,12 @@ __all__ = [
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
-    from shapeopt.api.compare import bench, verify
     from shapeopt.api.folders import Tree, optimize_folder
     from shapeopt.api.optimize import Result, inspect, optimize, try_optimize
     from shapeopt.api.options import Options
     from shapeopt.api.paths import check_paths
     from shapeopt.api.rules import rules
+    from shapeopt.api.verify_and_bench import bench, verify
     from shapeopt.report.data import Report, RuleInfo
     from shapeopt.report.html import as_html
     from shapeopt.report.json import as_json
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
 else:
     # Importing onnx takes most of a second, so each name is loaded when it is first used.
     _HOMES = {
-        "api.compare": ("bench", "verify"),
+        "api.verify_and_bench": ("bench", "verify"),
         "api.folders": ("Tree", "optimize_folder"),
         "api.optimize": ("Result", "inspect", "optimize", "try_optimize"),
         "api.options": ("Options",),

@@ -14,7 +14,7 @@ from shapeopt.report.data import Report, Tuning
 from shapeopt.report.wording import counted, some
 from shapeopt.rewrite.cost import cost
 from shapeopt.runtime.inputs import inputs_of
-from shapeopt.tuning import decisions
+from shapeopt.tuning import choices_file
 
 LARGE_SHARE = 0.25
 LARGE_COST = 5e7  # some milliseconds
@@ -29,11 +29,11 @@ class Choices:
             from shapeopt.api.tune import Tuner
 
             if self._file:
-                decisions.check_writable(self._file)
+                choices_file.check_writable(self._file)
             self._tuner = Tuner(model, path, options, progress)
             self._decided, report.tuning = self._tuner.decide(), self._tuner.found
         elif self._file:
-            self._decided = decisions.read(self._file)
+            self._decided = choices_file.read(self._file)
             report.tuning = Tuning(self._decided.machine, self._decided.shapes, replayed=True)
 
     @property
@@ -57,7 +57,7 @@ class Choices:
 
     def store(self) -> None:
         if self._tuner and self._decided and self._file:
-            decisions.write(self._file, self._decided)
+            choices_file.write(self._file, self._decided)
 
 
 def describe(report: Report, rewritten: pipeline.Rewritten, picks: Mapping[str, str] | None) -> Iterator[str]:

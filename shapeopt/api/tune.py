@@ -26,10 +26,10 @@ from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.stopwatch import Stopwatch
-from shapeopt.tuning.decisions import Decisions, this_machine
-from shapeopt.tuning.lab import Lab, OutOfTime, Trial
+from shapeopt.tuning.choices_file import Decisions, this_machine
 from shapeopt.tuning.search import Search
 from shapeopt.tuning.sizes import tuning_feed
+from shapeopt.tuning.trials import OutOfTime, Trial, TrialRunner
 
 LEAST_MEMORY = 1 << 20  # so that a model without weights may have tables of indices
 
@@ -48,8 +48,8 @@ class Tuner:
 
     def decide(self) -> Decisions:
         try:
-            with suppress(OutOfTime), self._lab() as lab:
-                if picks := self._search(lab):
+            with suppress(OutOfTime), self._runner() as runner:
+                if picks := self._search(runner):
                     return Decisions(self.found.machine, self._shapes, picks)
         except CannotVerify:  # which does not matter if there is nothing to time
             if pipeline.rewrite(self._model, self._options, picks={}).choices:
@@ -60,27 +60,27 @@ class Tuner:
         """`decided`, if it still gains now that verification has left something out. This has its own time."""
         assert self._best
         self._deadline = time.monotonic() + self._options.tune_seconds
-        with suppress(OutOfTime), self._lab() as lab:
+        with suppress(OutOfTime), self._runner() as runner:
             self._tell("confirming after backing off")
-            if speedup := lab.race(lab.write(untuned), replace(self._best, path=lab.write(tuned))):
+            if speedup := runner.race(runner.write(untuned), replace(self._best, path=runner.write(tuned))):
                 self.found.speedup = speedup
                 return decided
         return self._untuned()
 
-    def _search(self, lab: Lab) -> dict[str, str]:
+    def _search(self, runner: TrialRunner) -> dict[str, str]:
         self._tell("profiling the untuned result")
-        untuned = lab.measure({})
-        search = Search(lab, untuned, self._extra_bytes(), self._tell)
+        untuned = runner.measure({})
+        search = Search(runner, untuned, self._extra_bytes(), self._tell)
         search.run()
         found, best = self.found, search.best
-        found.trials, found.ran_out, found.sites = lab.trials, search.ran_out, _sites(search, lab)
+        found.trials, found.ran_out, found.sites = runner.trials, search.ran_out, _sites(search, runner)
         if best is untuned:
             return {}
         self._tell("confirming on the whole model")
         graph, rival = self._model.proto.graph, untuned.path
         if size_profile(graph, self._shapes) != size_profile(graph, self._options.test_shapes):
-            rival = lab.write(pipeline.rewrite(self._model, self._options).model)
-        self._best, found.speedup, found.extra_bytes = best, lab.race(rival, best), best.nbytes - untuned.nbytes
+            rival = runner.write(pipeline.rewrite(self._model, self._options).model)
+        self._best, found.speedup, found.extra_bytes = best, runner.race(rival, best), best.nbytes - untuned.nbytes
         declined = {key for key, site in best.sites.items() if site.picked != best.picks.get(key)}
         return {key: name for key, name in sorted(best.picks.items()) if key not in declined and found.speedup}
 
@@ -91,14 +91,14 @@ class Tuner:
         return Decisions(found.machine)
 
     @contextmanager
-    def _lab(self) -> Iterator[Lab]:
+    def _runner(self) -> Iterator[TrialRunner]:
         libraries = [Path(library).absolute() for library in self._options.custom_ops]
         settings = replace(self._settings, input_data=(), custom_ops=libraries)
         try:
             stopwatch = Stopwatch(Engine(self._provider, optimized=True), settings, self._options.threads, self._feed)
             options = replace(self._options, test_shapes=self._shapes)
             with tempfile.TemporaryDirectory() as folder:
-                yield Lab(self._model, options, stopwatch, Path(folder), self._deadline)
+                yield TrialRunner(self._model, options, stopwatch, Path(folder), self._deadline)
         except Refused as refusal:
             raise cannot_run(refusal, self._settings, "the model") from None
         except OutOfTime:
@@ -138,7 +138,7 @@ class Tuner:
         self._progress(f"tuning, {max(self._deadline - time.monotonic(), 0):.0f} s left: {step}")
 
 
-def _sites(search: Search, lab: Lab) -> list[TunedSite]:
+def _sites(search: Search, runner: TrialRunner) -> list[TunedSite]:
     """Those that were timed, the costliest first."""
     timed: dict[str, list[TimedAlternative]] = {}
     for (key, name), effect in sorted(search.timed.items(), key=lambda item: -item[1].before):
@@ -147,7 +147,7 @@ def _sites(search: Search, lab: Lab) -> list[TunedSite]:
     sites = []
     for key, alternatives in timed.items():
         site, picked = search.sites[key], search.best.sites.get(key, search.sites[key]).picked
-        nodes = [lab.layout.labels[place] for place in site.places if place in lab.layout.labels]
+        nodes = [runner.layout.labels[place] for place in site.places if place in runner.layout.labels]
         alternatives.sort(key=lambda each: each.name)
         sites.append(TunedSite(key, site.rule, site.count, nodes, site.default, picked, alternatives))
     return sites

@@ -53,7 +53,7 @@ def standalone(graph: Graph, original: Model) -> ModelProto:
 
 
 @dataclass
-class Page:
+class WrittenGraph:
     """One graph as it is written."""
 
     proto: GraphProto
@@ -84,16 +84,16 @@ class Emitter:
         self._correct_outputs(self.main.proto, self.graph)
         self.descriptions.write(self.model)
 
-    def _open(self, proto: GraphProto, graph: Graph) -> Page:
+    def _open(self, proto: GraphProto, graph: Graph) -> WrittenGraph:
         proto.MergeFromString(graph.interface)
         for default in proto.initializer:
             default.CopyFrom(self._initializer(default.name, self.original.tensor(default)))
         if graph is self.graph:
             self.tensors.taken.update(given_names(proto))
-        return Page(proto, {param: param.name for param in graph.params})
+        return WrittenGraph(proto, {param: param.name for param in graph.params})
 
     def _body(self, proto: GraphProto, graph: Graph, captured: Sequence[str], owner: Node) -> None:
-        page = self._open(proto, graph)
+        written = self._open(proto, graph)
         fixed = {tensor.name for tensor in proto.initializer} | {t.values.name for t in proto.sparse_initializer}
         values = (*proto.input, *proto.output)
         if not owner.domain:  # standard operators go by position, so names can change where they would clash
@@ -102,9 +102,9 @@ class Emitter:
             for value in values:
                 value.name = renamed.get(value.name, value.name)
         self.tensors.taken.update(fixed, (value.name for value in values))
-        page.names.update(zip(graph.params, (value.name for value in proto.input)))
-        page.names.update(zip(graph.captures, captured))
-        self._fill(page, graph, [value.name for value in proto.output])
+        written.names.update(zip(graph.params, (value.name for value in proto.input)))
+        written.names.update(zip(graph.captures, captured))
+        self._fill(written, graph, [value.name for value in proto.output])
         if owner.op_type == "If":  # what a loop's body declares decides the shape of an empty result, so that stays
             self._correct_outputs(proto, graph)
 
@@ -113,43 +113,43 @@ class Emitter:
         for value, u in zip(proto.output, graph.outputs):
             self.sizes.correct(value, u.type, is_read=u in read)
 
-    def _fill(self, page: Page, graph: Graph, outputs: Sequence[str]) -> None:
+    def _fill(self, written: WrittenGraph, graph: Graph, outputs: Sequence[str]) -> None:
         for u, name in zip(graph.outputs, outputs):
-            if u.op is not Op.CONST or page is self.main:  # a body's output must come from a node
-                page.wanted.setdefault(u, name)
-        page.picks = {(u.src[0], u.arg): u for u in graph.order if u.op is Op.PICK}
-        declared = {value.name for value in page.proto.output}
+            if u.op is not Op.CONST or written is self.main:  # a body's output must come from a node
+                written.wanted.setdefault(u, name)
+        written.picks = {(u.src[0], u.arg): u for u in graph.order if u.op is Op.PICK}
+        declared = {value.name for value in written.proto.output}
         for u in graph.order:
             if isinstance(u.arg, Node):
-                node = self._node(page.proto, u, u.arg, [page.names[source] for source in u.src])
-                node.output.extend([self._result(page, u, index, declared) for index in range(len(u.arg.outputs))])
+                node = self._node(written.proto, u, u.arg, [written.names[source] for source in u.src])
+                node.output.extend([self._result(written, u, index, declared) for index in range(len(u.arg.outputs))])
             elif u.op is Op.CONST:
-                page.names[u] = self._constant(self.main if u in self.shared else page, u)
+                written.names[u] = self._constant(self.main if u in self.shared else written, u)
             elif u.op is Op.ABSENT:
-                page.names[u] = ""
+                written.names[u] = ""
         for name, u in dict(zip(outputs, graph.outputs)).items():
-            if page.names[u] != name:
-                page.proto.node.add(op_type="Identity", input=[page.names[u]], output=[name])
+            if written.names[u] != name:
+                written.proto.node.add(op_type="Identity", input=[written.names[u]], output=[name])
 
-    def _result(self, page: Page, producer: UOp, index: int, declared: set[str]) -> str:
+    def _result(self, written: WrittenGraph, producer: UOp, index: int, declared: set[str]) -> str:
         """Name one output of a node."""
         node = producer.arg_as(Node)
         if not (type := node.outputs[index]):
             return ""
-        value = producer if len(node.outputs) == 1 else page.picks.get((producer, index))
+        value = producer if len(node.outputs) == 1 else written.picks.get((producer, index))
         old_name = value.name if value else ""
-        name = (value and page.wanted.get(value)) or self.tensors.claim(old_name, node.op_type.lower())
+        name = (value and written.wanted.get(value)) or self.tensors.claim(old_name, node.op_type.lower())
         if value:
-            page.names[value] = name
+            written.names[value] = name
         if name not in declared:
-            self.descriptions.results.append(Result(page.proto, name, old_name, type, producer))
+            self.descriptions.results.append(Result(written.proto, name, old_name, type, producer))
         return name
 
-    def _constant(self, page: Page, u: UOp) -> str:
-        if u not in page.names:
-            page.names[u] = page.wanted.get(u) or self.tensors.claim(u.name, "const")
-            page.proto.initializer.append(self._initializer(page.names[u], u.arg_as(Tensor)))
-        return page.names[u]
+    def _constant(self, written: WrittenGraph, u: UOp) -> str:
+        if u not in written.names:
+            written.names[u] = written.wanted.get(u) or self.tensors.claim(u.name, "const")
+            written.proto.initializer.append(self._initializer(written.names[u], u.arg_as(Tensor)))
+        return written.names[u]
 
     def _initializer(self, name: str, tensor: Tensor) -> TensorProto:
         proto = self.model.store(name, tensor)

@@ -11,7 +11,7 @@ from shapeopt.ir.dim import Symbol
 from shapeopt.ir.graph import Graph, Reading
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.schedule.indexing import is_indexed
+from shapeopt.schedule.indexers import is_indexed
 from shapeopt.schedule.kernel import Buffer, BufferKind, Call, Kernel, Schedule
 from shapeopt.schedule.loops import LoopNest
 from shapeopt.schedule.order import in_dependency_order

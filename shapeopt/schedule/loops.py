@@ -11,7 +11,7 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.dim import Dim, Shape, Symbol
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import nbytes
-from shapeopt.schedule.indexing import INDEXERS, Code, Element, Indexing
+from shapeopt.schedule.indexers import INDEXERS, Code, Element, Indexing
 from shapeopt.schedule.kernel import Buffer, Load, Number, Statement, Store, inner_ranges
 from shapeopt.schedule.variables import Index, ravel
 

@@ -10,7 +10,7 @@ from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import elements, nbytes
-from shapeopt.schedule.indexing import ACCUMULATING, is_indexed
+from shapeopt.schedule.indexers import ACCUMULATING, is_indexed
 from shapeopt.schedule.storage import Storage, is_alias
 
 MOVEMENT = frozenset({Op.VIEW, Op.EXPAND, Op.IDENTITY})

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from shapeopt.rewrite.choices import UNCHANGED
 from shapeopt.runtime.session import Refused
-from shapeopt.tuning.lab import Lab, OutOfTime, Picks, Site, Trial
-from shapeopt.tuning.places import Effect, Place
+from shapeopt.tuning.trials import OutOfTime, Picks, Site, Trial, TrialRunner
+from shapeopt.tuning.usage import Effect, Place
 
 # Shares of the model's time.
 _LEAST_SITE = 0.002
@@ -32,8 +32,8 @@ class Move(NamedTuple):
 
 
 class Search:
-    def __init__(self, lab: Lab, untuned: Trial, extra_bytes: int, progress: Callable[[str], None]) -> None:
-        self._lab, self._untuned, self._progress = lab, untuned, progress
+    def __init__(self, runner: TrialRunner, untuned: Trial, extra_bytes: int, progress: Callable[[str], None]) -> None:
+        self._runner, self._untuned, self._progress = runner, untuned, progress
         self._most_bytes = untuned.nbytes + extra_bytes
         self.best = self._base = untuned  # the round's trials are compared with the second
         self._best_gain = 0.0  # in this round
@@ -59,7 +59,7 @@ class Search:
         self._base_speedup = self._speedup
         found: dict[Move, Effect] = {}
         while batch := self._next_batch(for_clock):
-            if not self._lab.has_time_for(trials=2 if any(map(self._wins, found.values())) else 1):
+            if not self._runner.has_time_for(trials=2 if any(map(self._wins, found.values())) else 1):
                 self.ran_out = True
                 break
             self._closed.update(batch)
@@ -80,12 +80,14 @@ class Search:
                 name for name in site.alternatives if name != site.picked and (name in site.for_clock) == for_clock
             )
             untried = next((move for name in names if (move := Move(key, name)) not in self._closed), None)
-            share = self._lab.seconds_at(base, site) / base.seconds / 2 ** self._losses[key]
+            share = self._runner.seconds_at(base, site) / base.seconds / 2 ** self._losses[key]
             if untried and share >= _LEAST_SITE:
                 moves.append((share, untried))
         shares = {move: share for share, move in sorted(moves, reverse=True)}
         while shares:
-            batch = self._apart(shares, self._lab.layout.around) if self._lab.sees_kernels else [next(iter(shares))]
+            batch = (
+                self._apart(shares, self._runner.layout.around) if self._runner.sees_kernels else [next(iter(shares))]
+            )
             if sum(map(shares.pop, batch)) >= _LEAST_TRIAL:
                 return batch
         return []
@@ -107,18 +109,18 @@ class Search:
         picks = dict(moves)
         rules = Counter(self._base.sites[key].rule for key in picks)
         so_far = f", about {self._speedup:.2f}x so far" * (self.best is not self._untuned)
-        self._progress(f"trial {self._lab.trials + 1}, {', '.join(rules)}{so_far}")
+        self._progress(f"trial {self._runner.trials + 1}, {', '.join(rules)}{so_far}")
         effects: dict[str, Effect] = {}
         with suppress(Refused):  # then none of them is taken
-            trial = self._lab.measure({**self._base.picks, **picks})
-            effects = self._lab.effects(self._base, trial)
+            trial = self._runner.measure({**self._base.picks, **picks})
+            effects = self._runner.effects(self._base, trial)
             self.sites = trial.sites | self.sites
             # Each move has a price, so that noise does not keep those that do nothing.
             gain = sum(effect.gain - _LEAST_GAIN * self._base.seconds for effect in effects.values())
             if gain > self._best_gain and trial.nbytes <= self._most_bytes and any(map(self._wins, effects.values())):
                 self.best, self._best_gain = trial, gain
                 self._speedup = self._base_speedup / max(1 - gain / self._base.seconds, _LEAST_GAIN)
-        self._lab.keep_only(self._untuned, self.best)
+        self._runner.keep_only(self._untuned, self.best)
         found = {Move(key, picks[key]): effect for key, effect in effects.items() if key in picks}
         self.timed |= found
         return found
@@ -146,7 +148,7 @@ class Search:
     def _join(self, moves: list[Move]) -> None:
         """Time the moves together, and once more without those that then lose or do not fit."""
         for _ in range(2):
-            if not moves or self._picks_with(moves) == self.best.picks or not self._lab.has_time_for(trials=1):
+            if not moves or self._picks_with(moves) == self.best.picks or not self._runner.has_time_for(trials=1):
                 return
             effects = self._try(moves)
             lost = sum(max(-effect.gain, 0) for effect in effects.values())
@@ -162,7 +164,7 @@ class Search:
     def _review(self, found: Mapping[Move, Effect]) -> None:
         """A site's best move gets one more try if it came close, and now has other neighbours. A winner stays."""
         taken = {key for key, name in self.best.picks.items() if name != self._base.picks.get(key)}
-        around = self._lab.layout.around
+        around = self._runner.layout.around
         changed = around(around(place for key in taken for place in self._base.sites[key].places))
         for move in {move.key: move for move in sorted(found, key=lambda move: found[move].gain)}.values():
             effect, site = found[move], self._base.sites[move.key]

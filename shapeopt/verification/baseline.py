@@ -29,7 +29,7 @@ class Baseline:
     engine: Engine
     settings: VerifySettings
     trials: list[Trial]
-    foreign: Sequence[cut.Foreign]
+    foreign: Sequence[cut.CutNode]
     """The nodes that were cut out."""
     stand_ins: dict[str, ValueInfoProto]
     _references: dict[tuple[tuple[str, ...], ...], Reference] = field(default_factory=dict)

@@ -22,7 +22,7 @@ class Changed(Exception):
 
 
 @dataclass(frozen=True)
-class Foreign:
+class CutNode:
     """A node of the original that is cut out."""
 
     node: NodeProto
@@ -35,8 +35,8 @@ class Foreign:
         return f"{output}#{self.index}" if self.nest else output
 
 
-def foreign(runnable: Runnable, operators: Collection[str]) -> list[Foreign]:
-    found = (Foreign(runnable.flow.nodes[index], index, nest) for index, nest in bodies.nests(runnable.flow).items())
+def foreign(runnable: Runnable, operators: Collection[str]) -> list[CutNode]:
+    found = (CutNode(runnable.flow.nodes[index], index, nest) for index, nest in bodies.nests(runnable.flow).items())
     return [each for each in found if operator_name(each.node) in operators]
 
 
@@ -61,7 +61,7 @@ def _inlined(runnable: Runnable) -> Runnable:
     return Runnable(inline_functions(runnable.model), None, runnable.watched)
 
 
-def _twins(originals: Sequence[Foreign], runnable: Runnable) -> list[Foreign | None]:
+def _twins(originals: Sequence[CutNode], runnable: Runnable) -> list[CutNode | None]:
     """Its own copy of each of `originals`. One in a body may be gone, if no feed shows that the body runs."""
     own = {id(each.node): each for each in foreign(runnable, {operator_name(each.node) for each in originals})}
     found = counterparts([each.node for each in originals], [each.node for each in own.values()])
@@ -84,7 +84,7 @@ def describe(node: NodeProto) -> str:
     return f"{node.op_type} '{node.name or node.output[0]}'"
 
 
-def cut(runnable: Runnable, originals: Sequence[Foreign], fed: Mapping[str, ValueInfoProto]) -> Runnable:
+def cut(runnable: Runnable, originals: Sequence[CutNode], fed: Mapping[str, ValueInfoProto]) -> Runnable:
     """Remove the nodes that answer to `originals`. Raises Changed."""
     if not originals:
         return runnable
@@ -100,11 +100,11 @@ def cut(runnable: Runnable, originals: Sequence[Foreign], fed: Mapping[str, Valu
     return Runnable(runnable.model, None, runnable.watched).watching(watched)
 
 
-def home(runnable: Runnable, each: Foreign) -> GraphProto:
+def home(runnable: Runnable, each: CutNode) -> GraphProto:
     return each.nest[-1][1] if each.nest else runnable.flow.graph
 
 
-def _watch_operands(runnable: Runnable, original: Foreign, twin: Foreign | None) -> dict[str, str]:
+def _watch_operands(runnable: Runnable, original: CutNode, twin: CutNode | None) -> dict[str, str]:
     watched = {}
     for position in (position for position, name in enumerate(original.node.input) if name):
         label = f"operand {position} of {original.node.op_type} '{original.stand_in(original.node.output[0])}'"
@@ -122,7 +122,7 @@ def _watch_operands(runnable: Runnable, original: Foreign, twin: Foreign | None)
     return watched
 
 
-def _replace(graph: GraphProto, node: NodeProto, original: Foreign, fed: Collection[str]) -> None:
+def _replace(graph: GraphProto, node: NodeProto, original: CutNode, fed: Collection[str]) -> None:
     """An output that is not `fed` repeats the node's first operand."""
     types = {value.name: value.type.tensor_type.elem_type for value in graph.output}
     others = []

@@ -9,7 +9,7 @@ from shapeopt.formats.domains import DEFAULT_DOMAIN
 from shapeopt.formats.walk import declarations
 from shapeopt.runtime.dataflow import Dataflow, moves
 from shapeopt.runtime.runnable import Runnable
-from shapeopt.verification.cut import Foreign, home
+from shapeopt.verification.cut import CutNode, home
 
 _LIKELIEST_TYPES = ("float", "int64", "int32", "bool", "uint8", "string")
 # By operator, the rank of each operand. None where it is free, or that of another operand.
@@ -24,7 +24,7 @@ _RANKS: dict[str, tuple[int | None, ...]] = {
 
 
 def stand_ins(
-    runnable: Runnable, originals: Sequence[Foreign], shapes: Mapping[str, Sequence[int]], *, free: bool
+    runnable: Runnable, originals: Sequence[CutNode], shapes: Mapping[str, Sequence[int]], *, free: bool
 ) -> dict[str, ValueInfoProto]:
     """The outputs of `originals` to be generated. The others repeat the node's first operand.
 

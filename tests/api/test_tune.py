@@ -14,7 +14,7 @@ from shapeopt.rewrite import stages
 from shapeopt.rewrite.registry import RULES, Alternative
 from shapeopt.rewrite.target import TARGETS, Target
 from shapeopt.runtime.benchmark import Estimate
-from shapeopt.tuning.lab import Lab
+from shapeopt.tuning.trials import TrialRunner
 
 LAYER = "g (float[N, 512] x) => (float[N, 512] y) { a = MatMul(x, w)  r = Relu(a)  n = Neg(r)  y = Tanh(n) }"
 TOY = {"target": "toy", "test_shapes": {"x": (16, 512)}, "threads": 1, "tune_seconds": 600}
@@ -133,7 +133,7 @@ def test_picks_survive_backing_off(wrong_rule, model, tmp_path):
 def test_after_backing_off_the_picks_must_win_again(wrong_rule, model, tmp_path, monkeypatch, still_gains):
     """Here the races are fixed."""
     verdicts = [Estimate(9, 8, 10), Estimate(3, 2, 4) if still_gains else None]
-    monkeypatch.setattr(Lab, "race", lambda *_: verdicts.pop(0))
+    monkeypatch.setattr(TrialRunner, "race", lambda *_: verdicts.pop(0))
     result = shapeopt.optimize(model, tune=True, choices=tmp_path / "c.json", **TOY)
     assert not verdicts and [each.rule for each in result.report.left_out] == ["wrong"]
     assert result.report.tuning.speedup == (Estimate(3, 2, 4) if still_gains else None)

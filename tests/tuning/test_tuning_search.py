@@ -5,9 +5,9 @@ from helpers import parse
 
 from shapeopt.formats.load import load
 from shapeopt.runtime.session import Refused
-from shapeopt.tuning.lab import Lab, Site, Trial
-from shapeopt.tuning.places import Layout, Usage, total_seconds
 from shapeopt.tuning.search import Search
+from shapeopt.tuning.trials import Site, Trial, TrialRunner
+from shapeopt.tuning.usage import Layout, Usage, total_seconds
 
 
 def chain(length):
@@ -15,7 +15,7 @@ def chain(length):
     return Layout(load(parse(f"g (float[1] t0) => (float[1] t{length}) {{ {nodes} }}")))
 
 
-class MadeUp(Lab):
+class MadeUp(TrialRunner):
     """Each layer has its alternatives' seconds and bytes. A `fast` one pays `toll` for each neighbour that is not."""
 
     def __init__(self, layers, toll=0.0, most_trials=99, drift=1.0, sees_kernels=True):
@@ -43,8 +43,8 @@ class MadeUp(Lab):
         return Trial(picks, sites, usages, total_seconds(usages), 0, None)
 
 
-def searched(lab, extra_bytes=1000):
-    search = Search(lab, lab.measure({}), extra_bytes, lambda _: None)
+def searched(runner, extra_bytes=1000):
+    search = Search(runner, runner.measure({}), extra_bytes, lambda _: None)
     search.run()
     return [site.picked for site in search.best.sites.values()], search
 
@@ -55,9 +55,9 @@ def layer(plain=10, **others):
 
 @pytest.mark.parametrize("drift", [1, 1.3, 0.7])
 def test_each_site_gets_its_own_winner_in_few_trials_however_the_machine_drifts(drift):
-    lab = MadeUp([layer(a=5, b=7), layer(a=20, b=4), layer(a=30, b=40)] * 10, drift=drift)
-    lab.layers.append(layer(200))
-    assert searched(lab)[0] == ["a", "b", "plain"] * 10 + ["plain"] and lab.trials <= 5
+    runner = MadeUp([layer(a=5, b=7), layer(a=20, b=4), layer(a=30, b=40)] * 10, drift=drift)
+    runner.layers.append(layer(200))
+    assert searched(runner)[0] == ["a", "b", "plain"] * 10 + ["plain"] and runner.trials <= 5
 
 
 def test_a_chain_is_found_although_no_layer_gains_alone():
@@ -79,8 +79,8 @@ def test_memory_goes_where_it_gains_most(extra_bytes, expected):
 
 
 def test_sites_that_take_no_time_are_not_tried():
-    lab = MadeUp([layer(10_000), layer(5, a=1), layer(5, a=1)])
-    assert searched(lab)[0] == ["plain"] * 3 and lab.trials == 1
+    runner = MadeUp([layer(10_000), layer(5, a=1), layer(5, a=1)])
+    assert searched(runner)[0] == ["plain"] * 3 and runner.trials == 1
 
 
 def test_an_alternative_that_cannot_run_is_left():

@@ -19,7 +19,7 @@ from shapeopt.formats.profile import BATCH
 from shapeopt.ir import dim
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.pipeline.batch.places import Place, Stuck, find_places
+from shapeopt.pipeline.batch.places import Place, SamplesLost, find_places
 from shapeopt.pipeline.batch.rebuild import Rebuilder, with_plain_views
 from shapeopt.pipeline.configure import lift_to_edit
 from shapeopt.rewrite.options import RewriteOptions
@@ -51,7 +51,7 @@ def rebatched(model: Model, options: RewriteOptions) -> Rebatched | None:
     try:
         places = _places(model.proto.graph, graph, old, named)
         rebuilt = Rebuilder(places, old, dim.symbol(dim.Symbol(-1, name, low=1, typical=BATCH))).graph(graph)
-    except (Stuck, Declined) as error:
+    except (SamplesLost, Declined) as error:
         flag = "--input-shape: cannot change" if changed else "--dynamic-batch: cannot free"
         raise BadInput(f"{flag} the batch of {old}: {error}") from None
     inputs = {u.name: places[u].axis for u in graph.params if u in places}
@@ -86,7 +86,7 @@ def _places(proto: GraphProto, graph: Graph, batch: int, named: Mapping[str, int
     outputs = graph.outputs[: len(proto.output)]
     try:
         return find_places(graph, {u: places for u, places in wide.items() if places} | certain, outputs, batch)
-    except Stuck:
+    except SamplesLost:
         if not certain:
             raise
         return find_places(graph, plain | certain, outputs, batch)

@@ -15,7 +15,7 @@ from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.graph import Graph, Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.pipeline.batch.links import Links, operator_links, output_axis, step_links
+from shapeopt.pipeline.batch.independent_axes import Links, operator_links, output_axis, step_links
 
 MIXES = "mixes the samples of a batch"
 
@@ -34,7 +34,7 @@ class Place(NamedTuple):
         return (*shape[: self.axis], self.size(batch), *shape[self.axis + 1 :])
 
 
-class Stuck(Exception):
+class SamplesLost(Exception):
     """The samples cannot be followed through a value."""
 
     def __init__(self, u: UOp, reason: str) -> None:
@@ -61,7 +61,7 @@ def find_places(
             if u in outputs:
                 options[u] = [option for option in options[u] if _is_joinable(option[u], batch)]
             if not options[u]:
-                raise Stuck(u, MIXES)
+                raise SamplesLost(u, MIXES)
             places[u] = list(dict.fromkeys(option[u] for option in options[u]))
     users = Users(graph)
     _propagate(options, places, options, users)
@@ -82,7 +82,7 @@ def _propagate(
             continue
         options[u] = [option for option in options[u] if all(place in places[x] for x, place in option.items())]
         if not options[u]:
-            raise Stuck(u, MIXES)
+            raise SamplesLost(u, MIXES)
         for x in options[u][0]:
             if len(left := [p for p in places[x] if any(option[x] == p for option in options[u])]) < len(places[x]):
                 places[x] = left
@@ -108,7 +108,7 @@ def _options(u: UOp, places: Mapping[UOp, list[Place]], batch: int) -> Iterator[
     elif (links := operator_links(u)) is not None:
         yield from _linked(u, links, places, batch)
     else:
-        raise Stuck(u, "is not known to keep the samples of a batch apart")
+        raise SamplesLost(u, "is not known to keep the samples of a batch apart")
 
 
 def _reshaped(old: Place, step: steps.Reshape, batch: int) -> Iterator[Place]:

@@ -13,8 +13,8 @@ from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.pipeline.batch.links import attributes, operator_links, output_axis
-from shapeopt.pipeline.batch.places import Place, Stuck
+from shapeopt.pipeline.batch.independent_axes import attributes, operator_links, output_axis
+from shapeopt.pipeline.batch.places import Place, SamplesLost
 
 
 def with_plain_views(graph: Graph) -> Graph:
@@ -86,7 +86,7 @@ class Rebuilder:
             axes = [axis % u.rank for axis in attrs.get("axes", range(u.rank))]
             if place.axis in axes:
                 if attrs.get("keep_aspect_ratio_policy", b"stretch") != b"stretch":
-                    raise Stuck(u, "scales by the size of the batch")
+                    raise SamplesLost(u, "scales by the size of the batch")
                 assert type.shape
                 src[3] = u.arena.sizes(type.shape[axis] for axis in axes)
         outputs = (
@@ -101,12 +101,12 @@ class Rebuilder:
         if size == 1 and reader.op not in (Op.CONCAT, Op.NODE):
             return x  # it broadcasts
         if size != 1 and size != place.size(self.old):
-            raise Stuck(reader, "has an operand that does not fit the batch")
+            raise SamplesLost(reader, "has an operand that does not fit the batch")
         outer, count, inner = (1, 1, 1) if size == 1 else (place.outer, self.old, place.inner)
         before, after, axis = x.shape[: place.axis], x.shape[place.axis + 1 :], place.axis + 1
         x = x.reshape((*before, outer, count, inner, *after))
         if count > 1 and not _repeats_along(x, axis):
-            raise Stuck(reader, "treats the samples of a batch differently")
+            raise SamplesLost(reader, "treats the samples of a batch differently")
         wide = x.narrow(axis, 0, 1).expand((*before, place.outer, self.new, place.inner, *after))
         return wide.reshape((*before, place.size(self.new), *after))
 

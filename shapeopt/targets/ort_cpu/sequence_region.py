@@ -15,7 +15,7 @@ from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.targets.ort_cpu.nchwc import BLOCKED_ACTIVATIONS, FUSED_ONLY, channelwise, has_whole_blocks, is_depthwise
-from shapeopt.targets.ort_cpu.rows import Halo, OneRow, Rows
+from shapeopt.targets.ort_cpu.sequence_rows import Halo, OneRow, Rows
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 JOINS = (Op.ADD, Op.SUM, Op.MUL, Op.CONCAT)

@@ -19,8 +19,8 @@ from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import tile
 from shapeopt.targets.ort_cpu.nchwc import SAME_3X3
 from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.winograd.accuracy import require_even_values
 from shapeopt.targets.ort_cpu.winograd.chains import Chain
-from shapeopt.targets.ort_cpu.winograd.conditions import require_even_values
 from shapeopt.targets.ort_cpu.winograd.convolve import Algorithm, convolve, tiling_of
 
 LEAST_CHANNELS = 32

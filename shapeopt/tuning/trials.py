@@ -27,7 +27,7 @@ from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Refused
 from shapeopt.runtime.stopwatch import Stopwatch, undisturbed
 from shapeopt.runtime.timing import SAMPLES, estimate
-from shapeopt.tuning.places import Effect, Layout, Place, Tagged, Usages, loaded_constants, places_of
+from shapeopt.tuning.usage import Effect, Layout, Place, Tagged, Usages, loaded_constants, places_of
 
 Answer = TypeVar("Answer")
 Picks = Mapping[str, str]
@@ -80,7 +80,7 @@ class Trial:
         return round(sum(usage.nbytes for usage in self.usages.values()))
 
 
-class Lab:
+class TrialRunner:
     def __init__(
         self, original: Model, options: RewriteOptions, stopwatch: Stopwatch, folder: Path, deadline: float
     ) -> None:

@@ -20,8 +20,8 @@ from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import FILTERS_AT_ONCE, blocked_time, pass_time, unblocked_time
-from shapeopt.targets.ort_cpu.rows import OneRow, Rows
 from shapeopt.targets.ort_cpu.sequence_region import Region, can_join, keeps_length
+from shapeopt.targets.ort_cpu.sequence_rows import OneRow, Rows
 from shapeopt.targets.ort_cpu.target import OrtCpu
 from shapeopt.targets.ort_cpu.weight_room import has_room
 

@@ -9,7 +9,7 @@ from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.stopwatch import Stopwatch
 from shapeopt.tuning import sizes
-from shapeopt.tuning.places import Layout, Tagged, loaded_constants
+from shapeopt.tuning.usage import Layout, Tagged, loaded_constants
 
 CONVS = """g (float[1, 256, H, W] x) => (float[1, 256, H, W] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, v)  r = Relu(a)  b = Conv<pads = [1, 1, 1, 1]>(r, w)  y = Relu(b) }"""
