@@ -40,6 +40,11 @@ def test_random_cubic_resizes(seed):
     assert "Resize" not in done.ops, done.refusals
 
 
+def test_an_image_that_keeps_its_size_keeps_its_infinities():
+    done = resize(", , s", before="r = Relu(x); v = Log(r);" + LIKE_Z, sizes=[dict.fromkeys("NHWAB", 3)])
+    assert "Resize" in done.ops
+
+
 def test_an_infinity_spreads_no_further():
     done = resize(", $[1.0, 1.0, 2.0, 2.0]", before="v = Exp(x);")
     x = rand(1, 16, 9, 9)

@@ -12,7 +12,7 @@ from shapeopt.ir.args import Node
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.ops import FLOAT32, INT64, Op
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode
 from shapeopt.rewrite.cost import elements
@@ -39,6 +39,13 @@ class Axis(NamedTuple):
         factor = self.scale or dim.divide(self.new, self.old)
         return next((n for n in EXACT_FACTORS if n == factor and self.mapping != "align_corners"), None)
 
+    @property
+    def may_stay(self) -> bool:
+        """Whether an axis that is not empty may keep its size."""
+        if self.scale:
+            return 1 <= self.scale < 2 and not dim.at_most(self.old + 1, self.new)
+        return not (self.factor or dim.at_most(self.old + 1, self.new) or dim.at_most(self.new + 1, self.old))
+
 
 # A Conv of the phases would be as fast, but a quantizer would make it a ConvInteger and round the picture to 8 bits.
 @specialize.rule(Op.NODE, exact=False, target=OrtCpu)
@@ -49,6 +56,8 @@ def cubic_resize_as_matmuls(u: UOp) -> UOp | None:
     if not (axes := _axes(u)):
         return None
     x, (down, across) = u.src[0], axes
+    if may_be_infinite(x) and (down.may_stay or across.may_stay):
+        raise Declined("where a size stays, taps of weight 0 would spread an infinity in another way")
     can_reshape = u.arena.dialect.allowzero or min(map(dim.low, x.shape[2:])) > 0
     # A fifth tap, of weight 0, would spread an infinity.
     if down.factor and across.factor and can_reshape and not may_be_infinite(x):
