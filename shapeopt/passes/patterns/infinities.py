@@ -12,12 +12,13 @@ from shapeopt.ir.args import Node, Pool, Reduce
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import FLOAT16, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.match import FURTHEST
+from shapeopt.passes.patterns.match import FURTHEST, map_type
 
 BOUNDED = (Op.SIGMOID, Op.TANH, Op.ERF, Op.SOFTMAX, Op.HARD_SIGMOID)
 SELECTING = (Op.VIEW, Op.EXPAND, Op.CONCAT, Op.GATHER, Op.PAD, Op.WHERE, Op.MAX, Op.MIN, Op.RELU, Op.NEG, Op.ABS)
 UNBOUNDED = (Op.LOG, Op.LOG_SOFTMAX, Op.EXP)
 UNBOUNDED_MAPS = ("Atanh", "Sinh", "Cosh")
+PARTIAL_MAPS = ("Acos", "Asin", "Acosh", "Atanh")
 # Attributes of an opaque operator may hold any constant, but these take values only from their inputs.
 TRANSPARENT = {"Reshape", "Slice", "Resize", "Upsample", "MaxPool", "AveragePool", "Conv", "ConvTranspose", "Einsum"}
 TRANSPARENT |= {"Expand", "Split", "Tile", "GatherND", "GatherElements", "ScatterND", "GridSample", "DequantizeLinear"}
@@ -48,9 +49,39 @@ def may_be_infinite(root: UOp) -> bool:
     return known[root]
 
 
+def may_make_nan(root: UOp) -> bool:
+    """For a rule that would show a NaN that the graph makes and then hides. A Softmax's rows of NaN are left out."""
+
+    def sources(u: UOp) -> list[UOp]:
+        return [] if u.op is Op.SOFTMAX else _floats_among(u.src)
+
+    known: dict[UOp, bool] = root.arena.memo.setdefault("nan", {})
+    for u in toposort([root], known, sources):
+        known[u] = _makes_nan(u) or any(known[source] for source in sources(u))
+    return known[root]
+
+
+def _makes_nan(u: UOp) -> bool:
+    if u.op is Op.CONST:
+        return may_be_infinite(u) and bool(np.isnan(u.values).any())
+    if u.op in (Op.SQRT, Op.LOG):
+        return least_sign(u.src[0]) < 0
+    if u.op is Op.POW:
+        return least_sign(u.src[0]) < 0 and (u.src[1].uniform is None or bool(u.src[1].uniform % 1))
+    if (u.op in (Op.DIV, Op.MOD) and not _is_never_zero(u.src[1])) or map_type(u) in PARTIAL_MAPS:
+        return True
+    if u.op is Op.PARAM or isinstance(u.arg, Node):
+        return may_be_infinite(u)
+    harmless = 1 if u.op in (Op.ADD, Op.SUB) else 0  # as a mask is
+    return u.op not in SELECTING and sum(map(may_be_infinite, _float_sources(u))) > harmless
+
+
 def _float_sources(u: UOp) -> list[UOp]:
     """Those whose infinities reach `u`."""
-    sources = () if u.op in BOUNDED else u.src[:1] if u.op is Op.DIV else u.src
+    return _floats_among(() if u.op in BOUNDED else u.src[:1] if u.op is Op.DIV else u.src)
+
+
+def _floats_among(sources: tuple[UOp, ...]) -> list[UOp]:
     return [x for x in sources if x.op is not Op.ABSENT and (x.type.dtype is None or x.dtype.kind not in "biu")]
 
 

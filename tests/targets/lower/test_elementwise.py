@@ -149,7 +149,15 @@ def test_masked_scores_are_capped(where):
         masked("Where(m, s, $-inf)", mask="bool[N, 4, 32, 32] m"),
         masked("Where(m, s, $-inf)", scores="l = Log(q); s = MatMul(l, k)"),
         masked("Where(m, s, $-inf)", scores="p = MatMul(q, k); s = Sqrt(p)"),
+        masked("Where(m, s, $-inf)", scores="r = Sqrt(q); s = MatMul(r, k)"),
     ],
 )
 def test_a_mask_that_may_hide_something_stays(case):
     assert "Min" not in Rewrite(case).ops
+
+
+@pytest.mark.parametrize("shape", ["$[1, 1, 1, 1, 1]", "like"])
+def test_a_fill_that_broadcasts_the_scores_keeps_their_shape(shape):
+    scores = f"s = MatMul(q, k); like = Shape(e); f = Expand($-inf, {shape})"
+    case = masked("Where(m, s, f)", "bool[32, 32] m, float[E, 1, 1, 1] e", scores)
+    Rewrite(case, [{"N": 1, "E": 2}], test_shapes={"e": (1, 1, 1, 1)})

@@ -86,6 +86,21 @@ def test_other_arg_maxes_stay(shape, axis, options):
     assert Rewrite(text_model(f"float[{shape}] x", f"y = ArgMax<axis = {axis}>(x)"), **options).ops == ["ArgMax"]
 
 
+@pytest.mark.parametrize(
+    ("before", "is_split"),
+    [
+        ("v = Sqrt(x)", False),
+        ("r = Relu(x); q = Div(r, r); v = Tanh(q)", False),
+        ("r = Relu(x); l = Log(r); v = Mul(l, r)", False),
+        ("r = Relu(x); l = Log(r); v = Add(l, x)", True),
+        ("v = LogSoftmax(x)", True),
+    ],
+)
+def test_an_arg_max_still_skips_the_nans_that_the_graph_makes(before, is_split):
+    done = Rewrite(text_model("float[64, 1024] x", f"{before}; y = ArgMin<axis = 1>(v)"))
+    assert ("split_arg_max" in done.fired) == is_split
+
+
 @pytest.mark.parametrize("kind", ["Sum", "Mean", "Max"])
 def test_a_prime_length_has_a_body_and_a_tail(kind):
     x = rand(40009, 7)

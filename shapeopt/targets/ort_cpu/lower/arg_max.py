@@ -8,8 +8,8 @@ from __future__ import annotations
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Type
 from shapeopt.ir.ops import FLOAT32, INT64, Op
-from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.infinities import require_no_nan
+from shapeopt.ir.uop import Declined, UOp
+from shapeopt.passes.patterns.infinities import may_make_nan, require_no_nan
 from shapeopt.passes.patterns.match import standard_type
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.stages import lower
@@ -33,6 +33,8 @@ def split_arg_max(u: UOp) -> UOp | None:
     if node.given.get("axis", 0) not in (-1, x.rank - 1) or not _block_length(x):
         return None
     require_no_nan(x)
+    if may_make_nan(x):
+        raise Declined("the graph may make a NaN, which this operator skips and a Max does not")
     return _index_in_rows(x.reshape((dim.product(x.shape[:-1]), x.shape[-1])), node).reshape(u.shape)
 
 

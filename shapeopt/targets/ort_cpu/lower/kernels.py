@@ -10,7 +10,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite
+from shapeopt.passes.patterns.infinities import may_be_infinite, may_make_nan
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.rounding.constants import peak
@@ -65,7 +65,8 @@ def _has_shorter_rows(product: UOp, weights: UOp, softmax: UOp) -> bool:
     values = product.src[1]
     if values is weights or min(weights.rank, values.rank) < 2 or not dim.at_most(1, weights.shape[-1]):
         return False
-    return elements(weights) >= max(2 * elements(product), LEAST_GUARDED) and not may_be_infinite(values)
+    is_cheaper = elements(weights) >= max(2 * elements(product), LEAST_GUARDED)
+    return is_cheaper and not may_be_infinite(values) and not may_make_nan(values)
 
 
 def _zeroed_rows(product: UOp, softmax: UOp) -> UOp:

@@ -8,7 +8,7 @@ import numpy as np
 
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite
+from shapeopt.passes.patterns.infinities import may_be_infinite, may_make_nan
 from shapeopt.passes.patterns.match import scalings
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.stages import lower
@@ -28,8 +28,9 @@ def cap_masked_scores(u: UOp) -> UOp | None:
     for scores, fill in (branches, branches[::-1]):
         is_lowest = fill.uniform is not None and fill.uniform <= np.finfo(u.dtype).min
         if is_lowest and elements(scores) == elements(u) and any(x.op is Op.MATMUL for _, x in scalings(scores)):
-            if may_be_infinite(scores):
+            if may_be_infinite(scores) or may_make_nan(scores):
                 raise Declined("the mask may be there to hide an infinity or a NaN")
             caps = (u.constant(math.inf if branch is scores else fill.uniform) for branch in branches)
-            return scores.apply(Op.MIN, mask.apply(Op.WHERE, *caps))
+            capped = scores.apply(Op.MIN, mask.apply(Op.WHERE, *caps))
+            return capped if capped.shape == u.shape else None  # the fill may have broadcast it
     return None
