@@ -10,6 +10,7 @@ from helpers import assert_agree, parse, rand, run
 import shapeopt
 from shapeopt import pipeline
 from shapeopt.ir.ops import Op
+from shapeopt.rewrite import driver
 
 
 @pytest.mark.recent_runtime
@@ -139,3 +140,12 @@ def test_every_public_name_loads_and_is_typed():
     for name in set(dir(shapeopt)) - {"__version__"}:
         assert f"from {getattr(shapeopt, name).__module__} import" in source
     assert not hasattr(shapeopt, "optimise")
+
+
+@pytest.mark.parametrize(
+    ("module", "cap", "unit"), [(driver, "MOST_SWEEPS", "sweeps"), (pipeline, "MOST_ROUNDS", "rounds")]
+)
+def test_the_summary_says_when_a_cap_is_reached(monkeypatch, module, cap, unit):
+    assert not shapeopt.optimize(cluttered(), verify=False).report.hints
+    monkeypatch.setattr(module, cap, 0)
+    assert f"rewriting stopped after 0 {unit}" in shapeopt.as_text(shapeopt.optimize(cluttered(), verify=False).report)
