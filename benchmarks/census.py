@@ -290,7 +290,7 @@ def main() -> None:
 
     copy, large = case("", "Relu(x)"), conv("", (1, 256, 32, 32), (256, 256, 3, 3))
     per_byte, per_product = seconds(copy) / (2 * copy.inputs["x"].nbytes), seconds(large) / large.products
-    print(f"{1e-9 / per_byte:.0f} GB and {1e-9 / per_product:.0f} billion multiplications a second.\n")
+    print(f"The rates: {1e-9 / per_byte:.0f} GB and {1e-9 / per_product:.0f} billion multiplications a second.\n")
     print("| Operator | Microseconds | Times its need | After shapeopt |\n|---|--:|--:|--:|")
     for family in (elementwise, movement, resampling, reductions, products, integers):
         for each in family():
