@@ -6,7 +6,6 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from shapeopt.api.optimize import optimize
 from shapeopt.api.options import Options, Progress
 from shapeopt.api.paths import check_paths
 from shapeopt.api.source import PathLike
-from shapeopt.errors import BadInput
+from shapeopt.errors import BadInput, refusing_os_errors
 from shapeopt.formats.replacement import entry_of, files_of
 from shapeopt.report.data import Report
 
@@ -54,10 +53,10 @@ class Tree:
     def lay_out(self) -> None:
         """Make the folders, and copy what is neither a model nor its data."""
         for folder in sorted({self.folder, *(file.parent for file in (*self.outputs, *self.copies))}):
-            with _refusing(f"{folder}: cannot be made a folder"):
+            with refusing_os_errors(f"{folder}: cannot be made a folder"):
                 folder.mkdir(parents=True, exist_ok=True)
         for target, source in self.copies.items():
-            with _refusing(f"{source}: cannot be copied to {target}"):
+            with refusing_os_errors(f"{source}: cannot be copied to {target}"):
                 _copy(source, target)
 
 
@@ -95,7 +94,7 @@ def _places(paths: Sequence[Path]) -> list[Path]:
 
 def _files_below(folder: Path, out_dir: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Links are followed. Hidden folders, such as .git, belong to other tools."""
-    with _refusing(f"{folder}: cannot be read"):
+    with refusing_os_errors(f"{folder}: cannot be read"):
         entries = sorted(folder.iterdir())
         yield from filter(Path.is_file, entries)
         above = (*above, folder.resolve())
@@ -117,11 +116,3 @@ def _copy(source: Path, target: Path) -> None:
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def _refusing(complaint: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BadInput(f"{complaint}: {error.strerror}") from error

@@ -7,13 +7,13 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnx.checker import MAXIMUM_PROTOBUF
 
-from shapeopt.errors import BadInput
+from shapeopt.errors import BadInput, refusing_os_errors
 from shapeopt.formats import serialize, wire
 from shapeopt.formats.model import Model
 from shapeopt.formats.replacement import Move, Replacement
@@ -143,9 +143,5 @@ def _remove_leftovers(output: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-@contextmanager
-def _writing(output: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BadInput(f"{output}: cannot be written: {error.strerror}") from error
+def _writing(output: Path) -> AbstractContextManager[None]:
+    return refusing_os_errors(f"{output}: cannot be written")
