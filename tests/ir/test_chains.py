@@ -5,7 +5,7 @@ import pytest
 from helpers import Rewrite, run
 from ir.chains import accepted, concrete, random_chain, run_steps, to_onnx
 from ir.sizes import m, n, p, seeded
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 from shapeopt.ir import generate, steps
 from shapeopt.schedule.summary import figures
@@ -75,7 +75,7 @@ def is_accepted(model, x, expected):
     np.testing.assert_array_equal(run(model, {"x": x})[0], expected, strict=True)
     try:
         run(model, {"x": x}, optimized=True)
-    except Fail:
+    except (Fail, RuntimeException):
         return False
     return True
 

@@ -67,6 +67,7 @@ def test_sizes_are_fitted_to_the_node_that_refuses_them(tail, weights, monkeypat
         ("float[5, 7] x, int64[1] s, int64[2] p", "f = Reshape(t, s)  y, z = Split(f, p)"),
     ],
 )
+@pytest.mark.recent_runtime
 def test_shapes_axes_and_indices_suit_their_data(inputs, nodes):
     found = trials(parse(f"g ({inputs}) => (float[] y) {{ t = Neg(x)  {nodes} }}", opset=20))
     assert sum(bool(trial.outputs["y"].size) for trial in found) > 1
