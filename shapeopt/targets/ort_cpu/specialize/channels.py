@@ -1,8 +1,8 @@
-"""Channels that are split, joined or grouped in ways that would take an image out of NCHWc."""
+"""Channels that are split, joined or grouped in ways that would take an image out of NCHWc, or that are dead."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain, pairwise
 
@@ -11,12 +11,13 @@ import numpy as np
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Move
 from shapeopt.ir.graph import Users, toposort
-from shapeopt.ir.ops import ELEMENTWISE, Op
+from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.steps import Cut, Resize, Slice
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.tensor import Array
+from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import FURTHEST, total
+from shapeopt.passes.patterns.match import FURTHEST, folded, total
 from shapeopt.passes.patterns.resizes import upsampling_factors
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
@@ -60,17 +61,25 @@ def _makers(whole: UOp, users: Users) -> list[UOp] | None:
     return toposort([whole], sources=_images) if is_closed else None
 
 
-def _part(makers: list[UOp], start: int, end: int) -> UOp:
+def _remade(makers: list[UOp], instead: Callable[[Linear], UOp]) -> UOp:
+    """The last of `makers`, with something else for each Conv."""
     new: dict[UOp, UOp] = {}
     for u in makers:
         if linear := _pointwise(u):
-            bias = linear.bias and linear.bias.narrow(0, start, end)
-            new[u] = replace(linear, weight=linear.weight.narrow(0, start, end), bias=bias).build()
+            new[u] = instead(linear)
         elif factors := upsampling_factors(u):
             new[u] = new[u.src[0]].step(Resize(new[u.src[0]].shape, factors)).from_nodes_of(u)
         else:
             new[u] = u.redo(*(new.get(x, x) for x in u.src)).from_nodes_of(u)
     return new[makers[-1]]
+
+
+def _part(makers: list[UOp], start: int, end: int) -> UOp:
+    def narrowed(linear: Linear) -> UOp:
+        bias = linear.bias and linear.bias.narrow(0, start, end)
+        return replace(linear, weight=linear.weight.narrow(0, start, end), bias=bias).build()
+
+    return _remade(makers, narrowed)
 
 
 def _time(values: list[UOp]) -> float:
@@ -99,6 +108,50 @@ def split_filters_not_images(u: UOp, users: Users) -> Iterator[Proposal]:
         first, *rest = parts.values()
         rejoined = {whole: first.apply(Op.CONCAT, *rest, axis=1)} if joins else {}
         yield {reader: parts[piece] for reader, piece in ranges.items()} | rejoined
+
+
+@specialize.regional_rule(Op.CONV, must_pay=False, exact=False, target=OrtCpu)
+def drop_dead_channels(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A channel whose filter is all zeros is a constant, which goes into the bias of the Conv that reads it.
+
+    Pruning leaves such channels. So does weight decay, with subnormal numbers around them that are very slow.
+    """
+    whole, reader = u.src[0], Linear.of(u)
+    if not reader or u.arg_as(Conv).group > 1 or not reader.sees_whole_windows or not can_block(whole):
+        return
+    if not users.only(whole) or not (makers := _makers(whole, users)):
+        return
+    if any(x.op is Op.VIEW or x.dtype != FLOAT32 for x in makers):
+        return
+    filters = [linear.weight for x in makers if (linear := _pointwise(x))]
+    is_live = np.any([weight.values.any(axis=(1, 2, 3)) for weight in filters], axis=0)
+    live = np.flatnonzero(is_live)
+    # Copies of live channels, which the reader ignores, fill the last block.
+    kept = np.resize(live, -(-live.size // OrtCpu.block) * OrtCpu.block)
+    if not 0 < kept.size < is_live.size:
+        return
+    levels = folded(_remade(makers, _bias_as_image))
+    if levels.op is not Op.CONST or not np.isfinite(levels.values).all() or any(map(may_be_infinite, (*makers, u))):
+        raise Declined("a weight of 0 would make NaN of an infinity")
+
+    def thinned(linear: Linear) -> UOp:
+        bias = linear.bias and _taken(linear.bias, 0, kept)
+        return replace(linear, weight=_taken(linear.weight, 0, kept), bias=bias).build()
+
+    reader = reader.shift_inputs(u.constant(np.where(is_live, 0, levels.values.reshape(-1))))
+    reader = replace(reader, x=_remade(makers, thinned), weight=_taken(reader.weight, 1, kept))
+    yield {u: reader.scale_inputs(u.constant(np.arange(kept.size) < live.size)).build()}
+
+
+def _bias_as_image(linear: Linear) -> UOp:
+    channels = dim.number(linear.weight.shape[0])
+    return (linear.bias or linear.weight.constant(np.zeros(channels))).reshape((1, channels, 1, 1))
+
+
+def _taken(constant: UOp, axis: int, indices: Array) -> UOp:
+    shape = (*constant.shape[:axis], indices.size, *constant.shape[axis + 1 :])
+    key = "taken", axis, indices.tobytes()
+    return constant.arena.derive(lambda values: values.take(indices, axis), (constant,), shape, key)
 
 
 @specialize.choice(Op.CONV, exact=False, target=OrtCpu)
