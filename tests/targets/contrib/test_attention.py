@@ -51,6 +51,12 @@ def padded_feeds(dtype=np.float32):
     return [{"x": rand(*sizes, 16).astype(dtype), "mask": each} for sizes, each in pairs]
 
 
+def test_values_may_be_narrower_than_keys():
+    done = fused("""g (float[B, 2, 5, 8] q, float[B, 2, 8, 7] k, float[B, 2, 7, 4] v) => (float[B, 2, 5, 4] y) {
+        s = MatMul(q, k)  w = Softmax(s)  y = MatMul(w, v) }""")
+    assert "MultiHeadAttention" in done.ops
+
+
 def test_projections_of_one_value_go_into_the_kernel():
     assert fused(attention(), sizes=[{"B": b, "S": s} for b, s in product((0, 1, 2), repeat=2)]).ops == ["Attention"]
 

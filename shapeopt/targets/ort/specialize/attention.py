@@ -107,7 +107,8 @@ class _Site:
         caches = self._caches()
         if caches:
             keys, values = (cache.src[1] for cache in caches)
-        by_head = not caches and traced(values)[1].is_reshape and self.heads != 1  # as a cache is stored
+        is_as_cached = traced(values)[1].is_reshape and self.heads != 1
+        by_head = not caches and is_as_cached and keys.shape[3] == self.width  # there the kernel has one width
         pairs = [self._operand(queries, self.rows)]
         for x, tokens in ((keys, 1 if caches else self.length), (values, 1)):
             pairs.append((self._by_head(x, tokens), None) if by_head else self._operand(x, tokens))
