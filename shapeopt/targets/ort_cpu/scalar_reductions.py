@@ -45,11 +45,13 @@ def vectorized(u: UOp, runs: list[Run], reduce: Reducer) -> UOp | None:
 
 def _in_short_loops(u: UOp, runs: list[Run], first: str, second: str, reduce: Reducer) -> UOp | None:
     """Pieces of the last run, which need no copy of the input."""
+    if not runs[-1].is_reduced:
+        return None
     outer, length, _ = around(runs, len(runs) - 1)
     # The next run would take out the Reshape to a piece that is whole axes, and so not leave the result alone.
     whole_axes = {dim.product(u.src[0].shape[axis:]) for axis in range(u.rank)}
     piece = next((n for n in SHORT_LOOPS if length % n == 0 and n not in whole_axes), None)
-    if not runs[-1].is_reduced or length < LEAST_WAITING or not piece:
+    if length < LEAST_WAITING or not piece:
         return None
     partial = stage(u.src[0], first, outer * (length // piece), piece, 1)
     shape = [*(run.length for run in runs[:-1]), length // piece]

@@ -108,6 +108,11 @@ def test_a_prime_length_has_a_body_and_a_tail(kind):
     assert "Split" in reduction(kind, "40009, 7", [0], feeds=[{"x": x}]).ops
 
 
+@pytest.mark.parametrize("kind", ["L1", "L2", "SumSquare"])
+def test_a_norm_over_the_channels_of_a_dynamic_image(kind):
+    reduction(kind, "1, 128, H, W", [1], sizes=[{"H": 2, "W": 3}, {"H": 1, "W": 0}])
+
+
 def test_separate_axes_are_reduced_one_after_the_other():
     assert len(stages(reduction("Sum", "4, 32, 20, 32", [1, 3]))) == 2
 
