@@ -31,19 +31,19 @@ def fold_into_consumers(u: UOp, users: Users) -> Iterator[Proposal]:
     # A mean goes in together with the scale after it, which shows how small it is beside the values.
     if affine.scale and not affine.shift and (mean := affine_of(affine.x)) and mean.shift and users.only(affine.x):
         with suppress(Declined):
-            if proposal := _absorbed(u, mean.then(affine), users, FURTHEST):
+            if proposal := absorbed(u, mean.then(affine), users, FURTHEST):
                 yield proposal
     for candidate in dict.fromkeys((whole, affine)):
-        if proposal := _absorbed(u, candidate, users, FURTHEST):
+        if proposal := absorbed(u, candidate, users, FURTHEST):
             yield proposal
     # Padding keeps a shift out of a Conv, but the scale can still go in: x * a + b = (x + b / a) * a.
     if whole is not affine and whole.scale and whole.shift and np.abs(whole.scale.values).min() > 0:
         shift = folded(whole.shift.apply(Op.DIV, whole.scale))
         if is_moderate_shift(shift):
-            yield _absorbed(u, Affine(whole.x.apply(Op.ADD, shift), whole.scale), users, FURTHEST) or {}
+            yield absorbed(u, Affine(whole.x.apply(Op.ADD, shift), whole.scale), users, FURTHEST) or {}
 
 
-def _absorbed(u: UOp, affine: Affine, users: Users, depth: int) -> Proposal | None:
+def absorbed(u: UOp, affine: Affine, users: Users, depth: int) -> Proposal | None:
     """Replacements for all that read `u`, which is `affine`."""
     if users.escapes(u) or not depth:
         return None
@@ -61,7 +61,7 @@ def _absorbed_by(user: UOp, u: UOp, affine: Affine, users: Users, depth: int) ->
         scale, shift = (part and through(part, user.arg.view, u.shape) for part in affine[1:])
         if sum(part is not None for part in (scale, shift)) < len(constants):
             return None
-        return _absorbed(user, Affine(user.redo(affine.x).from_nodes_of(user), scale, shift), users, depth)
+        return absorbed(user, Affine(user.redo(affine.x).from_nodes_of(user), scale, shift), users, depth)
     if (linear := Linear.of(user, users)) and linear.x is u:
         vectors = [vector for part in constants if (vector := along(part, u, linear.axis))]
         if len(vectors) < len(constants) or (affine.shift and not linear.sees_whole_windows):
@@ -70,7 +70,7 @@ def _absorbed_by(user: UOp, u: UOp, affine: Affine, users: Users, depth: int) ->
         linear = linear.scale_inputs(vectors[0]) if affine.scale else linear
         return {linear.result: replace(linear, x=affine.x).build()}
     if user.op in (Op.RELU, Op.LEAKY_RELU) and affine.scale and not affine.shift and (affine.scale.values > 0).all():
-        return _absorbed(user, affine._replace(x=user.redo(affine.x).from_nodes_of(user)), users, depth)
+        return absorbed(user, affine._replace(x=user.redo(affine.x).from_nodes_of(user)), users, depth)
     if user.op is not Op.MATMUL or min(x.rank for x in user.src) < 2:
         return None
     a, b = user.src
@@ -81,7 +81,7 @@ def _absorbed_by(user: UOp, u: UOp, affine: Affine, users: Users, depth: int) ->
     is_average = a.op is Op.SOFTMAX and a.attrs["axis"] == a.rank - 1 and b is u
     is_filled = dim.at_most(1, u.shape[-2]) or dim.divide(user.count, u.shape[-2]) is not None
     if is_average and is_filled and all(is_broadcast_along(part, u, [u.rank - 2]) for part in constants):
-        return _absorbed(user, affine._replace(x=user.redo(a, affine.x).from_nodes_of(user)), users, depth)
+        return absorbed(user, affine._replace(x=user.redo(a, affine.x).from_nodes_of(user)), users, depth)
     return None
 
 

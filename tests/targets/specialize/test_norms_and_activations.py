@@ -50,3 +50,9 @@ def test_a_pixel_of_equal_channels_is_not_blown_up_by_a_tiny_epsilon():
 def test_a_scale_that_is_computed_from_the_sum_is_not_fused_with_it():
     body = "a = Add(x, skip); scale = ReduceSum<keepdims = 0>(a, $[0]); y = RMSNormalization(a, scale)"
     assert "RMSNormalization" in Rewrite(model("float[3, 8] x, float[3, 8] skip", body, 23), contrib=True).ops
+
+
+def test_the_shift_of_a_norm_by_convs_goes_into_the_next_conv():
+    body = CHANNEL_NORM.format([0, 3, 1, 2]).replace("y =", "b =") + "; y = Conv<strides = [2, 2]>(b, down)"
+    weights = {"w": rand(16, 3, 1, 1), "scale": rand(16), "shift": rand(16, seed=1), "down": rand(16, 16, 2, 2) / 8}
+    assert Rewrite(model("float[N, 3, 16, 16] x", body, **weights)).ops[-2:] == ["Mul", "Conv"]

@@ -5,6 +5,8 @@ import pytest
 from helpers import Rewrite, rand
 from passes.building import model
 
+from shapeopt.targets.ort_cpu.target import OrtCpu
+
 RULE = "read_heads_in_place"
 HEADS = """qr = Reshape(q, $[0, 0, 4, 16]); kr = Reshape(k, $[0, 0, 4, 16]); vr = Reshape(v, $[0, 0, 4, 16]);
     qt = Transpose<perm = [0, 2, 1, 3]>(qr); kt = Transpose<perm = [0, 2, 3, 1]>(kr);
@@ -30,6 +32,13 @@ def test_one_sequence_needs_no_copy_to_split_heads(tmp_path):
 def test_a_batch_is_moved_behind_the_tokens_once(tmp_path):
     sizes = [{"B": 3, "T": 7}, {"B": 1, "T": 1}, {"B": 0, "T": 2}]
     assert copies(Rewrite(model("float[B, T, 64] x", PRODUCTS + HEADS, **WEIGHTS), sizes=sizes), tmp_path) == 2
+
+
+def test_heads_that_are_taken_one_by_one_are_not_read_by_strides(monkeypatch):
+    monkeypatch.setattr(OrtCpu, "cache_bytes", 16)
+    body = "q = MatMul(x, wq); k = MatMul(x, wk); v = MatMul(x, wv);" + HEADS
+    done = Rewrite(model("float[B, 20, 64] x", body, **{name: WEIGHTS[name] for name in ("wq", "wk", "wv")}))
+    assert {RULE, "attend_head_by_head"} & done.fired == {"attend_head_by_head"}
 
 
 def test_keys_of_one_sequence_may_broadcast_over_a_batch():

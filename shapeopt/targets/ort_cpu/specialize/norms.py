@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import suppress
+
 import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move
+from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
+from shapeopt.passes.algebra.consumers import absorbed
+from shapeopt.passes.patterns.affine import Affine
 from shapeopt.passes.patterns.linear import Linear, pointwise
-from shapeopt.passes.patterns.match import has_row_constants, traced
+from shapeopt.passes.patterns.match import FURTHEST, has_row_constants, traced
 from shapeopt.rewrite.choices import may_pay
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import is_trained
 from shapeopt.rewrite.rounding.exactness import Exactness, exactness
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
@@ -24,25 +31,25 @@ LEAST_POSITIONS_PER_CHANNEL = 16
 LEAST_EPSILON = 1e-7  # where a pixel's channels are equal, only this hides the rounding of their mean
 
 
-@specialize.rule(Op.VIEW, exact=False, target=OrtCpu)
-def normalize_channels_in_blocks(u: UOp) -> UOp | None:
+@specialize.regional_rule(Op.VIEW, exact=False, must_pay=False, target=OrtCpu)
+def normalize_channels_in_blocks(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, a LayerNormalization over the few channels of a Conv's image is done by pointwise Convs."""
     norm = u.src[0]
     if norm.op is not Op.LAYER_NORM or norm.attrs["axis"] != norm.rank - 1 or not can_block(u):
-        return None
+        return
     (x, there), channels = traced(norm.src[0]), dim.number(u.shape[1])
     if x.shape != u.shape or there != View.transpose(x.shape, CHANNELS_LAST).reshape(norm.shape):
-        return None
+        return
     if norm.shape[-1] != channels or there.then(u.arg_as(Move).view) != View.identity(u.shape) or not follows_conv(x):
-        return None
+        return
     is_large = dim.typical(dim.product(x.shape[2:])) >= LEAST_POSITIONS_PER_CHANNEL * channels
     if not may_pay(u, channels <= MOST_CHANNELS and is_large):
-        return None
+        return
     scale, shift = norm.src[1:]
     if not has_row_constants(norm):
-        return None
+        return
     if norm.attrs["epsilon"] < LEAST_EPSILON or not all(dim.at_most(1, size) for size in x.shape[2:]):
-        return None
+        return
     if not _has_unlike_channels(x):
         raise Declined("the channels of a pixel may be nearly equal, where the rounding of their mean would show")
 
@@ -52,7 +59,11 @@ def normalize_channels_in_blocks(u: UOp) -> UOp | None:
     # OpenCV would take a Reciprocal of the zeros that fill the one channel's block, too.
     factors = pointwise(u.constant(1).apply(Op.DIV, variance.apply(Op.SQRT)), scale.reshape((channels, 1)))
     result = centred.apply(Op.MUL, factors)
-    return result if shift.op is Op.ABSENT else result.apply(Op.ADD, shift.reshape((channels, 1, 1)))
+    affine = Affine(result, shift=None if shift.op is Op.ABSENT else shift.reshape((channels, 1, 1)))
+    with suppress(Declined):  # the shift can now go into the Convs that follow
+        if affine.shift and (proposal := absorbed(u, affine, users, FURTHEST)):
+            yield proposal
+    yield {u: affine.build()}
 
 
 def _has_unlike_channels(x: UOp, depth: int = 3) -> bool:

@@ -19,6 +19,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
+from shapeopt.passes.patterns.attention import score_bytes
 from shapeopt.passes.patterns.match import FURTHEST, is_broadcast_along, moves_rows, standard_type, traced
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
@@ -34,6 +35,8 @@ def read_heads_in_place(u: UOp, users: Users) -> Iterator[Proposal]:
     a, b = u.src
     if u.dtype != FLOAT32 or u.rank < 3 or a.rank != b.rank:
         return
+    if u.rank == 4 and max(score_bytes(u), score_bytes(a)) > OrtCpu.cache_bytes:
+        return  # `attend_head_by_head` copies each head out anyway
     operands = [(users.only(x) and _strided(x, users)) or x for x in u.src]
     yield {u: u.redo(*operands)}
 
