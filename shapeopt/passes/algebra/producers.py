@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate, pairwise
 
+from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Node, Pool, Reduce
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
@@ -37,6 +39,30 @@ def fold_into_producer(u: UOp) -> UOp | None:
     if not x or not affine.shift:
         return x
     return _shifted(x, affine.shift, FURTHEST) or (x.apply(Op.ADD, affine.shift) if affine.scale else None)
+
+
+@algebra.rule(*AFFINE, exact=False, must_pay=True)
+def fold_into_joined_producers(u: UOp) -> UOp | None:
+    """A scale and shift of the channels of a Concat go into the layers that it joins, if each takes its share."""
+    if not (affine := affine_of(u)) or (whole := affine.x).op is not Op.CONCAT or is_counted(whole):
+        return None
+    axis, parts = whole.attrs["axis"], []
+    if not (widths := dim.static(part.shape[axis] for part in whole.src)):
+        return None
+    for part, span in zip(whole.src, pairwise(accumulate(widths, initial=0))):
+        scale, shift = (constant and _share(constant, axis - whole.rank, *span) for constant in affine[1:])
+        scaled = scaled_for_free(part, scale) if scale else part
+        if not (new := _shifted(scaled, shift, FURTHEST) if scaled and shift else scaled):
+            return None
+        parts.append(new)
+    return whole.redo(*parts).from_nodes_of(whole)
+
+
+def _share(constant: UOp, axis: int, start: int, end: int) -> UOp:
+    """What a range of a negative `axis` meets of a constant that is broadcast."""
+    if constant.rank < -axis or constant.shape[axis] == 1:
+        return constant
+    return folded(constant.narrow(constant.rank + axis, start, end))
 
 
 def scaled_for_free(x: UOp, scale: UOp) -> UOp | None:
