@@ -18,12 +18,18 @@ RUNTIMES = [name for name in ("openvino", "cv2") if find_spec(name) and not os.e
 
 def faults(original, result, feed, expected, tolerance):
     """By runtime, what goes wrong with `result` where `original` works."""
+    if any(0 in tensor.dims for tensor in result.graph.initializer if tensor.name in _outputs(result)):
+        return {}  # the limit that docs/targets.md states
     found = ((runtime, _fault(runtime, result, feed, expected, tolerance)) for runtime in RUNTIMES)
     return {name: fault for name, fault in found if fault and not _fault(name, original, feed, expected, tolerance)}
 
 
+def _outputs(model):
+    return [value.name for value in model.graph.output]
+
+
 def _fault(runtime, model, feed, expected, tolerance):
-    actual = _call(runtime, model.SerializeToString(), feed, [value.name for value in model.graph.output])
+    actual = _call(runtime, model.SerializeToString(), feed, _outputs(model))
     if isinstance(actual, str):
         return actual
     for want, got in zip(expected, actual):

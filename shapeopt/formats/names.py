@@ -101,5 +101,9 @@ class SizeNames:
                 continue
             if isinstance(size, int):
                 declared.dim_value = size
-            elif declared.dim_value <= 0 or is_read or size.symbols <= self._inputs:
+            elif declared.dim_value <= 0 or is_read or self._contradicts(size, declared.dim_value):
                 declared.dim_param = self._name(size)
+
+    def _contradicts(self, size: Dim, number: int) -> bool:
+        """A number that is wrong only for empty inputs stays: an earlier run may have known that they are refused."""
+        return dim.symbols(size) <= self._inputs and dim.substitute(size, lambda each: dim.symbol(each) + 1) != number
