@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import Rewrite, run
 from onnx import helper
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph, NotImplemented
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidGraph, NotImplemented, RuntimeException
 from passes.building import END, Builder
 
 DTYPES = [np.dtype(name) for name in ("float32", "float32", "float64", "float16", "int64", "int32", "uint8", "int8")]
@@ -100,7 +100,7 @@ def made_runnable(seed):
         model = grower.grow()
         try:
             run(model, grower.feeds()[0])
-        except (Fail, InvalidGraph, NotImplemented):
+        except (Fail, InvalidGraph, NotImplemented, RuntimeException):
             continue
         return model, grower.feeds()
     raise AssertionError(seed)
