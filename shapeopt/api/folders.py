@@ -6,7 +6,7 @@ import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +73,20 @@ def optimize_folder(
     It raises at the first model that fails, and those before it stay written.
     """
     tree = Tree.of([folder], out_dir)
-    check_paths(tree.models, tree.outputs, copies=tree.copies)
-    tree.lay_out()
-    return [
-        optimize(model, output, options, progress=progress, shared_data=tree.shared_data, **changes).report
-        for model, output in zip(tree.models, tree.outputs)
-    ]
+    options = replace(options or Options(), **changes)
+    options = replace(options, shared_data=(*options.shared_data, *tree.shared_data))
+    if not options.fail_if_changed:
+        check_paths(
+            tree.models,
+            tree.outputs,
+            input_data=options.input_data,
+            custom_ops=options.custom_ops,
+            choices=options.choices,
+            tune=options.tune,
+            copies=tree.copies,
+        )
+        tree.lay_out()
+    return [optimize(model, to, options, progress=progress).report for model, to in zip(tree.models, tree.outputs)]
 
 
 def _places(paths: Sequence[Path]) -> list[Path]:

@@ -75,6 +75,22 @@ def test_refused(command, folder, export, flags, cause):
     assert (status, cause in err, (folder / "out").exists()) == (2, True, False)
 
 
+@pytest.mark.parametrize(
+    ("changes", "error", "cause"),
+    [
+        ({"fail_if_changed": True}, shapeopt.CheckFailed, "can still be optimized"),
+        ({"threads": -1}, shapeopt.BadInput, "--threads"),
+        ({"tune": True, "choices": "picks.json"}, shapeopt.BadInput, "for one model"),
+        ({"input_data": ["out/config.json"]}, shapeopt.BadInput, "it is given as --input-data"),
+        ({"custom_ops": ["out/config.json"]}, shapeopt.BadInput, "it is given as --custom-ops"),
+    ],
+)
+def test_the_function_heeds_its_options_before_it_copies(folder, export, changes, error, cause):
+    with pytest.raises(error, match=cause):
+        shapeopt.optimize_folder(export, "out", **changes)
+    assert not (folder / "out").exists()
+
+
 def share_weights(folder, location, seed=0):
     """Two models over one data file. In `b`, a scale folds into one of the weights."""
     folder.mkdir(exist_ok=True)
