@@ -44,7 +44,7 @@ def fold_into_producer(u: UOp) -> UOp | None:
 @algebra.rule(*AFFINE, exact=False, must_pay=True)
 def fold_into_joined_producers(u: UOp) -> UOp | None:
     """A scale and shift of the channels of a Concat go into the layers that it joins, if each takes its share."""
-    if not (affine := affine_of(u)) or (whole := affine.x).op is not Op.CONCAT or is_counted(whole):
+    if not (affine := affine_of(u)) or (whole := affine.x).op is not Op.CONCAT or any(map(is_counted, whole.src)):
         return None
     axis, parts = whole.attrs["axis"], []
     if not (widths := dim.static(part.shape[axis] for part in whole.src)):

@@ -38,3 +38,9 @@ def test_each_conv_takes_its_own_share(widths, last):
 )
 def test_scales_that_stay(arguments):
     assert RULE not in joined(**arguments).fired
+
+
+@pytest.mark.parametrize(("part", "fires"), [("Cast<to = 1>(n)", False), ("Tanh(x)", True)])
+def test_arithmetic_on_whole_numbers_stays(part, fires):
+    body = f"f = {part}; a = Mul(f, $0.1); b = Mul(f, $0.3); j = Concat<axis = 1>(a, b); y = Mul(j, $[10.0, 20.0])"
+    assert (RULE in portable("int64[N, 1] n, float[N, 1] x", body).fired) == fires
