@@ -150,7 +150,8 @@ def test_the_phases_of_an_upsampling_stay_in_tile_order():
 
 
 def test_inside_a_branch():
-    branch = f"g1 () => (float[N, 32, H, W] o) {{ h = Tanh(a) c = {SAME}(h, v, t) o = Relu(c) }}"
+    signs = "less = Less(a, x) h = Cast<to = 1>(less)"  # a float from outside could be NaN
+    branch = f"g1 () => (float[N, 32, H, W] o) {{ {signs} c = {SAME}(h, v, t) o = Relu(c) }}"
     other = "g2 () => (float[N, 32, H, W] k) { k = Neg(a) }"
     feeds = [{"x": rand(2, 32, 9, 5), "flag": np.array(flag)} for flag in (True, False)]
     done = chain(f"y = If<then_branch = {branch}, else_branch = {other}>(flag)", ", bool flag", feeds=feeds)

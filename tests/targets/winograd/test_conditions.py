@@ -19,6 +19,7 @@ def outcome(body, **weights):
     ("body", "reason"),
     [
         (f"m = Exp(x); {CONV}", "infinity"),
+        (f"m = Sqrt(x); {CONV}", "NaN"),
         (f"m = Reciprocal(x); {CONV}", "infinity"),
         (f"{MASK}; m = Where(k, $-inf, x); {CONV}", "infinity"),
         (f"{MASK}; m = Where(k, $-1e9, x); {CONV}", "large constant"),
@@ -39,6 +40,7 @@ def test_it_declines_where_a_neighbour_would_spoil_a_pixel(body, reason):
 @pytest.mark.parametrize(
     "body",
     [
+        f"e = Abs(x); m = Sqrt(e); {CONV}",
         f"e = Exp(x); m = Tanh(e); {CONV}",
         f"{MASK}; m = Where(k, $-1.0, x); {CONV}",
         f"e = Add(x, $1000.0); m = Sigmoid(e); {CONV}",

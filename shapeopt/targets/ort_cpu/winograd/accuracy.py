@@ -6,7 +6,7 @@ from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.guards import LARGEST_OFFSET
-from shapeopt.passes.patterns.infinities import BOUNDED, may_be_infinite
+from shapeopt.passes.patterns.infinities import BOUNDED, may_be_infinite, may_make_nan
 from shapeopt.rewrite.rounding.constants import PRODUCTS, is_trained, peak
 from shapeopt.rewrite.rounding.exactness import NORMS, floats, is_float
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED, MOST_GAIN, factor_of
@@ -16,8 +16,8 @@ def require_even_values(conv: UOp) -> None:
     """This reads weights, so it waits until the convolution is picked."""
     if not _has_trained_filters(conv):
         raise Declined("its filters are a formula, whose results may be exact")
-    if may_be_infinite(conv):
-        raise Declined("the graph may make an infinity, which would spoil the other pixels of its tile")
+    if may_be_infinite(conv) or may_make_nan(conv):
+        raise Declined("the graph may make an infinity or a NaN, which would spoil the other pixels of its tile")
     if any(_largest_constant(u) > LARGEST_OFFSET for u in toposort([conv], sources=_unscaled)):
         raise Declined("a large constant before it would drown the other pixels of its tile")
     nearby = toposort(conv.src[:1], sources=lambda u: [] if _is_layer(u) else _unscaled(u))
