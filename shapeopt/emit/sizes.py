@@ -14,6 +14,10 @@ from shapeopt.ir.ops import BOOL, INT64
 from shapeopt.ir.steps import Reshape
 from shapeopt.ir.uop import UOp
 
+# All that sizes may be built from. Which of them a model needs shows only as it is written.
+OPERATORS = {"Shape", "Size", "Gather", "Concat", "Reshape", "Squeeze", "Cast"}
+OPERATORS |= {"Add", "Sub", "Mul", "Div", "Min", "Abs", "Equal", "Less", "Where"}
+
 
 class SizeBuilder:
     """All results are lowered int64 vectors. `find` supplies a size that no tensor offered so far has."""

@@ -18,7 +18,7 @@ from shapeopt.ir.args import Conv, Node, Pool
 from shapeopt.ir.dim import Shape
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.uop import UOp
-from shapeopt.pipeline.configure import lift_model
+from shapeopt.pipeline.configure import READ_SIZES, lift_model
 from shapeopt.pipeline.older_opset import at_opset
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.choices import Choice
@@ -53,6 +53,20 @@ def rewrite(
     `picks` names the alternative to take at the choices that have these keys. Unless it is None, the choices
     include those that rules expect to lose.
     """
+    result = _rewrite_fully(model, options, limit, left_out, picks)
+    if options.forbid_ops and (_op_types(result.model) - _op_types(model)).intersection(options.forbid_ops):
+        # It is there to build a size. Then the sizes stay as they are, and no rewrite may need a new one.
+        return _rewrite_fully(model, replace(options, skip=[*options.skip, READ_SIZES]), limit, left_out, picks)
+    return result
+
+
+def _op_types(model: Model) -> set[str]:
+    return {node.op_type for node in all_nodes(inline_functions(model).proto.graph)}
+
+
+def _rewrite_fully(
+    model: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site], picks: Mapping[str, str] | None
+) -> Rewritten:
     first = _rewrite_once(model, options, limit, left_out, picks)
     left = None if limit is None else limit - len(first.trace.firings)
     if left_out or left == 0 or _size_teachers(first.after) <= _size_teachers(first.before):

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from shapeopt import passes, targets  # noqa: F401 (importing them registers their rules)
+from shapeopt.emit import sizes
 from shapeopt.emit.spell import spell
 from shapeopt.errors import BadInput
 from shapeopt.formats.export import standalone
@@ -24,10 +25,12 @@ from shapeopt.rewrite import stages
 from shapeopt.rewrite.driver import Limits, Rewriter
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.registry import RULES, Rule
+from shapeopt.rewrite.size_readings import SIZE_OPERATORS
 from shapeopt.rewrite.target import TARGETS, Target
 from shapeopt.rewrite.trace import Site
 
 FOLD_SHARE = 0.015
+READ_SIZES = "read_sizes"  # without this rule, the model computes its sizes as it did
 
 
 def lift_model(
@@ -75,6 +78,8 @@ def _arena(model: Model, target: Target, options: RewriteOptions) -> Arena:
     has_allowzero = any(attribute.i for node in reshapes for attribute in node.attribute)
     arena = Arena(target.dialect(opset_versions(model.proto).get("", 0), has_allowzero), evaluate)
     arena.finite_inputs = not options.exact
+    if READ_SIZES in options.skip:
+        arena.memo[SIZE_OPERATORS] = sizes.OPERATORS
     return arena
 
 

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 from shapeopt.ir import steps
 from shapeopt.ir.args import Move
+from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import LEAVES
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Arena, UOp
 from shapeopt.rewrite.cost import cost
+from shapeopt.rewrite.size_readings import SIZE_OPERATORS, has_misinferred, readings
 
 Proposal = dict[UOp, UOp]
 
@@ -34,19 +36,29 @@ class Trade:
 
     @property
     def adds_hazards(self) -> bool:
-        return not _hazards(self.born) <= _hazards(self.dead)
+        return not _hazards(self.born) <= _hazards(self.dead) or has_misinferred(self._arena, self._new_sizes())
 
     @property
     def new_operators(self) -> set[str]:
         sides = self.born, self.dead
         added, removed = (Counter(name for u in side for name in written_operators(u)) for side in sides)
-        return set(added - removed)
+        for_sizes: set[str] = self._arena.memo.get(SIZE_OPERATORS, set())
+        return set(added - removed) | (for_sizes if for_sizes and list(self._new_sizes()) else set())
 
     @property
     def new_rank(self) -> int:
         """The highest rank that it makes, or 0 if it removes one as high."""
         added, removed = (max(map(_rank, side), default=0) for side in (self.born, self.dead))
         return added if added > removed else 0
+
+    @property
+    def _arena(self) -> Arena:
+        return next(iter(self.proposal)).arena
+
+    def _new_sizes(self) -> Iterator[Dim]:
+        """Those that it has to read while the model runs, in a way that it does not also remove."""
+        removed = readings(self.dead)
+        yield from (size for part, sizes in readings(self.born).items() if part not in removed for size in sizes)
 
 
 def _renames(u: UOp, needed: set[UOp]) -> bool:

@@ -83,6 +83,14 @@ def _pool(call: Call, guess: PartialShape | None) -> Shapes:
     return {0: sizes, 1: sizes}
 
 
+def miscounts_windows(call: Call, guess: PartialShape | None, corrected: PartialShape | None) -> bool:
+    """Whether onnx has a number for one of the sizes of a pool on which runtimes disagree."""
+    is_disputed = call.attrs.get("ceil_mode") or set(call.attrs.get("dilations", ())) - {1}
+    if CORRECTIONS[call.node.op_type] is not _pool or not is_disputed:
+        return False
+    return any(isinstance(old, int) and old > 1 and new is None for old, new in zip(guess or (), corrected or ()))
+
+
 def _spatial_unknown(call: Call, guess: PartialShape | None) -> Shapes:
     return {0: [*(guess or [None, None])[:2], *[None] * (call.x.rank - 2)]}
 

@@ -20,6 +20,7 @@ class Guess(NamedTuple):
     shape: PartialShape | None = None
     container: TypeProto | None = None  # for a value that is no tensor
     typical: tuple[int, ...] = ()  # what its sizes probably are, if anything hints at that
+    is_misinferred: bool = False  # onnx has a number for one of its unknown sizes, which may be wrong
 
     def join(self, other: Guess) -> Guess:
         """What is true of a value that is either."""

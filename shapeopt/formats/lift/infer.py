@@ -9,7 +9,7 @@ from onnx import ModelProto, TypeProto, checker, defs, helper, numpy_helper, sha
 
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.contrib import CONTRIB
-from shapeopt.formats.lift.corrections import CORRECTIONS
+from shapeopt.formats.lift.corrections import CORRECTIONS, miscounts_windows
 from shapeopt.formats.lift.guess import Guess, declared
 from shapeopt.formats.lift.statements import domain_of
 from shapeopt.formats.walk import declarations
@@ -38,7 +38,11 @@ class Inference:
         if node.op_type in CORRECTIONS and (call.x.is_typed or node.op_type == "Reshape"):
             with contextlib.suppress(Declined):
                 shapes = CORRECTIONS[node.op_type](call, guesses[0].shape)
-                return [guess._replace(shape=shapes.get(index, guess.shape)) for index, guess in enumerate(guesses)]
+                is_misinferred = miscounts_windows(call, guesses[0].shape, shapes.get(0))
+                return [
+                    guess._replace(shape=shapes.get(index, guess.shape), is_misinferred=is_misinferred)
+                    for index, guess in enumerate(guesses)
+                ]
         return guesses
 
     def _without_schema(self, call: Call) -> list[Guess]:

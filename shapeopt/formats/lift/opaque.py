@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import Guess
 from shapeopt.formats.lift.movement import fill_value, note_inferred_size
 from shapeopt.formats.lift.scope import Scope
 from shapeopt.ir.args import Attrs, Body, Node
-from shapeopt.ir.dim import tangled_axes
+from shapeopt.ir.dim import Dim, tangled_axes
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import NO_ATTRS, UOp
+from shapeopt.rewrite.size_readings import has_misinferred, note_misinferred
 
 UNIQUE = re.compile("Random|Multinomial|Bernoulli|Dropout|[Qq]uantize|ZipMap")
 CONTAINERS = re.compile("Sequence|Optional")
@@ -59,11 +60,19 @@ def lift_opaque(
     results = list(map(fold, results))
     for result, guess in zip(results, guesses):
         scope.note(result, guess)
+        if guess.is_misinferred or has_misinferred(call.arena, _sizes_in(sources)):
+            new = (size for size in result.type.shape or () if not call.facts.known_before(size, call.facts.now))
+            note_misinferred(call.arena, new)
     if node.op_type == "Reshape" and node.operator.is_standard:
         note_inferred_size(call, results[0])
     if not arg.identity:
         scope.made[twin] = results
     return results
+
+
+def _sizes_in(values: Sequence[UOp]) -> Iterator[Dim]:
+    """Those of their shapes, and those among their elements."""
+    return (size for u in values for size in (*(u.type.shape or ()), *(u.dims or ())))
 
 
 def _given(call: Call) -> Attrs:
