@@ -25,6 +25,14 @@ class Type(NamedTuple):
     dtype: DType | None = None
     shape: Shape | None = None
 
+    def contradicts(self, other: Type) -> bool:
+        """Whether no value can have both types."""
+        if self == other or self.dtype is None or other.dtype is None or self.shape is None or other.shape is None:
+            return False
+        if self.dtype != other.dtype or len(self.shape) != len(other.shape):
+            return True
+        return any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(self.shape, other.shape))
+
 
 class Attrs(dict[str, Any]):
     """ONNX attributes that mean the same in every opset. Never changed once made."""

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache, reduce
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 Kind = Literal["symbol", "floordiv", "min", "broadcast"]
@@ -184,7 +184,7 @@ def number(d: Dim) -> int:
 
 def generic(d: Dim) -> int:
     """Its value where no symbol is small, whatever the profile says. Strides and offsets sort by it."""
-    return number(substitute(d, lambda symbol: max(symbol.low, GENERIC)))
+    return d if isinstance(d, int) else number(substitute(d, lambda symbol: max(symbol.low, GENERIC)))
 
 
 def _smallest(d: Dim) -> int:
@@ -214,21 +214,18 @@ def tangled_axes(shape: Shape) -> list[int]:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for d in dims:
-        result = result * d
-    return result
+    return math.prod(dims)
 
 
 def total(dims: Iterable[Dim]) -> Dim:
-    return polynomial(term for d in dims for term in terms(d))
+    dims = tuple(dims)
+    return polynomial(term for d in dims for term in terms(d)) if (ints := static(dims)) is None else sum(ints)
 
 
 def static(dims: Iterable[Dim]) -> tuple[int, ...] | None:
     """The sizes as ints, if they all are."""
     dims = tuple(dims)
-    ints = tuple(d for d in dims if isinstance(d, int))
-    return ints if len(ints) == len(dims) else None
+    return None if Poly in map(type, dims) else cast("tuple[int, ...]", dims)
 
 
 @_memo

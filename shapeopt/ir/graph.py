@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -37,6 +37,19 @@ class Graph:
     @cached_property
     def order(self) -> list[UOp]:
         return toposort(self.roots)
+
+    @cached_property
+    def readers(self) -> dict[UOp, list[UOp]]:
+        readers: dict[UOp, list[UOp]] = {u: [] for u in self.order}
+        for u in self.order:
+            for source in dict.fromkeys(u.src):
+                readers[source].append(u)
+        return readers
+
+    @cached_property
+    def uses(self) -> Mapping[UOp, int]:
+        """How often each value is a source or a root."""
+        return Counter([*(source for u in self.order for source in u.src), *self.roots])
 
     def mapped(self, new: Callable[[UOp], UOp]) -> Graph:
         roots = self.roots
@@ -100,10 +113,7 @@ class Users:
 
     def __init__(self, graph: Graph) -> None:
         self._roots = set(graph.roots)
-        self._users: dict[UOp, list[UOp]] = {u: [] for u in graph.order}
-        for u in graph.order:
-            for source in dict.fromkeys(u.src):
-                self._users[source].append(u)
+        self._users = graph.readers
         self.tried: set[object] = set()  # so that a rule proposes a region once, not from each of its members
         self.replaced: dict[UOp, UOp] = {}  # by the rewrites so far in this sweep
 

@@ -236,6 +236,7 @@ def _compose(inner: View, outer: View) -> View | None:
     return View.of(inner.extent, offset, subs, outer.shape)
 
 
+@lru_cache(maxsize=4096)
 def _place(offset: Dim, subs: tuple[Sub, ...], source: Shape) -> IndexMap | None:
     """Write flat steps as digits in the mixed radix `source`, innermost digit first. A carry would not be affine."""
     ranges: list[list[Range]] = [[Range(sub.length, None, 0)] if sub.stride == 0 else [] for sub in subs]

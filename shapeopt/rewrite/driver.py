@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -130,7 +130,9 @@ class Rewriter:
     def _sweep(self, stage: Stage, graph: Graph, given: Proposal, needs: Sensitivity) -> Graph:
         """Rebuild the graph in order, and apply local rules to each value until none is accepted."""
         rules, settled = self._indexed(stage)[0], self._settled[stage]
-        pending, users = _use_counts(graph), cache(partial(Users, graph))
+        if not given and not any(_has_bodies(u) or (u.op in rules and u not in settled) for u in graph.order):
+            return graph
+        pending, users = graph.uses, cache(partial(Users, graph))
         ledger = Ledger({})
         new: Proposal = {}
         uses = ledger.uses
@@ -144,7 +146,7 @@ class Rewriter:
                 new[old] = u
                 continue
             uses[u] = pending[old]
-            if isinstance(u.arg, Node) and u.arg.bodies:
+            if _has_bodies(u):
                 entered = with_bodies(u, partial(self._enter, stage, partial(needs.of_bodies, old)))
                 if entered is not u:
                     ledger.settle(ledger.weigh({u: entered}))
@@ -198,7 +200,7 @@ class Rewriter:
         rules = self._indexed(stage)[1]
         if not (roots := [u for u in graph.order if u.op in rules]):
             return graph
-        users, ledger = Users(graph), Ledger(_use_counts(graph))
+        users, ledger = Users(graph), Ledger(dict(graph.uses))
         users.replaced = ledger.forwards
 
         def weigh(proposal: Proposal) -> Trade | None:
@@ -248,9 +250,9 @@ class Rewriter:
         rounding: RoundingCheck,
     ) -> Trade | None:
         """Make the trade that the chooser picks among those that are allowed, if it picks one."""
-        if self._is_barred(site := _site(rule, root)):
+        if not alternatives or self._is_barred(site := _site(rule, root)):
             return None
-        offers, key = [], cache(partial(key_of, rule.name, root))
+        offers, key = [], partial(key_of, rule.name, root)
         for name, propose, keeps_promise, is_measured in alternatives:
             if rule.has_alternatives and not keeps_promise and self.chooser.picks.get(key()) != name:
                 offers.append(Offer(name, None, keeps_promise=False, is_measured=False))
@@ -280,6 +282,8 @@ class Rewriter:
         """The conditions that every rewrite must meet, whatever is picked."""
         if not self._growth.allows(rule.name, growth := self._growth.of(trade)):
             return self._refuse(rule, root, f"the file would grow by {growth:,} bytes")
+        if trade.changes_type:
+            return self._refuse(rule, root, "the replacement has another type")
         if trade.adds_hazards:
             return self._refuse(rule, root, "the model's opset cannot say the result for every size")
         if self.limits.forbidden and (added := self.limits.forbidden & trade.new_operators):
@@ -317,6 +321,10 @@ def _site(rule: Rule[Any], root: UOp) -> Site:
     return Site(rule.name, root.name, root.origins)
 
 
+def _has_bodies(u: UOp) -> bool:
+    return isinstance(u.arg, Node) and bool(u.arg.bodies)
+
+
 def _is_inner(u: UOp, users: Users) -> bool:
     """Whether `u` lies inside a tree of one operator."""
     return bool((user := users.only(u)) and {u.op, user.op} in ({u.op}, {Op.ADD, Op.SUM}))
@@ -327,12 +335,6 @@ def _rebuilt(graph: Graph, resolve: Callable[[UOp], UOp]) -> Graph:
     for u in toposort(map(resolve, graph.roots), sources=lambda u: map(resolve, u.src)):
         new[u] = u.with_sources(tuple(new[resolve(source)] for source in u.src))
     return graph.mapped(lambda u: new[resolve(u)])
-
-
-def _use_counts(graph: Graph) -> dict[UOp, int]:
-    counts = Counter([source for u in graph.order for source in u.src])
-    counts.update(graph.roots)
-    return dict(counts)
 
 
 def _is_current(proposal: Proposal, ledger: Ledger, users: Users) -> bool:

@@ -35,6 +35,10 @@ class Trade:
         return sum(map(cost, self.dead)) - sum(map(cost, self.born))
 
     @property
+    def changes_type(self) -> bool:
+        return any(old.type.contradicts(new.type) for old, new in self.proposal.items())
+
+    @property
     def adds_hazards(self) -> bool:
         return not _hazards(self.born) <= _hazards(self.dead) or has_misinferred(self._arena, self._new_sizes())
 

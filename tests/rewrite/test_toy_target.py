@@ -69,3 +69,21 @@ def test_a_cap_on_rounds_is_reported(monkeypatch):
     monkeypatch.setattr(pipeline, "MOST_ROUNDS", 1)
     text = "g (float[N] x) => (float[N] y) { a = Neg(x)  b = Neg(a)  y = Abs(b) }"
     assert any("stopped after 1 rounds" in hint for hint in shapeopt.optimize(parse(text), verify=False).report.hints)
+
+
+@pytest.mark.parametrize(
+    "wrong", [lambda x: x.narrow(0, 0, 1), lambda x: x.reshape((1, 4)), lambda x: x.apply(Op.IS_NAN)]
+)
+def test_a_replacement_of_another_type_is_refused(toy, wrong):
+    @stages.lower.choice(Op.TANH, target=toy)
+    def retype(u, users):
+        yield Alternative("wrong", lambda: {u: wrong(u.src[0])}, is_measured=True)
+
+    try:
+        result = pipeline.rewrite(
+            load(parse("g (float[4] x) => (float[4] y) { y = Tanh(x) }")), RewriteOptions(target="toy")
+        )
+    finally:
+        del RULES["retype"]
+    assert operators(result.model.proto) == "Tanh"
+    assert [refusal.reason for refusal in result.trace.refusals.values()] == ["the replacement has another type"]

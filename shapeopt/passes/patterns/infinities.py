@@ -13,6 +13,7 @@ from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import FLOAT16, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.match import FURTHEST, map_type
+from shapeopt.rewrite.rounding.constants import peak
 
 BOUNDED = (Op.SIGMOID, Op.TANH, Op.ERF, Op.SOFTMAX, Op.HARD_SIGMOID)
 SELECTING = (Op.VIEW, Op.EXPAND, Op.CONCAT, Op.GATHER, Op.PAD, Op.WHERE, Op.MAX, Op.MIN, Op.RELU, Op.NEG, Op.ABS)
@@ -87,7 +88,7 @@ def _floats_among(sources: tuple[UOp, ...]) -> list[UOp]:
 
 def _makes_infinity(u: UOp) -> bool:
     if u.op is Op.CONST:  # the lowest finite number is a mask too, and two of them add up to -inf
-        return u.dtype.kind == "f" and not (np.abs(u.values) < np.finfo(u.dtype).max / 4).all()
+        return u.dtype.kind == "f" and not peak(u) < float(np.finfo(u.dtype).max) / 4
     if not u.arena.finite_inputs:  # then any arithmetic may overflow, too
         return u.op not in SELECTING and not (u.op is Op.CAST and _is_widening(u))
     if isinstance(u.arg, Node):
