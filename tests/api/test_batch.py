@@ -68,6 +68,21 @@ def test_a_freed_batch(body, batch):
     assert shapeopt.inspect(result.model, dynamic_batch=True).status == "unchanged"
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_flatten_stays_one(batch):
+    body = """p = MatMul(x, w)  f = Flatten<axis = 2>(p)  n = BatchNormalization(f, each, each, each, each)
+        y = Reshape(n, $(B, 4, 8))"""
+    original = model(body, batch, each=np.abs(rand(8)) + 1)
+    result = shapeopt.optimize(original, dynamic_batch=True, strict=True, skip=["simplify", "algebra", "layout"]).model
+    assert operators(result)[:2] == ["MatMul", "Flatten"]
+    assert_sample_by_sample(original, result, batch, 3)
+
+
+def test_a_flatten_of_one_sample_may_keep_the_samples_apart():
+    original = model("f = Flatten<axis = 0>(x)  y = Softmax(f)")
+    assert_sample_by_sample(original, shapeopt.optimize(original, dynamic_batch=True, strict=True).model, 1, 3)
+
+
 def test_a_changed_batch_is_fixed():
     original = model(CASES["heads"])
     result = shapeopt.optimize(original, input_shapes={"": (5, 4, 8)}).model

@@ -36,6 +36,14 @@ def _gathers_all(step: steps.Step) -> bool:
     return is_choice and step.view.is_reshape and dim.product(step.shape) == dim.product(step.source)
 
 
+def _still_flattens(u: UOp, step: steps.Step) -> bool:
+    """Such a Flatten stays. With a Reshape between a MatMul and a BatchNormalization, onnxruntime 1.20 cannot load."""
+    if not (u.as_read and u.as_read.op_type == "Flatten"):
+        return False
+    axis = u.as_read.attrs.get("axis", 1)
+    return step.shape == (dim.product(step.source[:axis]), dim.product(step.source[axis:]))
+
+
 class Rebuilder:
     def __init__(self, places: Mapping[UOp, Place], old: int, new: Dim) -> None:
         self.places, self.old, self.new = places, old, new
@@ -55,7 +63,8 @@ class Rebuilder:
         if u.op is Op.PICK:
             return arena.make(u.op, tuple(src), u.arg, type)
         if isinstance(u.arg, Move):
-            return src[0].step(self._step(u.arg.steps[0], self.places[u.src[0]], place))
+            step = self._step(u.arg.steps[0], self.places[u.src[0]], place)
+            return src[0].step(step).written_like(u) if _still_flattens(u, step) else src[0].step(step)
         for index, links in enumerate(operator_links(u) or ()):
             for axis in (axis for axis, to in links.items() if to == place.axis):
                 if u.src[index] not in self.places and u.src[index].op is not Op.ABSENT:
