@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from shapeopt.api.checker import conclusive
 from shapeopt.api.options import Options, Progress
 from shapeopt.api.reference import reference_for
 from shapeopt.api.source import Source, read
@@ -31,7 +32,7 @@ def verify(
     first, second = read(original), read(candidate)
     reference, result = reference_for(first, options, progress, checks=True).model, prepared(second, Options())[0]
     verifier = Verifier(reference, options.part(VerifySettings), first.path if reference is first else None, progress)
-    verification = verifier.check(result, second.path if result is second else None)
+    verification = conclusive(verifier.check(result, second.path if result is second else None))
     if verification.mismatch:
         raise CheckFailed(f"the models differ: {verification.mismatch}")
     return verification

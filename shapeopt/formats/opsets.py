@@ -11,6 +11,7 @@ from onnx import (
     ModelProto,
     NodeProto,
     TensorProto,
+    __version__,
     checker,
     defs,
     helper,
@@ -36,6 +37,13 @@ _NEWER_MODES = {  # and the opset that brought them
 
 def opset_of(model: ModelProto) -> int:
     return next((entry.version for entry in model.opset_import if entry.domain in DEFAULT_DOMAIN), 0)
+
+
+def require_known(model: ModelProto, opset: int) -> None:
+    """The installed onnx must know both ends of a conversion, or it would take a newer operator for an older one."""
+    newest, known = max(opset_of(model), opset), defs.onnx_opset_version()
+    if newest > known and opset_of(model) not in (0, opset):
+        raise _refusal(opset, f"onnx {__version__} knows opsets up to {known}, not {newest}")
 
 
 def convert_opset(model: Model, opset: int) -> Model:

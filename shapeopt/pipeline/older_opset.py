@@ -19,6 +19,7 @@ OLDEST_SPELLED = 11  # onnx's converter takes over from here
 
 
 def at_opset(model: Model, opset: int, keep: Sequence[str]) -> Model:
+    opsets.require_known(model.proto, opset)
     if (version := max(opset, OLDEST_SPELLED)) < opsets.opset_of(model.proto):
         graph, arena = lift_to_edit(model, keep)
         arena.dialect = arena.dialect._replace(opset=version, allowzero=arena.dialect.allowzero and version >= 14)

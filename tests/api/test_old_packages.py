@@ -6,6 +6,8 @@ from api.models import cluttered
 from helpers import parse
 
 import shapeopt
+from shapeopt import pipeline
+from shapeopt.api.source import read
 from shapeopt.formats import elements
 
 
@@ -19,6 +21,25 @@ def test_a_runtime_that_is_too_old(field):
     report = shapeopt.try_optimize(model).report
     assert (report.exit_status, "upgrade that, or pass --no-verify" in report.error) == (3, True)
     assert shapeopt.optimize(model, verify=False).report.after.nodes == 2
+
+
+def test_a_result_that_is_newer_than_the_runtime(monkeypatch):
+    newer = cluttered()
+    newer.opset_import[0].version = 99
+    with pytest.raises(shapeopt.CannotVerify, match="too old for the result"):
+        shapeopt.verify(cluttered(), newer)
+    monkeypatch.setattr(pipeline, "at_opset", lambda *_: read(newer))  # as an onnx that is ahead of the runtime does
+    report = shapeopt.try_optimize(cluttered(), opset=99).report
+    assert (report.exit_status, "too old for the result" in report.error) == (3, True)
+
+
+@pytest.mark.parametrize(("old", "new"), [(99, 17), (99, 98), (17, 99)])
+def test_an_opset_that_onnx_does_not_know_is_not_converted(old, new):
+    model = cluttered()
+    model.opset_import[0].version = old
+    with pytest.raises(shapeopt.BadInput, match=r"knows opsets up to \d+, not 99"):
+        shapeopt.optimize(model, opset=new, verify=False)
+    assert shapeopt.optimize(model, opset=old, verify=False).report.after.nodes == 2
 
 
 def test_a_type_that_onnx_cannot_hold(monkeypatch):
