@@ -32,6 +32,7 @@ class Symbol(NamedTuple):
     name: str
     low: int = 0
     typical: int = 128  # a guess that weighs costs, and never decides what is legal
+    one_with: frozenset[int] = frozenset()  # the serials of other symbols that are 1 whenever this one is
 
 
 class Atom:
@@ -49,6 +50,8 @@ class Atom:
             bounds = symbol.low, LARGEST, max(symbol.low, symbol.typical)
         elif kind == "floordiv":
             bounds = _value(kind, [lows[0], highs[1]]), _value(kind, [highs[0], lows[1]]), _value(kind, guesses)
+            if is_broadcast_of(*args):
+                bounds = min(lows[0], 1), *bounds[1:]
         elif kind == "min":
             bounds = min(lows), min(highs), min(guesses)
         else:
@@ -153,6 +156,11 @@ def polynomial(parts: Iterable[tuple[Monomial, int]]) -> Dim:
 
 def terms(d: Dim) -> tuple[tuple[Monomial, int], ...]:
     return d.terms if isinstance(d, Poly) else (((), d),) if d else ()
+
+
+def _factors(d: Dim) -> Shape:
+    """Its atoms, if it has only one term."""
+    return tuple(polynomial([((atom,), 1)]) for atom in terms(d)[0][0]) if len(terms(d)) == 1 else ()
 
 
 def symbols(d: Dim) -> frozenset[Symbol]:
@@ -292,6 +300,9 @@ def _floordiv(a: Dim, b: Dim) -> Dim:
         return exact
     a, b = cancel(a, b)
     if isinstance(b, Poly):
+        for wide in _factors(a):
+            if is_broadcast_of(wide, b):  # then `b` is `wide` or 1, and divides it
+                return long_division(a, wide)[0] * _atom("floordiv", (wide, b))
         return _atom("floordiv", (a, b))
     if isinstance(a, int):
         return a // b
@@ -379,7 +390,9 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     members = sorted({*_broadcast_members(a), *_broadcast_members(b)}, key=lambda d: (isinstance(d, Poly), _key(d)))
     if never_one := [d for d in members if d == 0 or low(d) > 1]:
         return never_one[0]
-    members = [d for d in members if not _is_clamped(d, members)]
+    for d in sorted(members, key=lambda d: -len(_key(d))):
+        if any(other != d and _ones(d) <= _ones(other) for other in members):  # it cannot widen `other`
+            members.remove(d)
     return members[0] if len(members) == 1 else _atom("broadcast", tuple(members))
 
 
@@ -389,10 +402,32 @@ def broadcast_partner(size: Dim, own: Dim) -> Dim:
     return reduce(broadcast, [1, *others])
 
 
-def _is_clamped(d: Dim, sizes: list[Dim]) -> bool:
-    """min(n, 512) is 1 only when n is, so beside n it decides nothing."""
+def is_broadcast_of(wide: Dim, size: Dim) -> bool:
+    """Whether `wide` is what `size` and further sizes broadcast to."""
+    return wide != size and size in _broadcast_members(wide)
+
+
+def are_one_together(a: Dim, b: Dim) -> bool:
+    """Whether either size is 1 only if the other is. If two such sizes broadcast, they are equal."""
+    return _ones(a) == _ones(b)
+
+
+@_memo
+def _ones(d: Dim) -> frozenset[int | str]:
+    """The serials of symbols and the keys of other sizes, such that `d` is 1 just when they all are."""
     atom = atom_of(d)
-    return bool(atom and atom.kind == "min" and any(n in sizes and low(c) > 1 for n, c in (atom.args, atom.args[::-1])))
+    if atom and atom.symbol:
+        return atom.symbol.one_with | {atom.symbol.serial}
+    parts: Shape
+    if atom and atom.kind == "broadcast":
+        parts = atom.args
+    elif atom and atom.kind == "min" and max(map(low, atom.args)) > 1:
+        parts = (min(atom.args, key=low),)
+    elif not atom and [c for _, c in terms(d)] == [1]:
+        parts = _factors(d)
+    else:
+        return frozenset([_key(d)])
+    return frozenset().union(*map(_ones, parts))
 
 
 def at_most(a: Dim, b: Dim) -> bool:

@@ -18,7 +18,11 @@ class Learned:
 
     lows: ChainMap[int, int] = field(default_factory=ChainMap)
     values: ChainMap[int, Dim] = field(default_factory=ChainMap)
+    one_with: ChainMap[int, frozenset[int]] = field(default_factory=ChainMap)
     branches: dict[Hashable, Learned] = field(default_factory=dict)
+
+    def new_child(self) -> Learned:
+        return Learned(self.lows.new_child(), self.values.new_child(), self.one_with.new_child())
 
 
 class Facts:
@@ -59,7 +63,8 @@ class Facts:
                 value = dim.substitute(value, best)
                 if not dim.is_tangled(value):
                     return value
-            return dim.symbol(symbol._replace(low=self._here.lows.get(symbol.serial, 0)))
+            low, one_with = self._here.lows.get(symbol.serial, 0), self._here.one_with.get(symbol.serial, frozenset())
+            return dim.symbol(symbol._replace(low=low, one_with=one_with))
 
         return dim.substitute(size, best)
 
@@ -67,7 +72,7 @@ class Facts:
     def in_branch(self, key: Hashable) -> Iterator[None]:
         """A branch may never run, so what its operators imply holds only inside it."""
         outer, exact = self._here, self._exact
-        self._here = outer.branches.setdefault(key, Learned(outer.lows.new_child(), outer.values.new_child()))
+        self._here = outer.branches.setdefault(key, outer.new_child())
         self._exact = exact.copy()
         try:
             yield
@@ -96,9 +101,26 @@ class Facts:
             if side in self._exact and other not in self._exact:
                 dividend, divisor = self._exact[side]
                 self.equal(dividend, other * divisor)
+            if (
+                other == 1
+                and (atom := dim.atom_of(side))
+                and atom.kind == "floordiv"
+                and dim.is_broadcast_of(*atom.args)
+            ):
+                self._never_widened(*atom.args)
         difference = self.resolved(a - b)
         if not isinstance(difference, int):
             self._solve(dim.cancel(difference, dim.terms(difference)[0][1])[0])
+
+    def _never_widened(self, wide: Dim, size: Dim) -> None:
+        """`size` is all that it broadcasts to, so where it is 1, so are the others."""
+        own, whole = dim.atom_of(size), dim.atom_of(wide)
+        if own and own.symbol and whole:
+            known = self._here.one_with.get(own.symbol.serial, frozenset())
+            others = {atom.symbol.serial for atom in map(dim.atom_of, whole.args) if atom and atom.symbol}
+            if not others <= known:
+                self._here.one_with[own.symbol.serial] = known | others
+                self._note_learning()
 
     def _solve(self, zero: Dim) -> None:
         """Define the newest symbol that stands alone in `zero == 0` by those that exist before it."""

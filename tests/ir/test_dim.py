@@ -126,3 +126,25 @@ def test_proofs_that_rules_rely_on():
     assert dim.at_most(dim.minimum(n, m), dim.maximum(n, 2))
     assert not dim.at_most(n, n * m) and not dim.at_most(n, dim.broadcast(n, m))
     assert dim.broadcast(n, q) is q and dim.broadcast(n, 5) == 5
+
+
+def test_a_multiple_is_never_widened_by_its_factor():
+    assert dim.broadcast(n * m, m) == n * m
+    assert dim.broadcast(n * n * m, n * m) == n * m
+    assert dim.atom_of(dim.broadcast(n * m, n * p)) and dim.atom_of(dim.broadcast(n + m, m))
+
+
+def test_a_size_divides_what_it_broadcasts_to():
+    wide = dim.broadcast(p, m)
+    assert wide * n // p == wide // p * n
+    assert dim.atom_of(wide * n // q)
+
+
+@seeded(200)
+def test_sizes_that_are_one_together(rng):
+    points = random_points(rng)
+    a, b = (at_least(0, random_dim(rng, points, 1), points) for _ in range(2))
+    same = rng.choice((operator.mul, min))
+    b = combine(dim.minimum if same is min else same, same, a, b)
+    for at, x, y in samples(points, a, b) if dim.are_one_together(a.dim, b.dim) else ():
+        assert (x == 1) == (y == 1), (a.dim, b.dim, at)

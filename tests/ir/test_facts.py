@@ -104,3 +104,14 @@ def test_an_exact_quotient_does_not_make_an_earlier_division_exact():
     assert lift(facts, "a") == [a]
     facts.equal(facts.quotient(a, 2), 3)
     assert lift(facts, "a") == [6]
+
+
+def test_a_size_may_be_all_that_it_broadcasts_to():
+    facts = Facts()
+    a, b = lift(facts, "ab")
+    with facts.in_branch("then"):
+        facts.equal(dim.broadcast(a, b) // a, 1)
+        assert dim.broadcast(*lift(facts, "ab")) == lift(facts, "ab")[0]
+    assert lift(facts, "ab") == [a, b]
+    facts.equal(dim.broadcast(a, b) // a, 2)
+    assert dim.broadcast(*lift(facts, "ab")) not in lift(facts, "ab")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import helper
 
 from shapeopt.formats.lift.call import Call, axes_of, known, lifts, require, require_broadcastable
-from shapeopt.formats.lift.movement import reshaped
+from shapeopt.formats.lift.movement import equal_counts, reshaped
 from shapeopt.ir import dim
 from shapeopt.ir.args import Attrs, Conv, Ints, Pool, Reduce, Window
 from shapeopt.ir.ops import ELEMENTWISE, Op, Role
@@ -24,6 +24,9 @@ def elementwise(call: Call) -> UOp:
     op_type = call.node.op_type
     require(call.inputs and call.arena.absent not in call.inputs)
     require_broadcastable(*(x.shape for x in call.inputs))
+    for a, b in zip(reversed(call.x.shape), reversed(call.inputs[-1].shape)):
+        if a != b and dim.are_one_together(a, b):
+            equal_counts(call, (a,), (b,))
     if op_type in MAPS:
         return call.arena.make(Op.MAP, call.inputs, Attrs(call.attrs, op_type=op_type))
     if op_type in ("Sum", "Max", "Min") and len(call.inputs) == 1:

@@ -64,7 +64,7 @@ def reshape(call: Call) -> UOp:
         target[free] = call.facts.quotient(x.count, others)
         if not literal:
             call.facts.at_least(others, 1)
-    _equal_counts(call, x.shape, tuple(target))
+    equal_counts(call, x.shape, tuple(target))
     step = _not_empty(steps.Reshape(x.shape, tuple(target)))
     return take(x, step if step.is_safe(call.arena.dialect) else steps.Reshape(x.shape, step.target, free))
 
@@ -78,7 +78,7 @@ def note_inferred_size(call: Call, result: UOp) -> None:
         call.facts.quotient(call.x.count, product(sizes), inferred)
 
 
-def _equal_counts(call: Call, old: Shape, new: Shape) -> None:
+def equal_counts(call: Call, old: Shape, new: Shape) -> None:
     """Sizes that both sides share cancel, unless they may be 0."""
     a, b = product(old), product(new)
     if a != b and a != 0 and b != 0:
