@@ -21,6 +21,7 @@ SMALLER_BY = 4  # a slice that keeps more does not pay for the copies at the reg
 
 Select = Callable[[UOp, int], UOp]
 Demands = tuple[int | None, ...]  # for each source, the axis to slice it along
+Region = list[tuple[UOp, Demands]]  # from the value that is sliced, upwards
 
 
 @layout.regional_rule(Op.VIEW)
@@ -34,7 +35,9 @@ def compute_only_what_is_read(u: UOp, users: Users) -> Iterator[Proposal]:
         # Some kernels reject an empty tensor, so none may meet one that it did not meet before.
         if dim.typical(kept) * SMALLER_BY > dim.typical(size) or not dim.at_most(dim.minimum(size, 1), kept):
             continue
-        if part := _part_of(whole, axis, select, users):
+        for region in _regions(whole, axis, users):
+            if not (part := _part_of(region, select)):
+                continue
             part = part.step(Slice(part.shape, others)) if others else part.reshape(first.shape)
             yield {u: reduce(UOp.step, rest, part)}
 
@@ -52,14 +55,20 @@ def _cut(cut: Cut, x: UOp, axis: int) -> UOp:
     return x.step(Slice(x.shape, (cut._replace(axis=axis),)))
 
 
-def _part_of(whole: UOp, axis: int, select: Select, users: Users) -> UOp | None:
-    """An operator joins the region once all its readers have, and all want the same axis of it."""
+def _regions(whole: UOp, axis: int, users: Users) -> list[Region]:
+    """The largest one, and in case that is refused, its largest part that needs only one value sliced.
+
+    An operator joins the region once all its readers have, and all want the same axis of it.
+    """
     if not (first := _demands(whole, axis)):
-        return None
+        return []
     region = [(whole, first)]
     wanted: dict[UOp, set[int | None]] = defaultdict(set)
     readers: Counter[UOp] = Counter()
-    for u, demands in region:
+    edge, narrow = {whole}, 0
+    for count, (u, demands) in enumerate(region):
+        narrow = count if len(edge) == 1 else narrow
+        edge = edge - {u} | {x for x, demand in zip(u.src, demands) if demand is not None}
         for x, demand in zip(u.src, demands):
             wanted[x].add(demand)
         for x in dict.fromkeys(u.src):
@@ -68,15 +77,17 @@ def _part_of(whole: UOp, axis: int, select: Select, users: Users) -> UOp | None:
                 only, *more = wanted[x]
                 if only is not None and not more and (further := _demands(x, only)):
                     region.append((x, further))
-    if all(u.op is Op.VIEW for u, _ in region):
-        return None
+    return [each for each in (region, region[:narrow]) if any(u.op is not Op.VIEW for u, _ in each)]
+
+
+def _part_of(region: Region, select: Select) -> UOp | None:
     new: dict[UOp, UOp] = {}
     for u, demands in reversed(region):
         src = [x if demand is None else new.get(x) or select(x, demand) for x, demand in zip(u.src, demands)]
         if not (part := _redone(u, src)):
             return None
         new[u] = part.from_nodes_of(u)
-    return new[whole]
+    return new[region[0][0]]
 
 
 def _redone(u: UOp, src: list[UOp]) -> UOp | None:

@@ -11,6 +11,7 @@ EMBEDDING = """g (int64[B, S] ids, int64[B, S] other) => (float[B, S, 16] y {})
     <int64[1] first = {{0}}, int64[1] second = {{1}}> {{
     n = Shape<start = 1>(ids)  end = Add(n, second)  a = Gather(words, ids)  {}
     y = LayerNormalization(total, scale, shift) }}"""
+EMBED = {"fuse_embedding": "EmbedLayerNormalization"}
 GELU = """g (float[B, 4, 16] x) => (float[B, 4, 16] y {}) {{
     p = MatMul(x, w)  t = Add(p, bias)  y = Gelu<approximate = "{}">(t) }}"""
 
@@ -30,6 +31,32 @@ def test_a_residual_that_broadcasts_is_expanded():
     text = RESIDUAL.format("C, S", "", -1).replace("p = MatMul(x, w)", "both = Mul(x, skip)  p = MatMul(both, w)")
     done = fused(text, sizes=[{"B": 2, "C": 1, "S": 3}, {"B": 2, "C": 2, "S": 3}])
     assert {"Expand", "SkipLayerNormalization"} <= set(done.ops)
+
+
+@pytest.mark.parametrize(
+    ("skip", "is_expanded"),
+    [("1, S, 16", False), ("S, 16", False), ("B, 1, 16", True), ("1, S, 1", True), ("16", True)],
+)
+def test_the_kernel_broadcasts_only_the_batch_of_a_residual(skip, is_expanded):
+    done = fused(RESIDUAL.replace("{}, 16]", "{}]").format(skip, ", float[B, S, 16] total", -1))
+    assert (done.ops == ["MatMul", "SkipLayerNormalization"]) != is_expanded
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_constant_positions_serve_any_batch(dtype):
+    text = """g (T[B, 6, 16] x) => (T[B, 6, 16] y) {
+        total = Add(x, places)  y = LayerNormalization(total, scale, shift) }"""
+    weights = {name: value.astype(dtype) for name, value in (WEIGHTS | TABLES).items()}
+    done = fused(text.replace("T[", f"{np.dtype(dtype).name.removesuffix('32')}["), weights=weights, tolerance=1e-2)
+    assert done.ops == ["SkipLayerNormalization"]
+
+
+@pytest.mark.parametrize(("axis", "also", "fires"), [(1, "", True), (2, "", False), (1, ", float[?, 16] t", False)])
+def test_a_norm_of_picked_rows_comes_before_the_pick(axis, also, fires):
+    text = f"""g (float[B, 16, 16] x, float[B, 16, 16] skip) => (float[B, 16] y {also}) <int64 first = {{0}}> {{
+        total = Add(x, skip)  t = Gather<axis = {axis}>(total, first)  y = LayerNormalization(t, scale, shift) }}"""
+    done = fused(text, skip=["compute_only_what_is_read"])
+    assert (done.ops == ["SkipLayerNormalization", "Gather"]) == fires
 
 
 def test_a_norm_over_several_axes_stays():
@@ -59,20 +86,23 @@ def test_the_cpu_keeps_the_standard_operators():
         "b = Slice(places, first, n)  c = Gather(segments, other)  d = Add(a, c)  total = Add(d, b)",
     ],
 )
-def test_embeddings_and_their_norm_are_one_kernel(terms, also):
+def test_tuning_may_make_embeddings_and_their_norm_one_kernel(terms, also):
     ids = np.array([[8, 0, -1], [-9, 3, 3]])
     feeds = [{"ids": each, "other": -(each % 2)} for each in (ids, ids[:0], ids[:1, :1])]
-    assert "EmbedLayerNormalization" in fused(EMBEDDING.format(also, terms), feeds=feeds).ops
+    text = EMBEDDING.format(also, terms)
+    assert "EmbedLayerNormalization" in fused(text, feeds=feeds, picks=EMBED).ops
+    ops = fused(text, feeds=feeds).ops
+    assert ops[-1] == "SkipLayerNormalization" and {"EmbedLayerNormalization", "Expand"}.isdisjoint(ops)
 
 
 def test_positions_that_start_later_are_not_the_kernels():
     text = EMBEDDING.format("", "b = Slice(places, second, end)  total = Add(a, b)")
-    assert "EmbedLayerNormalization" not in fused(text).ops
+    assert "EmbedLayerNormalization" not in fused(text, picks=EMBED).ops
 
 
 def test_ids_that_may_broadcast_are_not_the_kernels():
     text = EMBEDDING.format("", "b = Gather(places, other)  total = Add(a, b)")
-    assert "EmbedLayerNormalization" not in fused(text, trust_dim_names=False).ops
+    assert "EmbedLayerNormalization" not in fused(text, trust_dim_names=False, picks=EMBED).ops
 
 
 @pytest.mark.parametrize(("form", "kernel"), [("none", "BiasGelu"), ("tanh", "FastGelu")])

@@ -31,8 +31,10 @@ def test_the_largest_gelu_is_at_an_extreme_input(approximate, kind, fires):
     assert ("activate_extremes_only" in done.fired) == fires
 
 
-@pytest.mark.parametrize(("skip", "contrib", "fused"), [("B, T", True, 2), ("B, T", False, 0), ("T", True, 1)])
-def test_contrib_fuses_an_rms_norm_with_an_add_that_does_not_broadcast(skip, contrib, fused):
+@pytest.mark.parametrize(
+    ("skip", "contrib", "fused"), [("B, T", True, 2), ("B, T", False, 0), ("T", True, 2), ("B, 1", True, 1)]
+)
+def test_contrib_fuses_an_rms_norm_with_an_add_that_broadcasts_at_most_its_batch(skip, contrib, fused):
     body = "p = MatMul(x, w); m = Add(p, scale); " + (
         "a = Add(m, skip); n = RMSNormalization(a, scale); t = Tanh(n); b = Add(a, t); y = RMSNormalization(b, scale)"
     )

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Ramp, Type
+from shapeopt.ir.args import Move, Ramp, Type
+from shapeopt.ir.dim import Shape
 from shapeopt.ir.graph import Users
 from shapeopt.ir.operators import is_spelled_out
 from shapeopt.ir.ops import FLOAT32, INT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.match import either_order, folded, traced
+from shapeopt.passes.patterns.match import either_order, folded, keeps_rows, traced
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import fuse
@@ -20,9 +21,12 @@ from shapeopt.targets.ort.target import Ort
 
 @fuse.choice(Op.LAYER_NORM, exact=False, contrib=True, target=Ort)
 def fuse_embedding(u: UOp, users: Users) -> Iterator[Alternative]:
-    """With `--contrib`, the norm of word, position and any segment embeddings is one EmbedLayerNormalization."""
+    """With `--contrib`, the norm of word, position and any segment embeddings may be one EmbedLayerNormalization.
+
+    Only `--tune` picks it: WebGPU lacks the kernel, and its ids take as many kernels as it saves.
+    """
     total, scale, shift = u.src
-    if not _is_norm_of_sum(u) or u.rank != 3 or u.dtype != FLOAT32 or u.arena.dialect.opset < 10:
+    if not _is_norm_of_sum(u, total) or u.rank != 3 or u.dtype != FLOAT32 or u.arena.dialect.opset < 10:
         return
     terms = [y for x in total.src for y in (x.src if x.op is Op.ADD and users.only(x) else [x])]
     lookups = [x for x in terms if _is_lookup(x) and x.shape == u.shape and users.only(x)]
@@ -44,7 +48,7 @@ def fuse_embedding(u: UOp, users: Users) -> Iterator[Alternative]:
         results = contrib("EmbedLayerNormalization", inputs, outputs, epsilon=u.attrs["epsilon"])
         return {u: results[0]} | ({total: results[2]} if is_read else {})
 
-    yield fusion("EmbedLayerNormalization", propose, Ort.of(u).prefers_fusions)
+    yield fusion("EmbedLayerNormalization", propose, is_default=False)
 
 
 @fuse.choice(Op.LAYER_NORM, Op.RMS_NORM, exact=False, contrib=True, target=Ort)
@@ -53,31 +57,50 @@ def fuse_skip_norm(u: UOp, users: Users) -> Iterator[Alternative]:
 
     On the CPU only the simplified one, for an RMS norm, is faster.
     """
-    total, scale, shift = u.src
+    rows, scale, shift = u.src
+    total = _picked_from(rows, users) if Ort.of(u).prefers_fusions else rows
     is_rms = u.op is Op.RMS_NORM
-    if not _is_norm_of_sum(u) or (is_rms and u.dtype != FLOAT32):
+    if not _is_norm_of_sum(u, total) or (is_rms and u.dtype != FLOAT32):
         return
-    orders = [(*without_bias(x, users), skip) for x, skip in either_order(total, total.op) if x.shape == u.shape]
+    orders = [(*without_bias(x, users), skip) for x, skip in either_order(total, total.op) if x.shape == total.shape]
     if not orders:
         return
     x, bias, skip = next((order for order in orders if order[1]), orders[0])
-    if skip.shape != u.shape and (is_rms or skip.is_constant or not (bias or is_spelled_out(u))):
+    widening = _widening(skip, total)
+    if widening and (is_rms or skip.is_constant or not (bias or is_spelled_out(u))):
         return  # an Expand would take the Add's place
     op_type = "SkipSimplifiedLayerNormalization" if is_rms else "SkipLayerNormalization"
 
     def propose() -> Proposal:
         is_read = users.only(total) is None
-        outputs = (u.type, None, None, u.type) if is_read else (u.type,)
-        inputs = x, skip.expand(u.shape), scale, *([] if is_rms else [shift]), bias
+        outputs = (total.type, None, None, total.type) if is_read else (total.type,)
+        inputs = x, skip.expand(widening) if widening else skip, scale, *([] if is_rms else [shift]), bias
         results = contrib(op_type, inputs, outputs, epsilon=u.attrs["epsilon"])
-        return {u: results[0]} | ({total: results[3]} if is_read else {})
+        return {u: results[0] if total is rows else rows.redo(results[0])} | ({total: results[3]} if is_read else {})
 
     yield fusion(op_type, propose, is_rms or Ort.of(u).prefers_fusions)
 
 
-def _is_norm_of_sum(u: UOp) -> bool:
-    total, *weights = u.src
-    if u.dtype not in KERNEL_TYPES or total.op not in (Op.ADD, Op.SUM) or len(total.src) != 2 or u.rank not in (2, 3):
+def _picked_from(rows: UOp, users: Users) -> UOp:
+    """What `rows` picks some rows of, as a classifier does its first token, if both serve only the norm. Or `rows`."""
+    is_pick = isinstance(rows.arg, Move) and keeps_rows(rows) and not rows.arg.view.broadcasts
+    return rows.src[0] if is_pick and users.only(rows) and users.only(rows.src[0]) else rows
+
+
+def _widening(skip: UOp, total: UOp) -> Shape | None:
+    """What `skip` has to be expanded by, if anything. The kernel itself broadcasts only a batch of 1."""
+    own = (1,) * (total.rank - skip.rank) + skip.shape
+    sizes = [1 if dim.are_one_together(*pair) else pair[1] for pair in zip(own, total.shape)]
+    if total.rank == 3 and own[0] == 1:
+        sizes[0] = 1
+    return None if set(sizes) == {1} and skip.rank > 1 else tuple(sizes)
+
+
+def _is_norm_of_sum(u: UOp, total: UOp) -> bool:
+    weights = u.src[1:]
+    if u.dtype not in KERNEL_TYPES or total.op not in (Op.ADD, Op.SUM) or len(total.src) != 2:
+        return False
+    if total.rank not in (2, 3):
         return False
     # A weight that is computed from the sum would close a cycle.
     are_weights = (
