@@ -285,7 +285,7 @@ class Rewriter:
         if trade.changes_type:
             return self._refuse(rule, root, "the replacement has another type")
         if trade.adds_hazards:
-            return self._refuse(rule, root, "the model's opset cannot say the result for every size")
+            return self._refuse(rule, root, "the result cannot be written safely for every size")
         if self.limits.forbidden and (added := self.limits.forbidden & trade.new_operators):
             return self._refuse(rule, root, f"{min(added)} is forbidden")
         if self.limits.rank is not None and trade.new_rank > self.limits.rank:
