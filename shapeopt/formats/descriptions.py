@@ -40,11 +40,11 @@ class Descriptions:
         room = old + max(old * MOST_GROWTH, FREE_BYTES) - _stored_bytes(model)
         spare: list[Result] = []
         # onnxruntime holds a buffer for the next tensor of the same named sizes, which volumes cannot afford.
-        has_planes = any(_convolves_planes(result.producer) for result in self.results)
+        sums = _sums_over_planes(self.results)
         for result in self.results:
-            if self._notes(result) or (_must_be_named(result) if has_planes else not _is_inferable(result)):
-                room -= self._describe(result)
-            elif not has_planes:
+            if self._notes(result) or (_must_be_named(result) if sums else not _is_inferable(result)):
+                room -= self._describe(result, sums.get(result.producer))
+            elif not sums:
                 spare.append(result)
         if self._bytes(spare) <= room:
             for result in spare:
@@ -57,8 +57,8 @@ class Descriptions:
         old = self.declared.get(result.old_name)
         return old if old and (old.doc_string or old.metadata_props) else None
 
-    def _describe(self, result: Result) -> int:
-        """Returns the bytes that it took."""
+    def _describe(self, result: Result, batch_of: str | None = None) -> int:
+        """Returns the bytes that it took. A dynamic batch is named after the tensor `batch_of`, if that is given."""
         old, node = self.declared.get(result.old_name), result.producer.arg_as(Node)
         if _is_typed(result):
             type = self.sizes.type_proto(result.type, result.name)
@@ -67,6 +67,8 @@ class Descriptions:
         else:
             return 0
         value = result.graph.value_info.add(name=result.name, type=type)
+        if batch_of and (batch := value.type.tensor_type.shape.dim[0]).dim_param:
+            batch.dim_param = f"{batch_of}_dim0"
         if notes := self._notes(result):
             value.MergeFrom(ValueInfoProto(doc_string=notes.doc_string or None, metadata_props=notes.metadata_props))
         return value.ByteSize() + 2
@@ -76,6 +78,20 @@ def _must_be_named(result: Result) -> bool:
     """An Add is fused into the Conv of an image only if their sizes are named."""
     node = result.producer.arg_as(Node)
     return bool(node.identity) or (node.op_type in ("Conv", "Add") and len(result.type.shape or ()) == 4)
+
+
+def _sums_over_planes(results: Sequence[Result]) -> dict[UOp, str]:
+    """The Convs over planes and the Adds of them, each with the name of the sum that it ends in."""
+    terms: set[UOp] = set()
+    for u in (result.producer for result in results):
+        is_sum = u.arg_as(Node).op_type == "Add" and all(x in terms and x.shape[0] == u.shape[0] for x in u.src)
+        if is_sum or _convolves_planes(u):
+            terms.add(u)
+    sums: dict[UOp, str] = {}
+    for result in reversed(results):
+        if (u := result.producer) in terms:
+            sums |= dict.fromkeys(terms.intersection(u.src), sums.setdefault(u, result.name))
+    return sums
 
 
 def _convolves_planes(u: UOp) -> bool:

@@ -38,6 +38,20 @@ def test_the_parts_of_a_concat_are_not_joined():
     assert {node.op_type for node in rewrite.model.graph.node if node.output[0] in described} == {"Conv", "Add"}
 
 
+def test_no_volume_is_held_for_a_later_layer():
+    conv = "Conv<pads=[1, 1, 1, 1, 1, 1]>"
+    layers = f"p = {conv}(x, k0)  q = Softsign(p)  r = {conv}(q, k1)  s = Softsign(r)  y = {conv}(s, k2)"
+    graph = Rewrite(volume(layers, **{f"k{n}": rand(16, 16, 3, 3, 3, seed=n) for n in range(3)}), SIZES).model.graph
+    batches = [value.type.tensor_type.shape.dim[0].dim_param for value in graph.value_info]
+    assert (len(batches), len(set(batches))) == (9, 3)  # onnxruntime keeps a buffer for the next of the same names
+    layer = 0
+    made_in = {}
+    for node in graph.node:
+        assert node.op_type != "Shape" or made_in.get(node.input[0], layer) == layer
+        layer += node.op_type == "Softsign"
+        made_in[node.output[0]] = layer
+
+
 @pytest.mark.parametrize(
     ("attributes", "shape", "depth"),
     [
