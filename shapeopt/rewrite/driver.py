@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
 from shapeopt.ir.ops import LEAVES, Op
@@ -18,7 +20,7 @@ from shapeopt.rewrite.ledger import Ledger, Proposal, Trade
 from shapeopt.rewrite.registry import Alternative, Local, Rule, Stage
 from shapeopt.rewrite.rounding.magnifiers import Need
 from shapeopt.rewrite.rounding.sensitivity import Sensitivity
-from shapeopt.rewrite.rounding.sums import lengthens_sum
+from shapeopt.rewrite.rounding.sums import distributes_infinity, lengthens_sum
 from shapeopt.rewrite.target import Target
 from shapeopt.rewrite.trace import Firing, Refusal, Site, Trace
 
@@ -75,7 +77,8 @@ class Rewriter:
         fired = len(self.trace.firings)
         while True:  # a rule whose folds did not all fit is denied them all, and the sweep starts again
             self._growth.start_sweep(graph)
-            result = self._run(stage, graph, {}, lambda: Need.NOTHING)
+            with np.errstate(all="ignore"):  # a model's constants may be anything
+                result = self._run(stage, graph, {}, lambda: Need.NOTHING)
             if not self._growth.deny_unfinished():
                 break
             del self.trace.firings[fired:]
@@ -296,6 +299,8 @@ class Rewriter:
             return False
         if lengthens_sum(trade):
             return self._refuse(rule, root, "it would add up more terms in a row")
+        if not rule.exact and distributes_infinity(trade):
+            return self._refuse(rule, root, "its weights are not all finite")
         if reason := rounding(trade, rule.exact):
             return self._refuse(rule, root, reason)
         return True

@@ -19,7 +19,7 @@ def _advice(refusal: Refused, settings: VerifySettings) -> str:
     if "Available memory" in reason or "too large" in reason:
         return f"; a run is limited to {settings.max_memory:g} GiB: give a smaller --test-shape, or more --max-memory"
     if TOO_OLD.search(reason):
-        return f"; {RUNTIME} is too old for it: upgrade that, or pass --no-verify"
+        return f"; {RUNTIME} is too old for it: upgrade that, or optimize with --no-verify"
     if unknown_operator(refusal):
         return "; give its library with --custom-ops"
     if "Could not find an implementation" in reason:

@@ -8,9 +8,11 @@ from collections.abc import Hashable
 from shapeopt.ir import dim
 from shapeopt.ir.args import Pool, Reduce
 from shapeopt.ir.dim import Dim
+from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.cost import products
 from shapeopt.rewrite.ledger import Trade
-from shapeopt.rewrite.rounding.constants import PRODUCTS
+from shapeopt.rewrite.rounding.constants import PRODUCTS, peak
 from shapeopt.rewrite.rounding.exactness import is_float
 
 LANES = 16  # partial sums that a Sum or a Mean over the last axes keeps
@@ -25,6 +27,14 @@ def lengthens_sum(trade: Trade) -> bool:
     old = [steps for u in trade.dead if (steps := _steps(u))]
     allowed = [SHORT * LANES, *old, *(min(LANES * steps, LONGEST * LANES) for steps in map(dim.low, old))]
     return not all(any(dim.at_most(steps, most) for most in allowed) for steps in new)
+
+
+def distributes_infinity(trade: Trade) -> bool:
+    """Whether it saves multiplications by regrouping a layer whose constants are not finite: inf - inf is not 0."""
+    if not 0 < sum(map(products, trade.born)) < sum(map(products, trade.dead)):
+        return False
+    constants = (x for u in trade.dead if u.op in PRODUCTS for x in u.src if x.op is Op.CONST and is_float(x))
+    return not all(math.isfinite(peak(x)) for x in constants)
 
 
 def reshapes_sum(trade: Trade) -> bool:

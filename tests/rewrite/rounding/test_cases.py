@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import Rewrite, rand
+from helpers import Rewrite, parse, rand
 from passes.building import portable
 
 SCALED = """g (float[N] x) => ({}[N] y) <float a = {{3}}, float b = {{41}}, float c = {{15}}> {{
@@ -139,3 +139,17 @@ def test_a_split_mean_of_whole_numbers_is_exact():
     feeds = [{"x": np.resize(np.float32([0, 1, 2]), (64, 6150)).T.copy()}]
     body = "m = ReduceMean(x, $[0]); y = Equal(m, $1.0)"
     assert "split_reduction" in portable("float[6150, 64] x", body, feeds=feeds, target="cpu").fired
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning:shapeopt")
+@pytest.mark.parametrize("odd", [1.0, np.inf, np.nan])
+@pytest.mark.parametrize("place", ["k", "b"])
+@pytest.mark.parametrize(
+    ("rule", "last"),
+    [("multiply_weights", "Conv(m, w)"), ("pool_before_product", "AveragePool<kernel_shape=[2, 2]>(m)")],
+)
+def test_weights_that_are_not_finite_are_not_regrouped(rule, last, place, odd):
+    weights = {"k": rand(4, 4, 1, 1), "b": rand(4), "w": np.maximum(rand(4, 4, 1, 1, seed=1), 0)}
+    weights[place].flat[0] = odd
+    model = parse(f"g (float[1, 4, 6, 6] x) => (float[1, 4, H, W] y) {{ m = Conv(x, k, b)  y = {last} }}", **weights)
+    assert (rule in Rewrite(model).fired) == (odd == 1)

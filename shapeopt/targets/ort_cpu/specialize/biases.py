@@ -69,8 +69,7 @@ def _drawn(u: UOp, readers: list[Reader], skip: Skip | None) -> Proposal:
     linears = [reader.linear for reader in readers]
     scale = u.src[1].values.astype(np.float64)
     shift = np.zeros_like(scale) if u.src[2].op is Op.ABSENT else u.src[2].values.astype(np.float64)
-    with np.errstate(all="ignore"):
-        new_scale, new_shift = _parameters(scale, shift, linears, skip)
+    new_scale, new_shift = _parameters(scale, shift, linears, skip)
     norm = u.redo(u.src[0], u.constant(new_scale), u.constant(new_shift)).from_nodes_of(u)
     offset = u.constant(shift - new_shift * (1 if skip else scale))
     unit = u.constant(1 / (new_scale * (new_shift / new_scale).sum()))
