@@ -48,3 +48,14 @@ def test_the_same_bytes_from_the_input_and_from_the_output(tmp_path, target):
         report = shapeopt.optimize(source, output, target=target, verify=False).report
     assert report.status == "unchanged"
     assert first.read_bytes() == again.read_bytes() == second.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("body", "op", "count"),
+    [
+        ("a = Selu(x); y = Conv(a, k)", "Mul", 0),
+        ("a = Relu(x); y = Softplus(a)", "Relu", 1),
+    ],
+)
+def test_what_a_targets_rule_uncovers_is_done_in_the_first_run(body, op, count):
+    assert Rewrite(model("float[1, 16, 32, 32] x", body, k=rand(16, 16, 1, 1))).ops.count(op) == count

@@ -34,8 +34,8 @@ def write_step(sizes: SizeBuilder, x: UOp, step: Step, read: AsRead | None = Non
         case Expand() if is_fill(x, step):
             return writer.node("ConstantOfShape", (sizes.vector(step.shape),), type, value=x.reshape([1]))
         case Expand():
-            whole = step.computes_sizes and step.shape in sizes.shapes
-            return writer.node("Expand", (x, sizes.vector(step.shape if whole else step.operand)), type)
+            operand = step.shape if _is_at_hand(sizes, step) else step.operand
+            return writer.node("Expand", (x, sizes.vector(operand)), type)
         case Tile():
             return writer.node("Tile", (x, sizes.vector(step.repeats)), type)
         case Gather():
@@ -57,6 +57,11 @@ def write_step(sizes: SizeBuilder, x: UOp, step: Step, read: AsRead | None = Non
     raise AssertionError(step)
 
 
+def _is_at_hand(sizes: SizeBuilder, step: Reshape | Expand) -> bool:
+    """Whether to take the whole shape from a tensor that has it. That tensor stays in memory until then."""
+    return step.computes_sizes and step.shape in sizes.shapes and step.operand not in sizes.built
+
+
 def _ends_group_norm(x: UOp) -> bool:
     """pnnx knows a group norm only if the Reshape after it has its whole shape, and no 0 that copies a size."""
     return x.arena.dialect.for_converters and standard_type(x) == "InstanceNormalization"
@@ -68,7 +73,7 @@ def _reshape(sizes: SizeBuilder, x: UOp, step: Reshape, read: AsRead | None) -> 
         return writer.node("Flatten", (x,), type, axis=step.flatten_axis)
     if step.operator != "Reshape":
         return writer.unit_axes(x, step)
-    is_at_hand = step.inferred is None and step.computes_sizes and step.target in sizes.shapes
+    is_at_hand = step.inferred is None and _is_at_hand(sizes, step)
     if x.arena.dialect.allowzero and (step.needs_allowzero or (is_at_hand and not step.is_literal(step.target))):
         return writer.node("Reshape", (x, sizes.vector(step.target)), type, allowzero=1)
     operand = step.operand

@@ -36,11 +36,6 @@ class SizeBuilder:
                 if not isinstance(size, int):
                     self.readings.setdefault(size, Reading(value, axis))
 
-    def withdraw(self, value: UOp) -> None:
-        """Nothing else needs `value` any more, and a later Shape of it would keep it in memory."""
-        if value.type.shape and self.shapes.get(value.shape) is value and value.shape not in self.built:
-            del self.shapes[value.shape]
-
     def offer_flattened(self, value: UOp, count: Dim) -> None:
         """Allow the `count` of what was reshaped to `value` to be read from it, if one axis has all the elements."""
         axes = [axis for axis, size in enumerate(value.shape) if size != 1]

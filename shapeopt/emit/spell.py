@@ -15,7 +15,7 @@ from shapeopt.ir.args import AsRead, Attrs, Conv, Ints, Move, Node, Pad, Pool, R
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph, Reading, Users, toposort, with_bodies
 from shapeopt.ir.operators import operators
-from shapeopt.ir.ops import ELEMENTWISE, LEAVES, Op
+from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import Spelling
 from shapeopt.ir.uop import SMALL_BYTES, Arena, UOp
 from shapeopt.rewrite.cost import nbytes
@@ -76,9 +76,6 @@ class Speller:
                 _attribute(result, u)
                 if len(self.users[u]) > 1 or u.op in (Op.CONCAT, Op.RAMP, Op.PAD, Op.EXPAND):
                     self.sizes.offer(result)
-                for source in u.src:
-                    if source.op not in LEAVES and all(user in self.lowered for user in reversed(self.users[source])):
-                        self.sizes.withdraw(self.lowered[source])
         return self.lowered[root]
 
     def _find(self, size: Dim) -> Reading | None:

@@ -24,6 +24,7 @@ from shapeopt.rewrite import stages
 from shapeopt.rewrite.choices import Choice
 from shapeopt.rewrite.driver import Rewriter
 from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.rewrite.registry import RULES
 from shapeopt.rewrite.trace import Site, Trace
 
 MOST_ROUNDS = 32
@@ -69,10 +70,8 @@ def _rewrite_fully(
 ) -> Rewritten:
     first = _rewrite_once(model, options, limit, left_out, picks)
     left = None if limit is None else limit - len(first.trace.firings)
-    if left_out or left == 0 or _size_teachers(first.after) <= _size_teachers(first.before):
+    if left_out or left == 0 or not _leaves_work(first):
         return first
-    # A new window implies that its image is not empty, and fused attention that its operands agree in their sizes.
-    # Only lifting learns that and builds on it.
     second = _rewrite_once(first.model, options, left, left_out, picks)
     if second.is_unchanged:
         return first
@@ -87,6 +86,15 @@ def _rewrite_fully(
         interim_origins=first.node_origins,
         is_unchanged=same_model(model, second.model),
     )
+
+
+def _leaves_work(result: Rewritten) -> bool:
+    """Whether a second run could find more."""
+    if any(RULES[firing.rule].uncovers for firing in result.trace.firings):
+        return True
+    # A new window implies that its image is not empty, and fused attention that its operands agree in their sizes.
+    # Only lifting learns that and builds on it.
+    return _size_teachers(result.after) > _size_teachers(result.before)
 
 
 def _size_teachers(graph: Graph) -> int:

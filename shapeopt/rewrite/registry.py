@@ -43,6 +43,7 @@ class Rule(Generic[Apply]):
     contrib: bool = False  # it needs `--contrib`
     keeps_promise: bool = True  # otherwise only the clock picks it
     keeps_zeros: bool = True  # otherwise the rounding of its neighbours gets into an element that is exactly 0
+    uncovers: bool = False  # earlier stages may find more to do in what it writes
     has_alternatives: bool = False
 
 
@@ -54,6 +55,7 @@ class Flags(TypedDict, total=False):
     contrib: bool
     keeps_promise: bool
     keeps_zeros: bool
+    uncovers: bool
 
 
 RULES: dict[str, Rule[Any]] = {}

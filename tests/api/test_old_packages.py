@@ -19,7 +19,7 @@ def test_a_runtime_that_is_too_old(field):
     else:
         model.ir_version = 99
     report = shapeopt.try_optimize(model).report
-    assert (report.exit_status, "upgrade that, or pass --no-verify" in report.error) == (3, True)
+    assert (report.exit_status, "upgrade that, or optimize with --no-verify" in report.error) == (3, True)
     assert shapeopt.optimize(model, verify=False).report.after.nodes == 2
 
 

@@ -130,7 +130,7 @@ def test_steps_that_the_opset_lacks_are_refused(stage):
     x = new_input(1, opset=7)
     stage.rule(Op.CONCAT)(lambda u: x.expand((2,)))
     graph, trace = rewrite(stage, x, x.apply(Op.CONCAT, x, axis=0))
-    assert names(graph.order) == ["Concat"] and "opset" in reasons(trace)[0]
+    assert names(graph.order) == ["Concat"] and "for every size" in reasons(trace)[0]
 
 
 def test_an_outermost_rule_waits_for_the_root(stage, x):

@@ -33,7 +33,8 @@ def _mish_operand(u: UOp) -> UOp | None:
     return u.src[0] if map_type(u) == "Mish" else None
 
 
-@lower.regional_rule(Op.MAP, exact=False, must_pay=False, target=OrtCpu)  # so it comes after Mish has been taken
+# Regional, so that it comes after Mish has been taken.
+@lower.regional_rule(Op.MAP, exact=False, must_pay=False, target=OrtCpu, uncovers=True)
 def softplus_from_exp_and_log(u: UOp, users: Users) -> Iterator[Proposal]:
     """The CPU's Softplus is scalar. It is `Relu(x) + log(1 + e^-|x|)`, plus what the sum with 1 rounds away."""
     if map_type(u) == "Softplus" and is_worth_passes(u):
@@ -44,7 +45,7 @@ def softplus_from_exp_and_log(u: UOp, users: Users) -> Iterator[Proposal]:
         yield {u: total.apply(Op.LOG).apply(Op.ADD, lost).apply(Op.ADD, x.apply(Op.RELU))}
 
 
-@lower.rule(Op.MAP, exact=False, target=OrtCpu)
+@lower.rule(Op.MAP, exact=False, target=OrtCpu, uncovers=True)
 def elu_from_exp(u: UOp) -> UOp | None:
     """The CPU's Elu, Selu and Celu are scalar. Elu is `Max(x, Exp(Min(x, 0)) - 1)`, and the others scale that."""
     kind, x = map_type(u), u.src[0]

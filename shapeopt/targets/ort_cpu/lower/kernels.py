@@ -35,7 +35,7 @@ def is_worth_flattening(softmax: UOp) -> bool:
     return softmax.attrs["axis"] < softmax.rank - 2 and elements(softmax) >= LEAST_FLATTENED and 0 not in softmax.shape
 
 
-@lower.rule(Op.SOFTMAX, Op.LOG_SOFTMAX, target=OrtCpu)
+@lower.rule(Op.SOFTMAX, Op.LOG_SOFTMAX, target=OrtCpu, uncovers=True)
 def flatten_behind_softmax(u: UOp) -> UOp | None:
     """The CPU's Softmax swaps its axis with the last one. That goes element by element unless they are neighbours."""
     axis, x = u.attrs["axis"], u.src[0]

@@ -19,7 +19,7 @@ FAST_EXPONENTS = (2, 3)  # which onnxruntime's fusions of norms and Gelu also lo
 
 
 # Any other power could be Exp(p * Log(x)), but that multiplies the Log's rounding by the Log's size.
-@lower.rule(Op.POW, exact=False, target=OrtCpu)
+@lower.rule(Op.POW, exact=False, target=OrtCpu, uncovers=True)
 def power_from_roots_and_products(u: UOp) -> UOp | None:
     """The CPU's Pow is scalar. A power by a multiple of 1/4 is a product of squares and square roots."""
     x, exponent = u.src[0], u.src[1].uniform

@@ -24,7 +24,7 @@ def _require_finite(x: UOp) -> None:
         raise Declined("its input may be infinite, and these slopes would make that NaN")
 
 
-@lower.rule(Op.MAP, exact=False, target=OrtCpu)
+@lower.rule(Op.MAP, exact=False, target=OrtCpu, uncovers=True)
 def prelu_in_blocks(u: UOp) -> UOp | None:
     """On the CPU, PRelu after a Conv is `x * s + Relu(x) * (1 - s)`, which is two passes in the blocked layout."""
     if not _is_slow_prelu(u) or not can_block(u) or not follows_conv(x := u.src[0]):

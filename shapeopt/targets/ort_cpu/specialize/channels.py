@@ -110,7 +110,7 @@ def split_filters_not_images(u: UOp, users: Users) -> Iterator[Proposal]:
         yield {reader: parts[piece] for reader, piece in ranges.items()} | rejoined
 
 
-@specialize.regional_rule(Op.CONV, must_pay=False, exact=False, target=OrtCpu)
+@specialize.regional_rule(Op.CONV, must_pay=False, exact=False, target=OrtCpu, uncovers=True)
 def drop_dead_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     """A channel whose filter is all zeros is a constant, which goes into the bias of the Conv that reads it.
 

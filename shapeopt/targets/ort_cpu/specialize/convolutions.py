@@ -25,7 +25,7 @@ ACTIVATIONS = (Op.RELU, Op.LEAKY_RELU, Op.HARD_SWISH, Op.CLIP, Op.GELU)
 MOST_AVERAGED = 9  # taps
 
 
-@specialize.rule(Op.POOL, exact=False, target=OrtCpu)
+@specialize.rule(Op.POOL, exact=False, target=OrtCpu, uncovers=True)
 def average_by_convolving(u: UOp) -> UOp | None:
     """From opset 19 the CPU's AveragePool is a slow loop outside the blocked layout. A depthwise Conv is not."""
     pool, channels = u.arg_as(Pool), u.shape[1]
