@@ -26,9 +26,13 @@ def has_room(conv: UOp, users: Users) -> bool:
     return conv in chosen
 
 
+def weight_bytes(users: Users) -> int:
+    return sum(nbytes(u) for u in users if u.op is Op.CONST)
+
+
 def _chosen(users: Users) -> set[UOp]:
     convs = [u for u in users if isinstance(u.arg, Conv) and u.src[1].is_constant and u.src[1].count != 0]
-    room = ROOM + SHARE_OF_WEIGHTS * sum(nbytes(u) for u in users if u.op is Op.CONST)
+    room = ROOM + SHARE_OF_WEIGHTS * weight_bytes(users)
     room -= sum(map(nbytes, {u.src[1] for u in convs if u.rank == 4}))
     alike: dict[tuple[bool, int, int], list[UOp]] = defaultdict(list)
     for u in convs:

@@ -2,6 +2,8 @@ import pytest
 from helpers import Rewrite, rand
 from passes.building import model
 
+from shapeopt.targets.ort_cpu.specialize import upsampling
+
 NEAREST = 'Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">'
 SIZES = [{"N": 2, "H": 3, "W": 5}, {"N": 1, "H": 1, "W": 1}, {"N": 0, "H": 2, "W": 2}]
 
@@ -19,6 +21,15 @@ def test_a_conv_over_a_doubled_image_has_a_smaller_window(rows, columns, pad, fi
     assert ("convolve_rows_before_doubling" in done.fired) == fires
     assert done.ops[done.ops.index("Conv") + 1] == "Relu"
     assert done.model.ByteSize() < 1.25 * done.original.ByteSize()
+
+
+@pytest.mark.parametrize(("share", "fires"), [(0.02, False), (0.9, True)])
+def test_filters_grow_only_if_they_are_a_small_share_of_the_weights(monkeypatch, share, fires):
+    monkeypatch.setattr(upsampling, "MOST_GROWN_BYTES", 0)
+    monkeypatch.setattr(upsampling, "MOST_GROWN_SHARE", share)
+    body = f"up = {upsampled('x', 2, 2)}; c = Conv<pads = [1, 1, 1, 1]>(up, w); t = Tanh(c); y = Conv(t, v)"
+    done = Rewrite(model("float[1, 48, 4, 4] x", body, w=rand(16, 48, 3, 3), v=rand(16, 16, 3, 3)))
+    assert ("convolve_rows_before_doubling" in done.fired) == fires
 
 
 @pytest.mark.parametrize(("kernel", "stride", "fires"), [(3, 1, True), (1, 1, True), (3, 2, False), (5, 1, False)])

@@ -17,18 +17,20 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.resizes import upsampling_factors
 from shapeopt.rewrite.choices import may_pay
-from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, SAME_3X3, can_block, channelwise
 from shapeopt.targets.ort_cpu.specialize.convolutions import ACTIVATIONS
 from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.weight_room import weight_bytes
 from shapeopt.targets.ort_cpu.winograd.choice import Reserved, reserving
 
 POINTWISE = Window.plain((1, 1))
 LEAST_CHANNELS = 48  # with fewer, the extra copies cost what the smaller windows save
-MOST_GROWN_WEIGHTS = 1 << 18  # once loaded, the phases' filters take 16/9 of the room, besides the old ones
+# The phases' filters are 16/9 as large, and loading leaves copies of them. So the old ones must be this small.
+MOST_GROWN_BYTES, MOST_GROWN_SHARE = 1 << 20, 0.02
 # For each phase, which of a window's three taps fall on the first and on the second row of the small image.
 DOUBLED_TAPS = np.array([[[1, 0], [1, 0], [0, 1]], [[1, 0], [0, 1], [0, 1]]])
 
@@ -81,7 +83,7 @@ def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Alternative]
         taps = u.constant(np.einsum("ait,bju->abijtu", DOUBLED_TAPS, DOUBLED_TAPS).reshape(4, 9, 4))
         merged = filters.reshape((filters.count // 9, 9)).apply(Op.MATMUL, taps)
         merged = merged.reshape((4 * u.shape[1], x.shape[1], 2, 2))
-        is_light = elements(filters) <= MOST_GROWN_WEIGHTS
+        is_light = nbytes(filters) <= max(MOST_GROWN_BYTES, MOST_GROWN_SHARE * weight_bytes(users))
         yield Alternative("phases", lambda: _in_phases(u, small, merged, (2, 2), (1, 1), users), is_light, True)
         yield from reserving(u)
 
