@@ -25,8 +25,8 @@ def _is_round(values: Array) -> bool:
 
 
 def _is_varied(values: Array) -> bool:
-    magnitudes = np.unique(np.abs(values[np.isfinite(values)]))
-    return len(magnitudes) >= LEAST_TRAINED / 2 and not _is_round(magnitudes)
+    magnitudes = np.sort(np.abs(values[np.isfinite(values)]))  # np.unique would import numpy.ma, which is slow
+    return 1 + int(np.count_nonzero(np.diff(magnitudes))) >= LEAST_TRAINED / 2 and not _is_round(magnitudes)
 
 
 @memoized

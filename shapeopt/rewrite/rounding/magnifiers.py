@@ -9,7 +9,7 @@ from enum import IntEnum
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import COMPARISONS, ROUNDINGS, Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, memoized
 from shapeopt.rewrite.rounding.constants import is_stencil, peak, weight_of
 from shapeopt.rewrite.rounding.exactness import (
     NORMS,
@@ -49,6 +49,7 @@ FUSED = {
 }
 
 
+@memoized
 def need_of_operands(u: UOp) -> Need:
     """What `u` itself needs of its operands, apart from its bodies."""
     if isinstance(u.arg, Node):
@@ -60,6 +61,7 @@ def need_of_operands(u: UOp) -> Need:
     return Need.ZEROS if u.op is Op.RMS_NORM else need_at_step(u)
 
 
+@memoized
 def need_at_step(u: UOp) -> Need:
     """For an elementwise function that jumps, or whose slope has no bound."""
     if u.op in COMPARISONS or (u.op is Op.CAST and not is_float(u)) or (u.op is Op.MAP and _op_type(u) in STEEP):
