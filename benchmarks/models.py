@@ -1,10 +1,9 @@
 """Compare shapeopt with its peers on a folder of models: NAME.onnx, each with a feed NAME.0.npz.
 
-python benchmarks/models.py FOLDER --chart docs/latency.svg
+python benchmarks/models.py FOLDER
 """
 
 import argparse
-import html
 import statistics
 import tempfile
 from pathlib import Path
@@ -59,33 +58,11 @@ def compare(model: Path, folder: Path, args: argparse.Namespace) -> dict[str, fl
     }
 
 
-def chart(speedups: dict[str, float]) -> str:
-    """A bar from 1.0 for each model, on a log scale."""
-    left, unit = 220, 380 / np.log(max(1.1, *speedups.values()))
-    parts = []
-    for row, (name, speedup) in enumerate(sorted(speedups.items(), key=lambda item: -item[1])):
-        y, length = 34 + 18 * row, unit * np.log(speedup)
-        parts.append(f'<text x="{left - 30}" y="{y + 11}" text-anchor="end">{html.escape(name)}</text>')
-        parts.append(
-            f'<rect x="{left + min(length, 0):.0f}" y="{y}" width="{abs(length):.0f}" height="14" fill="#2a6fb0"/>'
-        )
-        parts.append(f'<text x="{left + max(length, 0) + 6:.0f}" y="{y + 11}">{speedup:.2f}x</text>')
-    height = 44 + 18 * len(speedups)
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="660" height="{height}" '
-        'font-family="sans-serif" font-size="12">'
-        '<rect width="100%" height="100%" fill="white"/>'
-        '<text x="330" y="18" text-anchor="middle" font-size="14">Speed of the written model over the best rival</text>'
-        f'<path d="M{left} 28V{height - 8}" stroke="#888"/>{"".join(parts)}</svg>\n'
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=float, default=4, help="time spent timing each model")
     parser.add_argument("--tune-seconds", type=float, default=10)
-    parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     rows: dict[str, dict[str, float]] = {}
     for model in sorted(args.folder.glob("*.onnx")):
@@ -96,8 +73,6 @@ def main() -> None:
         print(f"| {model.stem} | {' | '.join(f'{ratio:.2f}' for ratio in row.values())} |", flush=True)
     means = (statistics.geometric_mean(column) for column in zip(*(row.values() for row in rows.values())))
     print(f"| **Geomean** | {' | '.join(f'**{mean:.2f}**' for mean in means)} |")
-    if args.chart:
-        args.chart.write_text(chart({name: row["Latency"] for name, row in rows.items()}))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Spellings that keep an image in NCHWc."""
+"""Spellings that keep an image in NCHWc.
+
+Multiplying a squeeze-excite gate into the next weights gains too little.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Feed-forward layers as pointwise Convs, whose CPU kernel streams large weights faster than MatMul's does."""
+"""Feed-forward layers as pointwise Convs, whose CPU kernel streams large weights faster than MatMul's does.
+
+Too little is gained by attention's projections as Convs, weights as the left operand, or a Gemm as MatMul and Sum.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Convolutions that do less work, or stay in the CPU's blocked layout."""
+"""Convolutions that do less work, or stay in the CPU's blocked layout.
+
+Padding the channels of a bottleneck gains too little.
+"""
 
 from __future__ import annotations
 

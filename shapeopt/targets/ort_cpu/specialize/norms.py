@@ -1,4 +1,7 @@
-"""Norms in the form that the target runs fastest."""
+"""Norms in the form that the target runs fastest.
+
+A group norm gains too little as a LayerNormalization, or spelled out.
+"""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ It takes over a Transpose that moves the first axis behind the other batch axes,
 attention needs no copy to split heads off tokens that are laid out as [tokens, batch, channels].
 
 Rejected: reading the keys from the transposed copy that a decoder hands out, since onnxruntime joins the Transposes.
+Head Transposes as Gathers gain too little, and so does one product for each query of a group.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""Convolutions that enlarge an image, done at the small size: one Conv gives every phase of the large one."""
+"""Convolutions that enlarge an image, done at the small size: one Conv gives every phase of the large one.
+
+A ConvTranspose without overlap gains too little from that.
+"""
 
 from __future__ import annotations
 

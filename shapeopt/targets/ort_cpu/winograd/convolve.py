@@ -1,4 +1,7 @@
-"""One convolution as a Gather and three MatMuls."""
+"""One convolution as a Gather and three MatMuls.
+
+Made of depthwise and 1x3 Convs instead, F(2, 3) gains too little.
+"""
 
 from __future__ import annotations
 
