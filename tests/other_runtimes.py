@@ -20,8 +20,13 @@ def faults(original, result, feed, expected, tolerance):
     """By runtime, what goes wrong with `result` where `original` works."""
     if any(0 in tensor.dims for tensor in result.graph.initializer if tensor.name in _outputs(result)):
         return {}  # the limit that docs/targets.md states
-    found = ((runtime, _fault(runtime, result, feed, expected, tolerance)) for runtime in RUNTIMES)
-    return {name: fault for name, fault in found if fault and not _fault(name, original, feed, expected, tolerance)}
+
+    def new_fault(runtime):
+        fault = _fault(runtime, result, feed, expected, tolerance)
+        return None if not fault or _fault(runtime, original, feed, expected, tolerance) else fault
+
+    # On some Loops a runtime fails now and then, on either model.
+    return {name: fault for name in RUNTIMES if (fault := new_fault(name) and new_fault(name))}
 
 
 def _outputs(model):

@@ -41,8 +41,11 @@ class Descriptions:
         spare: list[Result] = []
         # onnxruntime holds a buffer for the next tensor of the same named sizes, which volumes cannot afford.
         sums = _sums_over_planes(self.results)
+        residuals = _residual_terms(self.results)
         for result in self.results:
-            if self._notes(result) or (_must_be_named(result) if sums else not _is_inferable(result)):
+            if result.producer in residuals:
+                room -= self._describe(result, has_own_names=True)
+            elif self._notes(result) or (_must_be_named(result) if sums else not _is_inferable(result)):
                 room -= self._describe(result, sums.get(result.producer))
             elif not sums:
                 spare.append(result)
@@ -57,8 +60,11 @@ class Descriptions:
         old = self.declared.get(result.old_name)
         return old if old and (old.doc_string or old.metadata_props) else None
 
-    def _describe(self, result: Result, batch_of: str | None = None) -> int:
-        """Returns the bytes that it took. A dynamic batch is named after the tensor `batch_of`, if that is given."""
+    def _describe(self, result: Result, batch_of: str | None = None, *, has_own_names: bool = False) -> int:
+        """Returns the bytes that it took.
+
+        A dynamic batch is named after the tensor `batch_of`. `has_own_names` names the nameless sizes after this one.
+        """
         old, node = self.declared.get(result.old_name), result.producer.arg_as(Node)
         if _is_typed(result):
             type = self.sizes.type_proto(result.type, result.name)
@@ -69,6 +75,9 @@ class Descriptions:
         value = result.graph.value_info.add(name=result.name, type=type)
         if batch_of and (batch := value.type.tensor_type.shape.dim[0]).dim_param:
             batch.dim_param = f"{batch_of}_dim0"
+        for axis, size in enumerate(value.type.tensor_type.shape.dim if has_own_names else ()):
+            if not size.WhichOneof("value"):
+                size.dim_param = f"{result.name}_dim{axis}"
         if notes := self._notes(result):
             value.MergeFrom(ValueInfoProto(doc_string=notes.doc_string or None, metadata_props=notes.metadata_props))
         return value.ByteSize() + 2
@@ -78,6 +87,16 @@ def _must_be_named(result: Result) -> bool:
     """An Add is fused into the Conv of an image only if their sizes are named."""
     node = result.producer.arg_as(Node)
     return bool(node.identity) or (node.op_type in ("Conv", "Add") and len(result.type.shape or ()) == 4)
+
+
+def _residual_terms(results: Sequence[Result]) -> set[UOp]:
+    """The terms of each Add of two sequences, in a model for converters.
+
+    A quantizer's shape inference would give their sizes equal names, and onnxruntime then fuse a slower norm.
+    """
+    adds = (u for result in results if (u := result.producer).arg_as(Node).op_type == "Add")
+    residuals = (u for u in adds if all(len(x.type.shape or ()) == 3 for x in u.src))
+    return {x for u in residuals if u.arena.dialect.for_converters for x in u.src}
 
 
 def _sums_over_planes(results: Sequence[Result]) -> dict[UOp, str]:

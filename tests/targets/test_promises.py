@@ -1,6 +1,8 @@
 """What a target leaves out, or spells otherwise, for the sake of the places where the model goes next."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import other_runtimes
 import pytest
 from helpers import Rewrite, rand, run
@@ -160,8 +162,8 @@ def test_a_least_size_needs_no_abs_in_old_opsets():
 def test_sizes_get_no_names_that_would_bring_a_slow_fusion(target, is_named):
     body = "i = Identity(x); m = MatMul(i, w); a = Add(m, x); y = LayerNormalization(a, s)"
     done = portable("float[B, T, 8] x", body, weights={"w": rand(8, 8), "s": rand(8)}, target=target)
-    sizes = [size for value in done.model.graph.value_info for size in value.type.tensor_type.shape.dim]
-    assert sizes and any(size.dim_param for size in sizes) == is_named
+    names = {size.dim_param for value in done.model.graph.value_info for size in value.type.tensor_type.shape.dim}
+    assert names and ("T" in names) == is_named
 
 
 @pytest.mark.parametrize(("spread", "stays"), [(0.3, False), (3, True)])
@@ -185,3 +187,14 @@ def test_large_filters_do_not_grow(channels, stays):
     body = """r = Resize<mode = "nearest">(x, , $[1.0, 1.0, 2.0, 2.0]); y = Conv<pads = [1, 1, 1, 1]>(r, w)"""
     done = Rewrite(model(f"float[1, {channels}, 3, 3] x", body, w=rand(channels, channels, 3, 3)))
     assert ("Resize" in done.ops) == stays
+
+
+def test_shape_inference_does_not_lead_a_portable_model_into_a_slower_norm(tmp_path):
+    body = """s = Shape(x); h = Tanh(x); r = Reshape(h, s); m = MatMul(r, w); a = Add(m, x)
+        y = LayerNormalization(a, g, g)"""
+    original = model("float[N, T, 16] x", body, w=rand(16, 16), g=rand(16))
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "loaded.onnx"), 3
+    inferred = onnx.shape_inference.infer_shapes(Rewrite(original, target="portable").model)  # as a quantizer does
+    onnxruntime.InferenceSession(inferred.SerializeToString(), options)
+    assert onnx.load(tmp_path / "loaded.onnx").graph.node[-1].op_type == "LayerNormalization"

@@ -33,7 +33,7 @@ from shapeopt.targets.ort_cpu.winograd.choice import Reserved, reserving
 POINTWISE = Window.plain((1, 1))
 LEAST_CHANNELS = 48  # with fewer, the extra copies cost what the smaller windows save
 # The phases' filters are 16/9 as large, and loading leaves copies of them. So the old ones must be this small.
-MOST_GROWN_BYTES, MOST_GROWN_SHARE = 1 << 20, 0.02
+MOST_GROWN_BYTES, MOST_GROWN_SHARE = 1 << 19, 0.02
 # For each phase, which of a window's three taps fall on the first and on the second row of the small image.
 DOUBLED_TAPS = np.array([[[1, 0], [1, 0], [0, 1]], [[1, 0], [0, 1], [0, 1]]])
 
