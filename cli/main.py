@@ -1,12 +1,10 @@
 """The process: its streams, its signals and its exit status."""
 
-import atexit
 import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import NoReturn
 
 import click
@@ -24,12 +22,9 @@ def main() -> NoReturn:
     signals.install()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin while it is imported
     gc.disable()  # nearly all that a run makes lives to its end
-    # The first handler runs last. It spares the interpreter taking every graph and module apart.
-    last = ExitStack()
-    atexit.register(last.close)
     status = run(sys.argv[1:])
     signals.ignore()
-    last.callback(os._exit, status)
+    gc.freeze()  # or the interpreter would take the graphs apart, object by object, before it exits
     sys.exit(status)
 
 
