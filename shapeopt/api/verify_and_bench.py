@@ -1,17 +1,20 @@
 """`verify` and `bench`: run models that any tool has made."""
 
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from shapeopt.api.checker import conclusive
 from shapeopt.api.options import Options, Progress
 from shapeopt.api.reference import reference_for
 from shapeopt.api.source import Source, read
-from shapeopt.errors import CheckFailed
+from shapeopt.errors import CannotVerify, CheckFailed
 from shapeopt.pipeline.requested import prepared
 from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.timing import benchmark
+from shapeopt.tuning.sizes import bench_shapes
 from shapeopt.verification.outcome import Verification
 from shapeopt.verification.verifier import Verifier
 
@@ -51,11 +54,16 @@ def bench(
     options = replace(options or Options(), **changes)
     settings, threads = options.part(VerifySettings), options.threads
     models = [read(source) for source in (first, second) if source is not None]
-    return benchmark(
+    timed = partial(
+        benchmark,
         [(m, m.path) for m in models],
-        settings,
         seconds=seconds,
         threads=threads,
         with_footprints=True,
         progress=progress,
     )
+    guesses = Options(test_shapes=options.test_shapes)
+    if not options.input_data and (smaller := bench_shapes(prepared(models[0], guesses)[0], guesses)):
+        with suppress(CannotVerify):  # the model may refuse them
+            return timed(replace(settings, test_shapes=smaller))
+    return timed(settings)

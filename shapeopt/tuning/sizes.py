@@ -1,4 +1,4 @@
-"""The feed to tune on: at the size profile, unless its guesses make a run too slow, or miss a decoder's step."""
+"""The sizes to time at: those of the size profile, unless its guesses make a run too slow, or miss a decoder's step."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from shapeopt.runtime.timing import timed_feed
 
 _COST_PER_SECOND = 1e10  # roughly, on two cores
 _RUNS = 40  # that tuning needs
+_LONGEST_BENCH_RUN = 1.5  # seconds. A benchmark needs about 30 runs of each model
 _LEAST_SIZE = 16
 
 
@@ -39,8 +40,18 @@ def tuning_feed(
     return timed_feed(runnable, engine, settings, progress)
 
 
+def bench_shapes(model: Model, options: RewriteOptions) -> Mapping[str, Sequence[int]]:
+    """Smaller guesses, if a run at those of the profile would take seconds. Otherwise empty."""
+    return tuning_shapes(model, options, _LONGEST_BENCH_RUN * _COST_PER_SECOND, prefers_step=False)
+
+
 def tuning_shapes(
-    model: Model, options: RewriteOptions, most_cost: float, progress: Callable[[str], None] = lambda _: None
+    model: Model,
+    options: RewriteOptions,
+    most_cost: float,
+    progress: Callable[[str], None] = lambda _: None,
+    *,
+    prefers_step: bool = True,
 ) -> Mapping[str, Sequence[int]]:
     """Better guesses at the sizes that the user has not given. Empty if those of the profile will do."""
     inputs = [spec for spec in inputs_of(model.proto) if not spec.has_default]
@@ -53,7 +64,7 @@ def tuning_shapes(
     }
     everything = size_profile(model.proto.graph, options.test_shapes)
     shapes = profile = {spec.name: everything[spec.name] for spec in inputs if spec.name in everything}
-    if step := _decode_step(inputs, profile, guessed):
+    if prefers_step and (step := _decode_step(inputs, profile, guessed)):
         return {**options.test_shapes, **step}
     while (halved := _halved(shapes, guessed)) != shapes:
         if _cost(model, replace(options, test_shapes=shapes)) <= most_cost:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from helpers import parse, rand
 
+import shapeopt
 from shapeopt import pipeline
 from shapeopt.formats.load import load
 from shapeopt.rewrite.options import RewriteOptions
@@ -66,3 +67,13 @@ def test_a_decoder_is_tuned_on_one_new_token(cache, given, expected):
     inputs = f"int64[B, T] ids, int64[B, L] mask, float[B, 2, P, 4] {cache}"
     model = load(parse(f"g ({inputs}) => (int64[B, T] y) {{ y = Neg(ids) }}"))
     assert sizes.tuning_shapes(model, RewriteOptions(test_shapes=given), 1e12) == expected
+
+
+@pytest.mark.parametrize(
+    ("seconds", "given", "side"), [(1.5, {}, 128), (1e-9, {}, 16), (1e-9, {"x": (1, 4, 40, 40)}, 40)]
+)
+def test_bench_halves_only_guessed_sizes_of_a_slow_model(monkeypatch, seconds, given, side):
+    monkeypatch.setattr(sizes, "_LONGEST_BENCH_RUN", seconds)
+    model = parse("g (float[N, 4, H, W] x) => (float[N, 4, H, W] y) { y = Tanh(x) }")
+    (result,) = shapeopt.bench(model, seconds=0.01, test_shapes=given)
+    assert list(result.feed["x"]) == [1, 4, side, side]
