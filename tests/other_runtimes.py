@@ -25,7 +25,7 @@ def faults(original, result, feed, expected, tolerance):
         fault = _fault(runtime, result, feed, expected, tolerance)
         return None if not fault or _fault(runtime, original, feed, expected, tolerance) else fault
 
-    # On some Loops a runtime fails now and then, on either model.
+    # A fault must show twice: these runtimes can fail on a growing Loop in one run and not in the next.
     return {name: fault for name in RUNTIMES if (fault := new_fault(name) and new_fault(name))}
 
 
