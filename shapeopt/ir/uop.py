@@ -10,6 +10,7 @@ import numpy as np
 
 from shapeopt.ir import dim, generate, steps
 from shapeopt.ir.args import AsRead, Attrs, Move, Node, Pad, Ramp, Reduce, Sizes, Type
+from shapeopt.ir.arithmetic import Arithmetic
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.ops import BOOL, INT64, PREDICATES, RELATIONS, Op, Relation, broadcast_shapes, result_shape
 from shapeopt.ir.steps import Dialect, Step
@@ -34,7 +35,7 @@ class Origin(NamedTuple):
     annotations: bytes = b""  # its doc string, metadata and the like
 
 
-class UOp:
+class UOp(Arithmetic):
     """One value. Equal work is one object, so `is` is equality."""
 
     __slots__ = ("arena", "arg", "as_read", "is_constant", "name", "op", "origins", "src", "type")
