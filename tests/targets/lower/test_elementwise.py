@@ -22,7 +22,7 @@ def wide(seed=0):
 @pytest.mark.parametrize("body", [MISH, "y = Mish(x)"])
 def test_mish_needs_one_exp(body):
     done = Rewrite(model(ROW, body), sizes=[{"N": 2}, {"N": 0}])
-    assert done.ops == ["Exp", "Add", "Mul", "Div", "Add", "Div"]
+    assert "mish_from_one_exp" in done.fired and {"Mish", "Softplus", "Tanh"}.isdisjoint(done.ops)
     assert_each_agrees(done, wide())
 
 

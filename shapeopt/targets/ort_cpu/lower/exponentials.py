@@ -18,12 +18,13 @@ SELU_ALPHA, SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 @lower.rule(Op.MAP, Op.MUL, exact=False, target=OrtCpu)
 def mish_from_one_exp(u: UOp) -> UOp | None:
-    """The CPU's Softplus is scalar. Mish is `x / (1 + 2 / n)` with `n = e^x * (e^x + 2)`, in which nothing cancels."""
+    """The CPU's Softplus is scalar. Mish is `x * n / (2 - n)`, with `n = p * (2 - p)` and `p = Sigmoid(x)`."""
     if not (x := _mish_operand(u)) or not is_worth_passes(u):
         return None
-    # In this form an `n` that overflows or vanishes gives the right limit, so it needs no clamp.
-    exp = x.apply(Op.EXP)
-    return x.apply(Op.DIV, u.constant(2).apply(Op.DIV, exp.apply(Op.MUL, exp.apply(Op.ADD, 2))).apply(Op.ADD, 1))
+    # The Sigmoid kernel loses small results, so an Exp makes those. All stays within 0 and 2, as a quantizer needs.
+    p = x.apply(Op.CLIP, u.arena.absent, 0).exp() * abs(x).apply(Op.SIGMOID)
+    n = p * (2 - p)
+    return x * (n / (2 - n))
 
 
 def _mish_operand(u: UOp) -> UOp | None:

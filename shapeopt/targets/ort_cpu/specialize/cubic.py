@@ -98,38 +98,50 @@ def _resampled(x: UOp, axis: Axis) -> UOp:
         return x
     places = _places(x, axis)
     rows = places.apply(Op.MAP, op_type="Floor")
-    fractions = places.apply(Op.SUB, rows).reshape((axis.new, 1, 1))
+    fractions = (places - rows).reshape((axis.new, 1, 1))
     weights = x.constant(axis.cubic[-1])
     for coefficients in axis.cubic[-2::-1]:
-        weights = fractions.apply(Op.MUL, weights).apply(Op.ADD, x.constant(coefficients))
-    return _weighted(x, axis, rows, TAPS, weights)
+        weights = fractions * weights + x.constant(coefficients)
+    return _weighted(x, axis, rows.cast(INT64), TAPS, weights)
 
 
 def _places(x: UOp, axis: Axis) -> UOp:
-    """Where each new row lies among the old, by the runtime's own float32 arithmetic."""
+    """Where each new row lies among the old, with the roundings of the runtime's own float32 arithmetic.
+
+    Sums and products are taken in integers, since a quantizer would round those of floats to 8 bits.
+    """
     positions = _positions(x, axis.new)
     if axis.mapping == "align_corners":
-        gaps = _real(x, axis.new - 1).apply(Op.MAX, 1)
-        return positions.apply(Op.MUL, _real(x, axis.old - 1)).apply(Op.DIV, gaps)
-    scale = x.constant(axis.scale) if axis.scale else _real(x, axis.new).apply(Op.DIV, _real(x, axis.old))
+        return (positions * _size(x, axis.old - 1)).cast(FLOAT32) / _real(x, dim.maximum(axis.new - 1, 1))
     if axis.mapping == "asymmetric":
-        return positions.apply(Op.DIV, scale)
-    places = positions.apply(Op.ADD, 0.5).apply(Op.DIV, scale).apply(Op.SUB, 0.5)
+        return positions.cast(FLOAT32) / _scale(x, axis, 1)
+    places = (positions * 2 + 1).cast(FLOAT32) / _scale(x, axis, 2) - 0.5
     if axis.mapping == "pytorch_half_pixel" and not dim.at_most(2, axis.new):  # a single row lies at 0
-        return places.apply(Op.MUL, _real(x, axis.new - 1).apply(Op.MIN, 1))
+        return places.apply(Op.MIN, _real(x, (axis.new - 1) * axis.old))
     return places
+
+
+def _scale(x: UOp, axis: Axis, factor: int) -> UOp:
+    return x.constant(factor * axis.scale) if axis.scale else _real(x, factor * axis.new) / _real(x, axis.old)
 
 
 def _weighted(x: UOp, axis: Axis, rows: UOp, taps: Array, weights: UOp) -> UOp:
     """The rows around each of `rows`, combined. The weights are on the left, where quantizers leave them alone."""
-    around = rows.apply(Op.ADD, x.constant(taps)).apply(Op.CLIP, 0, _real(x, axis.old - 1))  # in floats, for opset 11
-    gathered = x.apply(Op.GATHER, around.apply(Op.CAST, to=INT64), axis=2)
-    return weights.apply(Op.MATMUL, gathered).reshape((*x.shape[:2], axis.new, x.shape[3]))
+    around, last = rows + rows.constant(taps), axis.old - 1
+    if x.arena.dialect.opset >= 12:
+        around = around.apply(Op.CLIP, 0, _size(x, last))
+    else:
+        around = around.cast(FLOAT32).apply(Op.MAX, 0).apply(Op.MIN, _real(x, last)).cast(INT64)
+    return (weights @ x.gather(around, 2)).reshape((*x.shape[:2], axis.new, x.shape[3]))
 
 
 def _positions(x: UOp, length: Dim) -> UOp:
-    return x.arena.ramp(length).apply(Op.CAST, to=FLOAT32).reshape((length, 1))
+    return x.arena.ramp(length).reshape((length, 1))
+
+
+def _size(x: UOp, size: Dim) -> UOp:
+    return x.arena.sizes([size], ())
 
 
 def _real(x: UOp, size: Dim) -> UOp:
-    return x.constant(size) if isinstance(size, int) else x.arena.sizes([size], ()).apply(Op.CAST, to=FLOAT32)
+    return x.constant(size) if isinstance(size, int) else _size(x, size).cast(FLOAT32)

@@ -143,4 +143,4 @@ def _rotations(k: UOp, length: int, period: int, direction: int, parts: int, com
     steps = k.arena.ramp(length).apply(Op.MUL, 4 * direction)
     phases = k.constant(QUARTER_TURNS[:parts, :components, None] * period)
     angles = k.reshape((*k.shape, 1, 1, 1)).apply(Op.MUL, steps).apply(Op.ADD, phases).apply(Op.MOD, 4 * period)
-    return angles.apply(Op.CAST, to=FLOAT32).apply(Op.MUL, math.pi / 2 / period).apply(Op.MAP, op_type="Sin")
+    return (angles.cast(FLOAT32) / (2 * period / math.pi)).apply(Op.MAP, op_type="Sin")  # quantizers round a Mul
