@@ -50,9 +50,9 @@ def lift_model(
     return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names, profile)
 
 
-def lift_to_edit(model: Model, keep: Sequence[str]) -> tuple[Graph, Arena]:
+def lift_to_edit(model: Model, keep: Sequence[str], skip: Sequence[str] = ()) -> tuple[Graph, Arena]:
     """The graph of `model` with only its sizes folded, to be changed and written back before any other rule runs."""
-    options = RewriteOptions(target="portable")
+    options = RewriteOptions(target="portable", skip=skip)
     arena = _arena(model, target := _target(options), options)
     arena.keeps_quantize_groups = False
     start = partial(Rewriter, arena, target, _chosen_rules(target, options), Limits(0))
