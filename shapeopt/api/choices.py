@@ -38,13 +38,13 @@ class Choices:
 
     @property
     def plan(self) -> Plan:
-        """The keys hold sizes, so the picks bring their size profile along."""
-        if not self._decided or not self._decided.picks:
+        """The keys and the defaults depend on sizes, so the decisions bring their size profile along."""
+        if not self._decided:
             return Plan(self._options)
         shapes, inputs = self._decided.shapes, inputs_of(self._model.proto)
         fitting = {s.name: shapes[s.name] for s in inputs if s.name in shapes and s.accepts(tuple(shapes[s.name]))}
         options = replace(self._options, test_shapes={**self._options.test_shapes, **fitting})
-        return Plan(options, picks=self._decided.picks)
+        return Plan(options, picks=self._decided.picks or None)
 
     def hold_after(self, backed_off: Plan, result: Model) -> bool:
         """Whether the picks still gain without what was left out. If not, they are dropped."""

@@ -156,7 +156,7 @@ class Run:
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)
         report.added_nodes = measure.added_nodes(firings) if report.after.nodes > report.before.nodes else []
-        hints = [f"rewriting stopped after {cap}; a second run may find more" for cap in rewritten.trace.caps]
+        hints = [f"rewriting stopped after {cap}, so it may have missed something" for cap in rewritten.trace.caps]
         hints += choices.describe(report, rewritten, self._plan.picks)
         report.hints += [hint for hint in hints if hint not in report.hints]
         if self._options.show:

@@ -88,7 +88,8 @@ class Tuner:
         found = self.found
         found.speedup, found.extra_bytes = None, 0
         found.sites = [replace(site, picked=site.default) for site in found.sites]
-        return Decisions(found.machine)
+        profile = size_profile(self._model.proto.graph, self._options.test_shapes)  # which the untuned result is for
+        return Decisions(found.machine, {name: list(shape) for name, shape in profile.items()})
 
     @contextmanager
     def _runner(self) -> Iterator[TrialRunner]:
@@ -128,7 +129,7 @@ class Tuner:
     def _extra_bytes(self) -> int:
         if self._options.tune_memory is not None:
             return self._options.tune_memory
-        return max(2 * sum(tensor.nbytes for tensor in set(self._model.weights.values())), LEAST_MEMORY)
+        return max(2 * self._model.weight_bytes, LEAST_MEMORY)
 
     def _check_time(self, _step: str = "") -> None:
         if time.monotonic() >= self._deadline:

@@ -25,6 +25,10 @@ class Model:
     path: Path | None = None  # the file that it was loaded from
     data_files: dict[str, File] = field(default_factory=dict)  # the external data of that file, by location
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in set(self.weights.values()))
+
     def tensor(self, proto: TensorProto) -> Tensor:
         """The data of any tensor of this model."""
         return self.weights[proto.external_data[0].value] if is_external(proto) else inline_tensor(proto)

@@ -18,29 +18,45 @@ LONGEST_OPERAND = 16  # the elements of a constant that sizes are computed from
 
 SIZE_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max", "Equal", "Where", "Cast"}
 SIZE_OPERATORS = SIZE_ARITHMETIC | {"Gather", "Slice", "Concat", "Reshape", "Squeeze", "Unsqueeze"}
+SIZE_READERS = {"Shape", "Size"}
 SIZES = "sizes"  # stands for any value that is computed from shapes
 
 
-def same_model(a: Model, b: Model, *, but_for_sizes: bool = False) -> bool:
+def same_model(a: Model, b: Model) -> bool:
     """The same operators with the same attributes and weights, connected the same way.
 
     A Constant node counts as an initializer. Weights are read only if all else is the same.
-    `but_for_sizes` also leaves aside how they compute sizes, and is for models that compute the same function.
     """
-    ignored = {"Constant", "Shape", "Size", *SIZE_OPERATORS} if but_for_sizes else {"Constant"}
-    if opset_versions(a.proto) != opset_versions(b.proto) or _operators(a, ignored) != _operators(b, ignored):
+    if _operators(a) != _operators(b):
         return False
-    contents = _Contents()
-
-    def agree(content: Callable[[Tensor], Hashable]) -> bool:
-        numbers: dict[Hashable, int] = {}
-        first, second = (_Wiring(model, numbers, content, but_for_sizes).signature() for model in (a, b))
-        return first == second
-
-    return agree(lambda tensor: tensor.nbytes <= SMALL_BYTES and contents.number(tensor)) and agree(contents.number)
+    return _agree(a, b, _operand_values, hides_sizes=False) and _agree(a, b, _Contents().number, hides_sizes=False)
 
 
-def is_as_tidy(given: Model, written: Model) -> bool:
+def gains_nothing(given: Model, written: Model) -> bool:
+    """Whether `written`, which computes the same function, is no better than `given`. No weight is read.
+
+    Other values in the weights are no gain: rules that undo each other round them a little more in every run.
+    Nor is another way to compute sizes that is no shorter: it hangs on what lifting knew of this spelling of the model.
+    """
+    before, after = _operators(given), _operators(written)
+    if before.total() > after.total() or not {*(before - after), *(after - before)} <= SIZE_READERS | SIZE_OPERATORS:
+        return False
+    return _agree(given, written, _operand_values, hides_sizes=True) and _is_as_tidy(given, written)
+
+
+def _agree(a: Model, b: Model, content: Callable[[Tensor], Hashable], *, hides_sizes: bool) -> bool:
+    numbers: dict[Hashable, int] = {}
+    first, second = (_Wiring(model, numbers, content, hides_sizes).signature() for model in (a, b))
+    return first == second and opset_versions(a.proto) == opset_versions(b.proto)
+
+
+def _operand_values(tensor: Tensor) -> Hashable:
+    """Those of a constant that is no weight, such as axes or an exponent."""
+    is_weight = tensor.nbytes > SMALL_BYTES or (tensor.dtype.kind not in "biu" and tensor.size > 1)
+    return None if is_weight or tensor.dtype.hasobject else tensor.array().tobytes()
+
+
+def _is_as_tidy(given: Model, written: Model) -> bool:
     """Whether writing the same model had no Constant node or unused constant to drop, and nothing to correct."""
     if _outline(given) != _outline(written):
         return False
@@ -66,17 +82,8 @@ def _contradicts(a: ValueInfoProto, b: ValueInfoProto) -> bool:
     return any(m.HasField("dim_value") and n.HasField("dim_value") and m.dim_value != n.dim_value for m, n in sizes)
 
 
-def gains_nothing(given: Model, written: Model) -> bool:
-    """Whether `written` is `given`, or only computes its sizes in another way that is no shorter.
-
-    How a size is best computed hangs on what lifting knew, and that differs from one spelling of a model to the next.
-    """
-    before, after = (_operators(model, {"Constant"}).total() for model in (given, written))
-    return before <= after and same_model(given, written, but_for_sizes=True)
-
-
-def _operators(model: Model, ignored: set[str]) -> Counter[str]:
-    return Counter(node.op_type for node in all_nodes(model.proto.graph) if node.op_type not in ignored)
+def _operators(model: Model) -> Counter[str]:
+    return Counter(node.op_type for node in all_nodes(model.proto.graph) if node.op_type != "Constant")
 
 
 class _Contents:
@@ -135,7 +142,7 @@ class _Wiring:
 
     def _computes_sizes(self, node: NodeProto, values: ChainMap[str, Hashable]) -> bool:
         if node.op_type not in SIZE_OPERATORS:
-            return node.op_type in ("Shape", "Size")
+            return node.op_type in SIZE_READERS
         sources = {values.get(name) for name in node.input}
         return SIZES in sources and sources <= self.integers
 

@@ -1,9 +1,13 @@
-"""The passes, in order."""
+"""The passes, in order, and again on their result until it stays as it is."""
 
 from __future__ import annotations
 
+from bisect import bisect_left
+from collections import ChainMap
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import accumulate, takewhile
 
 from onnx import ModelProto
 
@@ -12,22 +16,21 @@ from shapeopt.formats.export import NodeOrigins, emit
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
-from shapeopt.formats.wiring import gains_nothing, is_as_tidy, same_model
-from shapeopt.ir import dim
-from shapeopt.ir.args import Conv, Node, Pool
-from shapeopt.ir.dim import Shape
+from shapeopt.formats.wiring import gains_nothing, same_model
 from shapeopt.ir.graph import Graph
-from shapeopt.ir.uop import UOp
 from shapeopt.pipeline.configure import READ_SIZES, lift_model
 from shapeopt.pipeline.older_opset import at_opset
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.choices import Choice
 from shapeopt.rewrite.driver import Rewriter
+from shapeopt.rewrite.growth import allowance
 from shapeopt.rewrite.options import RewriteOptions
-from shapeopt.rewrite.registry import RULES
 from shapeopt.rewrite.trace import Site, Trace
 
-MOST_ROUNDS = 32
+MOST_ROUNDS = 32  # of the stages, within a run
+MOST_RUNS = 16
+
+Picks = Mapping[str, str] | None
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,21 @@ class Rewritten:
     trace: Trace
     choices: dict[str, Choice]  # by their keys
     is_unchanged: bool  # it has the operators, attributes, wiring and weights of the model that was given
-    node_origins: NodeOrigins  # empty if `model` is the one that was given
-    interim_origins: NodeOrigins = field(default_factory=dict)  # if it was rewritten twice, those of the first result
+    node_origins: NodeOrigins  # in the last run; empty if `model` is the one that was given
+    interim_origins: NodeOrigins  # of what the last run read, in the model that was given
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One lift, rewrite and emit."""
+
+    given: Model
+    options: RewriteOptions
+    model: Model
+    before: Graph
+    after: Graph
+    rewriter: Rewriter
+    origins: NodeOrigins
 
 
 def rewrite(
@@ -47,70 +63,86 @@ def rewrite(
     options: RewriteOptions,
     limit: int | None = None,
     left_out: frozenset[Site] = frozenset(),
-    picks: Mapping[str, str] | None = None,
+    picks: Picks = None,
 ) -> Rewritten:
-    """Optimize a prepared model. With a `limit`, only that many rewrites are made, and none of `left_out` is.
+    """Optimize a prepared model until that changes it no more.
 
+    With a `limit`, only the first so many rewrites are made. None of `left_out` is made.
     `picks` names the alternative to take at the choices that have these keys. Unless it is None, the choices
     include those that rules expect to lose.
     """
-    result = _rewrite_fully(model, options, limit, left_out, picks)
-    if options.forbid_ops and (_op_types(result.model) - _op_types(model)).intersection(options.forbid_ops):
+    runs = _within_allowance(model, options, left_out, picks)
+    if limit is not None:
+        fired = [0, *accumulate(len(run.rewriter.trace.firings) for run in runs[:-1])]
+        last = max(bisect_left(fired, limit) - 1, 0)
+        runs[last:] = [_run(runs[last].given, runs[last].options, limit - fired[last], left_out, picks)]
+    traces, result = [run.rewriter.trace for run in runs], runs[-1].model
+    return Rewritten(
+        result,
+        runs[0].before,
+        runs[-1].after,
+        Trace([f for t in traces for f in t.firings], traces[-1].refusals, [cap for t in traces for cap in t.caps]),
+        dict(ChainMap(*(run.rewriter.chooser.choices for run in runs))),
+        result is model or same_model(model, result),
+        runs[-1].origins,
+        reduce(_traced_back, (run.origins for run in runs[:-1]), {}),
+    )
+
+
+def _traced_back(earlier: NodeOrigins, later: NodeOrigins) -> NodeOrigins:
+    return {
+        name: tuple(dict.fromkeys(first for origin in origins for first in earlier.get(origin.name, (origin,))))
+        for name, origins in later.items()
+    }
+
+
+def _within_allowance(model: Model, options: RewriteOptions, left_out: frozenset[Site], picks: Picks) -> list[_Run]:
+    """Each run has room of its own to grow the constants, as the user's next one would. If together they take too
+    much, none gets any: whatever they left for lack of room, that next run would do.
+    """
+    runs = _until_repeated(model, options, left_out, picks)
+    allowed = model.weight_bytes + allowance(model.weight_bytes, options.max_fold_size, runs=2)
+    most = max(allowed, runs[0].model.weight_bytes)  # the first may have added small constants, which are free
+    if runs[-1].model.weight_bytes <= most:
+        return runs
+    if picks:  # they may need the room, and matter more than a next run
+        return list(takewhile(lambda run: run.model.weight_bytes <= most, runs))
+    runs = _until_repeated(model, replace(options, max_fold_size=0), left_out, picks)
+    if (lean := runs[-1].model) is not model and len(runs) < MOST_RUNS:  # what is left to fold may fit after all
+        runs += [run for run in _within_allowance(lean, options, left_out, picks) if run.model is not lean]
+    return runs
+
+
+def _until_repeated(model: Model, options: RewriteOptions, left_out: frozenset[Site], picks: Picks) -> list[_Run]:
+    """The runs that lead to the first model that comes back, be it at once or after a cycle of others.
+
+    Starting from that model, it is again the first to come back, so optimizing the result leaves it as it is.
+    """
+    runs: list[_Run] = []
+    for _ in range(MOST_RUNS):
+        runs.append(run := _allowed_run(runs[-1].model if runs else model, options, left_out, picks))
+        for index, earlier in enumerate(runs):
+            if gains_nothing(earlier.given, run.model):
+                return runs[:index] or [replace(run, model=model, origins={})]
+        # A site has other names in the next run, where only its rule can be told.
+        options = replace(options, skip=[*options.skip, *(site.rule for site in left_out)])
+    run.rewriter.trace.note_cap(f"{MOST_RUNS} runs on its own result")
+    return runs
+
+
+def _allowed_run(given: Model, options: RewriteOptions, left_out: frozenset[Site], picks: Picks) -> _Run:
+    run = _run(given, options, None, left_out, picks)
+    if options.forbid_ops and (_op_types(run.model) - _op_types(given)).intersection(options.forbid_ops):
         # It is there to build a size. Then the sizes stay as they are, and no rewrite may need a new one.
-        return _rewrite_fully(model, replace(options, skip=[*options.skip, READ_SIZES]), limit, left_out, picks)
-    return result
+        return _run(given, replace(options, skip=[*options.skip, READ_SIZES]), None, left_out, picks)
+    return run
 
 
 def _op_types(model: Model) -> set[str]:
     return {node.op_type for node in all_nodes(inline_functions(model).proto.graph)}
 
 
-def _rewrite_fully(
-    model: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site], picks: Mapping[str, str] | None
-) -> Rewritten:
-    first = _rewrite_once(model, options, limit, left_out, picks)
-    left = None if limit is None else limit - len(first.trace.firings)
-    if left_out or left == 0 or not _leaves_work(first):
-        return first
-    second = _rewrite_once(first.model, options, left, left_out, picks)
-    if second.is_unchanged:
-        return first
-    trace = Trace(
-        first.trace.firings + second.trace.firings, second.trace.refusals, first.trace.caps + second.trace.caps
-    )
-    return replace(
-        second,
-        before=first.before,
-        trace=trace,
-        choices=second.choices | first.choices,
-        interim_origins=first.node_origins,
-        is_unchanged=same_model(model, second.model),
-    )
-
-
-def _leaves_work(result: Rewritten) -> bool:
-    """Whether a second run could find more."""
-    if any(RULES[firing.rule].uncovers for firing in result.trace.firings):
-        return True
-    # A new window implies that its image is not empty, and fused attention that its operands agree in their sizes.
-    # Only lifting learns that and builds on it.
-    return _size_teachers(result.after) > _size_teachers(result.before)
-
-
-def _size_teachers(graph: Graph) -> int:
-    """How many pools, convolutions and fused attentions work on sizes that are not known."""
-
-    def sizes(u: UOp) -> Shape:
-        if isinstance(u.arg, Node) and u.arg.op_type in ("Attention", "MultiHeadAttention"):
-            return u.src[0].type.shape or ()
-        return u.src[0].shape[2:] if isinstance(u.arg, Pool | Conv) else ()
-
-    return sum(dim.static(sizes(u)) is None for each in graph.nested() for u in each.order)
-
-
-def _rewrite_once(
-    given: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site], picks: Mapping[str, str] | None
-) -> Rewritten:
+def _run(given: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site], picks: Picks) -> _Run:
     model = inline_functions(given)
     if options.opset is not None:
         model = at_opset(model, options.opset, options.keep_tensors)
@@ -121,11 +153,7 @@ def _rewrite_once(
     written = emit(spell(graph, rewriter.arena, rewriter.claim), model, options.keep_tensors, origins)
     if options.contrib:
         _import_contrib(written.proto)
-    if limit is None and gains_nothing(given, written) and is_as_tidy(given, written):
-        # Rules may have taken apart what a target's rules then put together again, under other names.
-        written, origins = given, {}
-    is_unchanged = written is given or same_model(given, written)
-    return Rewritten(written, lifted, graph, rewriter.trace, rewriter.chooser.choices, is_unchanged, origins)
+    return _Run(given, options, written, lifted, graph, rewriter, origins)
 
 
 def _portable(rewriter: Rewriter, graph: Graph) -> Graph:

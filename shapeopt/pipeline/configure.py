@@ -23,13 +23,13 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Arena, UOp
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.driver import Limits, Rewriter
+from shapeopt.rewrite.growth import allowance
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.registry import RULES, Rule
 from shapeopt.rewrite.size_readings import SIZE_OPERATORS
 from shapeopt.rewrite.target import TARGETS, Target
 from shapeopt.rewrite.trace import Site
 
-FOLD_SHARE = 0.015
 READ_SIZES = "read_sizes"  # without this rule, the model computes its sizes as it did
 
 
@@ -41,8 +41,7 @@ def lift_model(
     picks: Mapping[str, str] | None = None,
 ) -> tuple[Graph, Rewriter]:
     """The graph of `model`, and a rewriter that has folded its sizes and is ready for the rest."""
-    weights = sum(tensor.nbytes for tensor in set(model.weights.values()))
-    growth = int(FOLD_SHARE * weights) if options.max_fold_size is None else options.max_fold_size
+    growth = allowance(model.weight_bytes, options.max_fold_size)
     limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out, picks)
     target = _target(options)
     start = partial(Rewriter, _arena(model, target, options), target, _chosen_rules(target, options), limits)

@@ -12,6 +12,13 @@ from shapeopt.ir.tensor import Tensor
 from shapeopt.ir.uop import SMALL_BYTES, UOp
 from shapeopt.rewrite.ledger import Trade
 
+FOLD_SHARE = 0.015
+
+
+def allowance(weight_bytes: int, max_fold_size: int | None, runs: int = 1) -> int:
+    """The default is for each run. The user's limit is for all of them together."""
+    return int(runs * FOLD_SHARE * weight_bytes) if max_fold_size is None else max_fold_size
+
 
 class Growth:
     """A rule gets room for all that it wants in a sweep, or for none of it.
