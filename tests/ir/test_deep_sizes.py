@@ -9,7 +9,7 @@ from passes.building import END, Builder
 
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Symbol
-from shapeopt.ir.facts import Facts
+from shapeopt.ir.implied import ImpliedSizes
 
 TERMS_PER_NODE = 20_000
 
@@ -126,12 +126,12 @@ def test_many_sums_multiplied_out(allow):
 
 
 def test_definitions_that_build_on_one_another(allow):
-    facts = Facts()
-    sizes = [facts.size(index, "n") for index in range(40)]
+    implied = ImpliedSizes()
+    sizes = [implied.size(index, "n") for index in range(40)]
     allow(100_000)
     for index in reversed(range(2, 40)):
-        facts.equal(sizes[index], sizes[index - 1] + sizes[index - 2])
-    assert facts.size(39, "n") == 39088169 * sizes[0] + 63245986 * sizes[1]
+        implied.equal(sizes[index], sizes[index - 1] + sizes[index - 2])
+    assert implied.size(39, "n") == 39088169 * sizes[0] + 63245986 * sizes[1]
 
 
 def test_halving_again_and_again_stays_short():

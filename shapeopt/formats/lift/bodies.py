@@ -26,7 +26,7 @@ def body_path(call: Call, path: Path, index: int) -> Path:
 
 def lift_bodies(call: Call, path: Path, lift_body: LiftBody) -> tuple[list[Guess], list[Body], list[UOp]]:
     """A node's result types, its bodies, and what they capture."""
-    node, start = call.node, call.facts.now
+    node, start = call.node, call.implied.now
     protos = [body.block.proto for body in node.bodies]
 
     def results(graph: Graph, proto: GraphProto) -> list[Guess]:
@@ -34,7 +34,7 @@ def lift_bodies(call: Call, path: Path, lift_body: LiftBody) -> tuple[list[Guess
         return [
             Guess(
                 guess.dtype if u.type.dtype is None else u.dtype,
-                u.type.shape and tuple(size if call.facts.known_before(size, start) else None for size in u.shape),
+                u.type.shape and tuple(size if call.implied.known_before(size, start) else None for size in u.shape),
                 guess.container,
                 tuple(map(dim.typical, u.type.shape or ())),
             )
@@ -59,13 +59,13 @@ def _either(call: Call, path: Path, first: Guess, second: Guess) -> Guess:
         return first.join(second)
 
     def holds(size: Dim, index: int, own: Dim) -> bool:
-        with call.facts.in_branch(body_path(call, path, index)):
-            return call.facts.resolved(size) == call.facts.resolved(own)
+        with call.implied.in_branch(body_path(call, path, index)):
+            return call.implied.resolved(size) == call.implied.resolved(own)
 
     def shared(a: Dim | None, b: Dim | None) -> Dim | None:
         if a is None or b is None:
             return None
-        return call.facts.resolved(a) if holds(a, 1, b) else call.facts.resolved(b) if holds(b, 0, a) else None
+        return call.implied.resolved(a) if holds(a, 1, b) else call.implied.resolved(b) if holds(b, 0, a) else None
 
     larger = max(first.typical, second.typical, key=math.prod)
     return first._replace(shape=tuple(map(shared, first.shape, second.shape)), typical=tuple(max(n, 1) for n in larger))

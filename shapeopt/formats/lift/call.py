@@ -13,7 +13,7 @@ from shapeopt.formats.lift.statements import Statement
 from shapeopt.ir import dim
 from shapeopt.ir.args import Attrs, Ints
 from shapeopt.ir.dim import Dim, Shape
-from shapeopt.ir.facts import Facts
+from shapeopt.ir.implied import ImpliedSizes
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Arena, Declined, UOp
 
@@ -29,7 +29,7 @@ class Call:
     node: Statement
     inputs: tuple[UOp, ...]
     arena: Arena
-    facts: Facts
+    implied: ImpliedSizes
     needed: Container[str]  # the tensors that something reads
 
     @property
@@ -68,7 +68,7 @@ class Call:
         """The operator fails unless the two sizes are equal."""
         if a != b:
             require(not isinstance(a - b, int))
-            self.facts.equal(a, b)
+            self.implied.equal(a, b)
 
 
 def is_ordinary(u: UOp) -> bool:

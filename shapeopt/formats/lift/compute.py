@@ -79,7 +79,7 @@ def reduction(call: Call) -> UOp:
 def _spatial(call: Call) -> dim.Shape:
     require(call.x.rank > 2 and 0 not in call.x.shape)
     for size in call.x.shape[2:]:
-        call.facts.at_least(size, 1)
+        call.implied.at_least(size, 1)
     return call.x.shape[2:]
 
 
@@ -120,7 +120,7 @@ def convolved(call: Call, window: Window) -> dim.Shape:
     sizes = window.positions(call.x.shape[2:])
     for size in sizes:
         require(dim.high(size) > 0)
-        call.facts.at_least(size, 1)
+        call.implied.at_least(size, 1)
     return sizes
 
 

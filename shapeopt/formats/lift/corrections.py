@@ -125,7 +125,7 @@ def _split(call: Call, _: PartialShape | None) -> Shapes:
     size = call.x.shape[axis]
     if (lengths := call.dims(1, "split")) is None:
         chunk = dim.ceildiv(size, count)
-        even = dim.divide(size, count) if "num_outputs" in call.attrs else call.facts.quotient(size, count)
+        even = dim.divide(size, count) if "num_outputs" in call.attrs else call.implied.quotient(size, count)
         lengths = (even,) * count if even is not None else (*[chunk] * (count - 1), size - chunk * (count - 1))
     require(len(lengths) == count)
     return {index: _with(call.x.shape, axis, length) for index, length in enumerate(lengths)}

@@ -20,8 +20,8 @@ from shapeopt.formats.lift.scope import Scope
 from shapeopt.formats.lift.statements import Block, Reader
 from shapeopt.formats.model import Model
 from shapeopt.formats.profile import Profile
-from shapeopt.ir.facts import Facts
 from shapeopt.ir.graph import Graph
+from shapeopt.ir.implied import ImpliedSizes
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite import stages
@@ -52,25 +52,25 @@ def lift(
     main = reader.block(model.proto.graph, tuple(keep))
 
     def attempt(
-        facts: Facts, taken: dict[Hashable, bool], *, learns: bool = True, opening: int | None = None
+        implied: ImpliedSizes, taken: dict[Hashable, bool], *, learns: bool = True, opening: int | None = None
     ) -> tuple[Graph, Lifter]:
-        facts.start_over()
-        facts.listening = learns
+        implied.start_over()
+        implied.listening = learns
         lifter = Lifter(inference, start(), eager, Branches(taken))
         if reader.dropped:
             lifter.rewriter.claim(DROP_DEAD, tuple(reader.dropped), idle.arena.absent)
-        return lifter.main_graph(main, facts, trust_names, profile, opening), lifter
+        return lifter.main_graph(main, implied, trust_names, profile, opening), lifter
 
-    facts = Facts()
+    implied = ImpliedSizes()
     try:
-        graph, lifter = attempt(facts, {}, opening=int(len(main.statements) * OPENING))
+        graph, lifter = attempt(implied, {}, opening=int(len(main.statements) * OPENING))
     except LearnedEarly:
-        graph, lifter = attempt(facts, {})
-    taken = decide(lifter.branches, lambda assumed: attempt(Facts(), assumed)[1].branches, reader.count)
+        graph, lifter = attempt(implied, {})
+    taken = decide(lifter.branches, lambda assumed: attempt(ImpliedSizes(), assumed)[1].branches, reader.count)
     for count in range(2, MOST_LIFTS + 1):
-        if facts.learned or taken != lifter.branches.taken:
+        if implied.learned or taken != lifter.branches.taken:
             # The last must not learn: its later sizes would have bounds that its earlier ones lack.
-            graph, lifter = attempt(facts, taken, learns=count < MOST_LIFTS)
+            graph, lifter = attempt(implied, taken, learns=count < MOST_LIFTS)
     return graph, lifter.rewriter
 
 
@@ -82,10 +82,12 @@ class Lifter:
         self.fold = partial(rewriter.eagerly, eager)
         self.elements: sequences.Elements = {}
 
-    def main_graph(self, block: Block, facts: Facts, trust_names: bool, profile: Profile, opening: int | None) -> Graph:
+    def main_graph(
+        self, block: Block, implied: ImpliedSizes, trust_names: bool, profile: Profile, opening: int | None
+    ) -> Graph:
         """It gives up if anything is learned from the first `opening` nodes."""
-        scope = Scope(self.rewriter.arena, facts, {})
-        return self._graph(block, scope, input_types(block.proto, facts, trust_names, profile), opening)
+        scope = Scope(self.rewriter.arena, implied, {})
+        return self._graph(block, scope, input_types(block.proto, implied, trust_names, profile), opening)
 
     def _graph(self, block: Block, scope: Scope, inputs: Sequence[Guess], opening: int | None = None) -> Graph:
         types = {value.name: guess for value, guess in zip(block.proto.input, inputs)}
@@ -100,10 +102,10 @@ class Lifter:
         for name, constant in block.constants.items():
             scope.define(name, constant)
         for index, node in enumerate(block.statements):
-            if index == opening and scope.facts.learned:
+            if index == opening and scope.implied.learned:
                 raise LearnedEarly
-            scope.facts.now += 1
-            call = Call(node, tuple(map(scope.lookup, node.input)), scope.arena, scope.facts, block.needed)
+            scope.implied.now += 1
+            call = Call(node, tuple(map(scope.lookup, node.input)), scope.arena, scope.implied, block.needed)
             for name, result in zip(node.output, self._node(call, scope)):
                 if name:
                     scope.define(name, result)
@@ -160,17 +162,17 @@ class Lifter:
 
     def _body(self, call: Call, scope: Scope, fired: int, index: int, inputs: Sequence[Guess]) -> Lifted:
         """A body, and the values that it captures. Only the branches of an If learn, each for itself."""
-        node, facts = call.node, scope.facts
+        node, implied = call.node, scope.implied
         if index == 0:  # a loop's body may be lifted again, and then only that counts
             del self.rewriter.trace.firings[fired:]
         path = body_path(call, scope.path, index)
         is_branch = node.op_type == "If" and node.operator.is_standard
         inner = scope.body(path, repeats=node.op_type != "If")
-        listening, facts.listening = facts.listening, facts.listening and is_branch
-        facts.now += 1
-        with facts.in_branch(path):
+        listening, implied.listening = implied.listening, implied.listening and is_branch
+        implied.now += 1
+        with implied.in_branch(path):
             graph = self._graph(node.bodies[index].block, inner, inputs)
-        facts.listening = listening
+        implied.listening = listening
         return graph, list(inner.captures)
 
 

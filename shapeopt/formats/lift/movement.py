@@ -61,9 +61,9 @@ def reshape(call: Call) -> UOp:
         require(others != 0)
         # With `allowzero`, onnxruntime has its own idea of a division by 0.
         require(not literal or at_most(1, others) or dim.divide(x.count, others) is not None)
-        target[free] = call.facts.quotient(x.count, others)
+        target[free] = call.implied.quotient(x.count, others)
         if not literal:
-            call.facts.at_least(others, 1)
+            call.implied.at_least(others, 1)
     equal_counts(call, x.shape, tuple(target))
     step = _not_empty(steps.Reshape(x.shape, tuple(target)))
     return take(x, step if step.is_safe(call.arena.dialect) else steps.Reshape(x.shape, step.target, free))
@@ -75,7 +75,7 @@ def note_inferred_size(call: Call, result: UOp) -> None:
     if -1 in target and call.x.is_typed and result.is_typed and 0 not in call.x.shape + result.shape:
         sizes = list(result.shape)
         inferred = sizes.pop(target.index(-1))
-        call.facts.quotient(call.x.count, product(sizes), inferred)
+        call.implied.quotient(call.x.count, product(sizes), inferred)
 
 
 def equal_counts(call: Call, old: Shape, new: Shape) -> None:
@@ -261,7 +261,7 @@ def gather(call: Call) -> UOp:
     if positions := dim.static(indices.dims or ()):
         needed = max(max(positions) + 1, -min(positions))
         require(not at_most(call.x.shape[axis], needed - 1))
-        call.facts.at_least(call.x.shape[axis], needed)
+        call.implied.at_least(call.x.shape[axis], needed)
     return call.x.apply(Op.GATHER, indices, axis=axis)
 
 

@@ -49,7 +49,7 @@ def lift_opaque(
         domain=proto.domain,
         overload=proto.overload,
         bodies=tuple(bodies),
-        identity=call.facts.now if is_unique or twin in scope.made or _is_unique(call) else 0,
+        identity=call.implied.now if is_unique or twin in scope.made or _is_unique(call) else 0,
     )
     sources = (*call.inputs, *captured)
     results = call.arena.node(arg, sources)
@@ -61,7 +61,7 @@ def lift_opaque(
     for result, guess in zip(results, guesses):
         scope.note(result, guess)
         if guess.is_misinferred or has_misinferred(call.arena, _sizes_in(sources)):
-            new = (size for size in result.type.shape or () if not call.facts.known_before(size, call.facts.now))
+            new = (size for size in result.type.shape or () if not call.implied.known_before(size, call.implied.now))
             note_misinferred(call.arena, new)
     if node.op_type == "Reshape" and node.operator.is_standard:
         note_inferred_size(call, results[0])

@@ -7,21 +7,21 @@ from onnx import GraphProto, ValueInfoProto, helper
 from shapeopt.formats.lift.guess import Guess, declared
 from shapeopt.formats.profile import Profile
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.facts import Facts
+from shapeopt.ir.implied import ImpliedSizes
 
 
-def input_types(graph: GraphProto, facts: Facts, trust_names: bool, profile: Profile) -> list[Guess]:
+def input_types(graph: GraphProto, implied: ImpliedSizes, trust_names: bool, profile: Profile) -> list[Guess]:
     """Each dynamic axis has a symbol of its own, unless names are trusted."""
-    return [_input_type(value, facts, trust_names, profile) for value in graph.input]
+    return [_input_type(value, implied, trust_names, profile) for value in graph.input]
 
 
-def _input_type(value: ValueInfoProto, facts: Facts, trust_names: bool, profile: Profile) -> Guess:
+def _input_type(value: ValueInfoProto, implied: ImpliedSizes, trust_names: bool, profile: Profile) -> Guess:
     guess, axes = declared(value.type), value.type.tensor_type.shape.dim
 
     def symbol(axis: int) -> Dim:
         name = "" if axes[axis].dim_param == "?" else axes[axis].dim_param
         key = name if name and trust_names else (value.name, axis)
-        return facts.size(key, name or f"{value.name}_{axis}", max(profile[value.name][axis], 1))
+        return implied.size(key, name or f"{value.name}_{axis}", max(profile[value.name][axis], 1))
 
     if guess.shape is None:
         return guess

@@ -11,8 +11,8 @@ from shapeopt.formats.lift.guess import Guess
 from shapeopt.ir import dim
 from shapeopt.ir.args import Sizes, Type
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.facts import Facts
 from shapeopt.ir.graph import Reading
+from shapeopt.ir.implied import ImpliedSizes
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Arena, UOp
 
@@ -22,7 +22,7 @@ Path = tuple[Hashable, ...]  # names a graph, and is the same in every lift of a
 @dataclass
 class Scope:
     arena: Arena
-    facts: Facts
+    implied: ImpliedSizes
     containers: dict[UOp, TypeProto]  # the types of the values that are no tensors, in any graph
     parent: Scope | None = None
     path: Path = ()
@@ -36,7 +36,7 @@ class Scope:
     seen: set[UOp] = field(default_factory=set)  # what its other nodes were lifted to
 
     def body(self, path: Path, *, repeats: bool) -> Scope:
-        return Scope(self.arena, self.facts, self.containers, self, path, path, self.repeats or repeats)
+        return Scope(self.arena, self.implied, self.containers, self, path, path, self.repeats or repeats)
 
     def inlined(self, path: Path) -> Scope:
         """It has names of its own, and shares the rest."""
@@ -59,9 +59,9 @@ class Scope:
             return outer
         # A branch may know more of a size than the graph around it does.
         if isinstance(outer.arg, Sizes):
-            return self.arena.sizes(map(self.facts.resolved, outer.arg.values), dim.static(outer.shape), outer.dtype)
+            return self.arena.sizes(map(self.implied.resolved, outer.arg.values), dim.static(outer.shape), outer.dtype)
         if outer not in self.captures:
-            shape = outer.type.shape and tuple(map(self.facts.resolved, outer.shape))
+            shape = outer.type.shape and tuple(map(self.implied.resolved, outer.shape))
             self.captures[outer] = self.arena.param(Type(outer.type.dtype, shape))
             if outer in self.containers:
                 self.containers[self.captures[outer]] = self.containers[outer]
@@ -78,7 +78,7 @@ class Scope:
         if guess.shape is None:
             return Type(guess.dtype)
         shape = (
-            self.facts.size((*self.path, name, axis), f"{maker or name}_dim{axis}", *guess.typical[axis:][:1])
+            self.implied.size((*self.path, name, axis), f"{maker or name}_dim{axis}", *guess.typical[axis:][:1])
             if size is None
             else size
             for axis, size in enumerate(guess.shape)
@@ -90,5 +90,5 @@ class Scope:
         if guess.container:
             self.containers[value] = guess.container
         for axis, (size, given) in enumerate(zip(value.type.shape or (), guess.shape or ())):
-            if given is None and dim.atom_of(size) and not self.facts.known_before(size, self.facts.now):
+            if given is None and dim.atom_of(size) and not self.implied.known_before(size, self.implied.now):
                 self.unknowns.setdefault(size, Reading(value, axis))

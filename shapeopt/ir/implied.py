@@ -25,7 +25,7 @@ class Learned:
         return Learned(self.lows.new_child(), self.values.new_child(), self.one_with.new_child())
 
 
-class Facts:
+class ImpliedSizes:
     """Hands out symbols and collects what is learned about them.
 
     Nothing that was handed out ever changes: lift starts over when `learned` is set, and gets better symbols.

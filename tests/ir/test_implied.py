@@ -1,9 +1,9 @@
-"""What Facts learns from true statements about sizes is true."""
+"""What ImpliedSizes learns from true statements about sizes is true."""
 
 from ir.sizes import evaluate, seeded
 
 from shapeopt.ir import dim
-from shapeopt.ir.facts import Facts
+from shapeopt.ir.implied import ImpliedSizes
 
 FORMS = [
     lambda a, b, k: a,
@@ -21,13 +21,13 @@ FORMS = [
 ]
 
 
-def lift(facts, names="abcd"):
+def lift(implied, names="abcd"):
     """Start over, and meet the sizes one after another."""
-    facts.start_over()
+    implied.start_over()
     sizes = []
     for name in names:
-        sizes.append(facts.size(name, name))
-        facts.now += 1
+        sizes.append(implied.size(name, name))
+        implied.now += 1
     return sizes
 
 
@@ -42,19 +42,19 @@ def random_size(rng, truth):
 def random_statement(rng, truth):
     (left, x), (right, y), kind = random_size(rng, truth), random_size(rng, truth), rng.randrange(4)
     if kind == 0:
-        return lambda facts, sizes: facts.at_least(left(sizes), x)
+        return lambda implied, sizes: implied.at_least(left(sizes), x)
     if kind == 1 and x >= 0 and y > 0 and x % y == 0:
-        return lambda facts, sizes: facts.equal(facts.quotient(left(sizes), right(sizes)), x // y)
-    return lambda facts, sizes: facts.equal(left(sizes), right(sizes) + (x - y))
+        return lambda implied, sizes: implied.equal(implied.quotient(left(sizes), right(sizes)), x // y)
+    return lambda implied, sizes: implied.equal(left(sizes), right(sizes) + (x - y))
 
 
 @seeded(200)
 def test_the_true_sizes_satisfy_all_that_is_learned(rng):
     truth = [rng.choice((0, 1, 1, 2, 3, 4, 6, 12)) for _ in range(4)]
     statements = [random_statement(rng, truth) for _ in range(rng.randint(1, 5))]
-    facts = Facts()
+    implied = ImpliedSizes()
     for _ in range(4):
-        sizes = lift(facts)
+        sizes = lift(implied)
         for index, size in enumerate(sizes):
             bound = {symbol: truth[symbol.serial] for symbol in dim.symbols(size)}
             assert evaluate(size, bound) == truth[index], (sizes, truth)
@@ -63,55 +63,55 @@ def test_the_true_sizes_satisfy_all_that_is_learned(rng):
                 truth,
             )
         for statement in statements:
-            statement(facts, sizes)
+            statement(implied, sizes)
 
 
 def test_the_newer_size_is_defined_by_the_older():
-    facts = Facts()
-    a, b, c = lift(facts, "abc")
-    facts.equal(2 * a + 1, b)
-    facts.equal(3 * c, 12)
-    assert facts.learned
-    assert lift(facts, "abc") == [a, 2 * a + 1, 4]
-    assert not facts.learned
+    implied = ImpliedSizes()
+    a, b, c = lift(implied, "abc")
+    implied.equal(2 * a + 1, b)
+    implied.equal(3 * c, 12)
+    assert implied.learned
+    assert lift(implied, "abc") == [a, 2 * a + 1, 4]
+    assert not implied.learned
 
 
 def test_a_lower_bound_reaches_the_symbols():
-    facts = Facts()
-    a, b, c = lift(facts, "abc")
-    facts.at_least((a - 3) // 2 + 1, 1)
-    facts.at_least(b * c, 5)
-    assert [dim.low(size) for size in lift(facts, "abc")] == [3, 1, 1]
+    implied = ImpliedSizes()
+    a, b, c = lift(implied, "abc")
+    implied.at_least((a - 3) // 2 + 1, 1)
+    implied.at_least(b * c, 5)
+    assert [dim.low(size) for size in lift(implied, "abc")] == [3, 1, 1]
 
 
 def test_nothing_is_learned_inside_a_body():
-    facts = Facts()
-    a, b = lift(facts, "ab")
-    facts.listening = False
-    facts.equal(a, b)
-    facts.at_least(a, 2)
-    half = facts.quotient(a, 2)
-    facts.listening = True
-    facts.equal(half, 3)
-    assert not facts.learned and lift(facts, "ab") == [a, b]
+    implied = ImpliedSizes()
+    a, b = lift(implied, "ab")
+    implied.listening = False
+    implied.equal(a, b)
+    implied.at_least(a, 2)
+    half = implied.quotient(a, 2)
+    implied.listening = True
+    implied.equal(half, 3)
+    assert not implied.learned and lift(implied, "ab") == [a, b]
 
 
 def test_an_exact_quotient_does_not_make_an_earlier_division_exact():
     """Every other element, reshaped to [-1, 2]: one row comes from 3 elements as well as from 4."""
-    facts = Facts()
-    (a,) = lift(facts, "a")
-    facts.equal(facts.quotient((a + 1) // 2, 2), 1)
-    assert lift(facts, "a") == [a]
-    facts.equal(facts.quotient(a, 2), 3)
-    assert lift(facts, "a") == [6]
+    implied = ImpliedSizes()
+    (a,) = lift(implied, "a")
+    implied.equal(implied.quotient((a + 1) // 2, 2), 1)
+    assert lift(implied, "a") == [a]
+    implied.equal(implied.quotient(a, 2), 3)
+    assert lift(implied, "a") == [6]
 
 
 def test_a_size_may_be_all_that_it_broadcasts_to():
-    facts = Facts()
-    a, b = lift(facts, "ab")
-    with facts.in_branch("then"):
-        facts.equal(dim.broadcast(a, b) // a, 1)
-        assert dim.broadcast(*lift(facts, "ab")) == lift(facts, "ab")[0]
-    assert lift(facts, "ab") == [a, b]
-    facts.equal(dim.broadcast(a, b) // a, 2)
-    assert dim.broadcast(*lift(facts, "ab")) not in lift(facts, "ab")
+    implied = ImpliedSizes()
+    a, b = lift(implied, "ab")
+    with implied.in_branch("then"):
+        implied.equal(dim.broadcast(a, b) // a, 1)
+        assert dim.broadcast(*lift(implied, "ab")) == lift(implied, "ab")[0]
+    assert lift(implied, "ab") == [a, b]
+    implied.equal(dim.broadcast(a, b) // a, 2)
+    assert dim.broadcast(*lift(implied, "ab")) not in lift(implied, "ab")
