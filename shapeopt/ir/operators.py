@@ -9,12 +9,28 @@ SINCE = {Op.HARD_SWISH: 14, Op.LAYER_NORM: 17, Op.GELU: 20, Op.RMS_NORM: 23}  # 
 RMS_NORM_PARTS = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul"]
 
 
+def op_type(u: UOp) -> str:
+    """The value of its Op, or the name that a MAP or a standard NODE has in ONNX."""
+    if isinstance(u.arg, Node):
+        return "" if u.arg.domain else u.arg.op_type
+    return str(u.attrs["op_type"]) if u.op is Op.MAP else u.op
+
+
+def is_float(u: UOp) -> bool:
+    """A value of unknown type may be one. The floats that numpy lacks are of the kind V."""
+    return u.op is not Op.ABSENT and (u.type.dtype is None or u.dtype.kind in "fV")
+
+
+def floats(u: UOp) -> list[UOp]:
+    return [x for x in u.src if is_float(x)]
+
+
 def operators(u: UOp) -> list[str]:
     match u.arg:
         case Move(_, steps):
             return [step.operator for step in steps]
-        case Node(op_type):
-            return [op_type]
+        case Node(name):
+            return [name]
         case Reduce(kind, _, True):
             return ["GlobalMaxPool" if kind == "Max" else "GlobalAveragePool"]
         case Reduce(kind):
@@ -23,7 +39,7 @@ def operators(u: UOp) -> list[str]:
             return ["MaxPool" if kind == "Max" else "AveragePool"]
     if u.op in LEAVES or u.op is Op.PICK:
         return []
-    return [u.attrs["op_type"] if u.op is Op.MAP else u.op.value]
+    return [str(op_type(u))]
 
 
 def written_operators(u: UOp) -> list[str]:

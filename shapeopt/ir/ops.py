@@ -91,6 +91,9 @@ ELEMENTWISE = frozenset(list(Op)[list(Op).index(Op.IDENTITY) :])
 COMPARISONS = frozenset({Op.EQUAL, Op.LESS, Op.LESS_EQUAL, Op.GREATER, Op.GREATER_EQUAL})
 PREDICATES = COMPARISONS | {Op.IS_NAN, Op.IS_INF}
 ROUNDINGS = ("Floor", "Ceil", "Round", "Sign")  # the MAPs whose results are whole numbers
+MOVES = (Op.VIEW, Op.TRANSPOSE, Op.EXPAND, Op.GATHER, Op.CONCAT, Op.IDENTITY)
+PRODUCTS = (Op.CONV, Op.CONV_TRANSPOSE, Op.GEMM, Op.MATMUL)
+NORMS = (Op.LAYER_NORM, Op.RMS_NORM, Op.INSTANCE_NORM, Op.BATCH_NORM)
 LEAVES = frozenset({Op.PARAM, Op.CONST, Op.SIZES, Op.ABSENT})
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,12 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        """The least and the largest element. Both are NaN if any is."""
+        values = self.array()
+        return (float(values.min()), float(values.max())) if values.size else (math.inf, -math.inf)
 
     def head(self) -> bytes:
         """Up to 64 leading bytes: enough to tell most tensors of one shape apart without reading them."""

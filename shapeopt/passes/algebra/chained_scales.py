@@ -5,7 +5,8 @@ from __future__ import annotations
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.affine import AFFINE, Affine, affine_of
-from shapeopt.passes.patterns.match import either_order, folded, is_counted, is_wide_float
+from shapeopt.passes.patterns.match import either_order, folded, is_wide_float
+from shapeopt.rewrite.facts import local_facts
 from shapeopt.rewrite.stages import algebra
 
 
@@ -24,9 +25,9 @@ def combine_small_operands(u: UOp) -> UOp | None:
         if inner and not (inner.shift or outer.scale) and (first := affine_of(inner.x)):  # (x - mean) * scale + shift
             inner = first.then(inner)
         # A shift that is computed may be a mean or a max, which must be taken off before any scaling.
-        if inner and (not inner.shift or inner.shift.op is Op.CONST) and not is_counted(inner.x):
+        if inner and (not inner.shift or inner.shift.op is Op.CONST) and not local_facts(inner.x).counted:
             return inner.then(outer).build()
     for x, other in either_order(u, Op.ADD) if is_wide_float(u) else ():
-        if (affine := _longest_affine(other)) and affine.x is x and affine.scale and not is_counted(x):
+        if (affine := _longest_affine(other)) and affine.x is x and affine.scale and not local_facts(x).counted:
             return affine._replace(scale=folded(affine.scale.apply(Op.ADD, 1))).build()
     return None

@@ -12,9 +12,9 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import either_order, is_broadcast_along, is_wide_float
+from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import peak
-from shapeopt.rewrite.rounding.exactness import Exactness, exactness
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.rounding.sums import LONGEST
 from shapeopt.rewrite.stages import algebra
@@ -32,7 +32,7 @@ def average_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
             if linear.bias and peak(linear.bias) > MOST_CANCELLED:
                 raise Declined("the bias would cancel a long sum")
             length = dim.product(x.shape[axis] for axis in reduction.axes)
-            if exactness(linear.x) is Exactness.ALL and not dim.at_most(length, LONGEST):
+            if local_facts(linear.x).exactness is Exactness.ALL and not dim.at_most(length, LONGEST):
                 raise Declined("the rounding of a long sum over a flat input would go through the weights")
             mean = replace(linear, x=u.redo(linear.x)).build()
             yield {u: mean.apply(Op.ADD, u.redo(residual)) if residual else mean}

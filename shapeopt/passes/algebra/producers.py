@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Node, Pool, Reduce
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import NORMS, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns import guards
 from shapeopt.passes.patterns.affine import AFFINE, affine_of, is_moderate_scale, is_moderate_shift
@@ -18,13 +18,12 @@ from shapeopt.passes.patterns.match import (
     along,
     folded,
     is_broadcast_along,
-    is_counted,
     standard_type,
     through,
     without_leading_ones,
 )
+from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.rounding.constants import is_trained
-from shapeopt.rewrite.rounding.exactness import NORMS, Exactness, exactness
 from shapeopt.rewrite.stages import algebra
 
 Absorb = Callable[[UOp, UOp, int], UOp | None]
@@ -33,7 +32,7 @@ Absorb = Callable[[UOp, UOp, int], UOp | None]
 @algebra.rule(*AFFINE, exact=False, must_pay=True)
 def fold_into_producer(u: UOp) -> UOp | None:
     """A constant scale or shift, or a BatchNormalization, goes into the weights, bias or norm before it."""
-    if not (affine := affine_of(u)) or is_counted(affine.x):
+    if not (affine := affine_of(u)) or local_facts(affine.x).counted:
         return None
     x = scaled_for_free(affine.x, affine.scale) if affine.scale else affine.x
     if not x or not affine.shift:
@@ -44,7 +43,11 @@ def fold_into_producer(u: UOp) -> UOp | None:
 @algebra.rule(*AFFINE, exact=False, must_pay=True)
 def fold_into_joined_producers(u: UOp) -> UOp | None:
     """A scale and shift of the channels of a Concat go into the layers that it joins, if each takes its share."""
-    if not (affine := affine_of(u)) or (whole := affine.x).op is not Op.CONCAT or any(map(is_counted, whole.src)):
+    if (
+        not (affine := affine_of(u))
+        or (whole := affine.x).op is not Op.CONCAT
+        or any(local_facts(x).counted for x in whole.src)
+    ):
         return None
     axis, parts = whole.attrs["axis"], []
     if not (widths := dim.static(part.shape[axis] for part in whole.src)):
@@ -139,7 +142,7 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
 def _distributes(total: UOp, scale: UOp) -> bool:
     """Whether the terms of a sum can be scaled one by one. Those that may be exact could cancel exactly."""
     terms = [x for x in total.src if x.op is not Op.CONST]
-    if any(exactness(x) is not Exactness.ALL for x in terms):
+    if any(local_facts(x).exactness is not Exactness.ALL for x in terms):
         return True
     for shift in set(total.src) - set(terms):
         guards.require_small_offset(shift, scale)
@@ -181,7 +184,7 @@ def _shifted(u: UOp, shift: UOp, depth: int) -> UOp | None:
         source = _shifted(u.src[0], before, depth - 1)
         result = source and u.redo(source)
     elif (affine := affine_of(u)) and affine.shift and not affine.scale and shift.count in (1, affine.shift.count):
-        if exactness(affine.x) is Exactness.ALL:
+        if local_facts(affine.x).exactness is Exactness.ALL:
             guards.require_small_offset(affine.shift, None)
             guards.require_unabsorbed(affine.shift, None, shift)
         result = affine.x.apply(Op.ADD, folded(affine.shift.apply(Op.ADD, shift)))

@@ -15,9 +15,9 @@ from shapeopt.ir.steps import unit_axes
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.broadcasts import is_strict
-from shapeopt.passes.patterns.infinities import may_hold_nan
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import folded, through, without_leading_ones
+from shapeopt.passes.patterns.maxima import may_hold_nan
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import layout
 

@@ -12,8 +12,8 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns import guards
 from shapeopt.passes.patterns.match import either_order, folded, is_close, is_wide_float
+from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.rounding.constants import peak
-from shapeopt.rewrite.rounding.exactness import Exactness, exactness
 
 AFFINE = (Op.MUL, Op.DIV, Op.ADD, Op.SUB, Op.NEG, Op.BATCH_NORM)
 # A constant beyond these is there for what it does to rounding or range, as in (x + 2**23) - 2**23.
@@ -33,7 +33,7 @@ class Affine(NamedTuple):
     def then(self, outer: Affine) -> Affine:
         if self.shift and (outer.scale or outer.shift):
             guards.require_small_offset(self.shift, outer.scale)
-        if self.shift and outer.shift and exactness(self.x) is Exactness.ALL:
+        if self.shift and outer.shift and local_facts(self.x).exactness is Exactness.ALL:
             guards.require_unabsorbed(self.shift, outer.scale, outer.shift)
         shift = self.shift and _join(Op.MUL, self.shift, outer.scale)
         scale = _join(Op.MUL, self.scale, outer.scale)

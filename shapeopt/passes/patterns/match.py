@@ -11,7 +11,7 @@ import numpy as np
 from shapeopt.ir import dim
 from shapeopt.ir.args import Ints, Move, Node, Reduce
 from shapeopt.ir.dim import Dim, Shape
-from shapeopt.ir.ops import BOOL, FLOAT32, FLOAT64, INT32, INT64, ROUNDINGS, Op
+from shapeopt.ir.ops import FLOAT32, FLOAT64, Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
@@ -85,23 +85,6 @@ def inverse_of(u: UOp) -> UOp | None:
     if u.op is Op.DIV and u.src[0].uniform == 1 and u.shape == u.src[1].shape:
         return u.src[1]
     return u.src[0] if u.op is Op.RECIPROCAL else None
-
-
-def is_counted(u: UOp) -> bool:
-    """Whether `u` is plain arithmetic on whole numbers, as sizes and counts in floats are.
-
-    Such results often land exactly on a whole number, where one more rounding changes a Floor or a comparison.
-    """
-    for _ in range(FURTHEST):
-        if u.op is Op.CAST:
-            return u.src[0].dtype in (BOOL, INT32, INT64)
-        if u.op is Op.MAP:
-            return u.attrs["op_type"] in ROUNDINGS
-        varying = [x for x in u.src if not x.is_constant]
-        if len(varying) != 1 or u.op not in (Op.VIEW, Op.PAD, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG):
-            return False
-        (u,) = varying
-    return False
 
 
 def is_close(value: float, exact: float, like: UOp, roundings: int = 1) -> bool:

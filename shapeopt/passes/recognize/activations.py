@@ -17,7 +17,6 @@ from shapeopt.passes.patterns.gelu import ERF_SCALE, TANH_CUBIC, TANH_SCALE
 from shapeopt.passes.patterns.match import (
     either_order,
     is_close,
-    is_counted,
     quotients,
     reduced,
     scaled,
@@ -26,6 +25,7 @@ from shapeopt.passes.patterns.match import (
     with_number,
 )
 from shapeopt.passes.simplify.clamps import clamp_of
+from shapeopt.rewrite.facts import local_facts
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import recognize
 
@@ -112,7 +112,7 @@ def _hard_sigmoid(u: UOp) -> UOp | None:
     if not clamp or clamp.low != 0 or clamp.high <= 0 or not is_close(scale * clamp.high, 1, u):
         return None
     shifted, shift = with_number(clamp.x, Op.ADD) or (None, 0)
-    if not shifted or not abs(scale * shift) <= 1 or is_counted(shifted):
+    if not shifted or not abs(scale * shift) <= 1 or local_facts(shifted).counted:
         return None
     slope, x = (scaling(shifted) if clip is u else None) or (1, shifted)
     return x.apply(Op.HARD_SIGMOID, alpha=scale * slope, beta=scale * shift)

@@ -16,10 +16,11 @@ from shapeopt.ir.ops import FLOAT16, FLOAT32, FLOAT64, Op
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View, lattice
-from shapeopt.passes.patterns.infinities import require_poolable_values
-from shapeopt.passes.patterns.match import is_counted, scaled, traced
+from shapeopt.passes.patterns.match import scaled, traced
+from shapeopt.passes.patterns.maxima import require_poolable_values
 from shapeopt.passes.recognize.windows import Axis, Walk, Windows, regrouped, window_over
 from shapeopt.passes.simplify.pads import pad_into_window
+from shapeopt.rewrite.facts import local_facts
 from shapeopt.rewrite.stages import recognize
 
 # For each kind of window, the element types that have a kernel, and from which opset.
@@ -102,7 +103,7 @@ def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, lanes: int) -> UOp | None
         return None
     if x.arena.dialect.opset < KERNELS[kind].get(x.dtype, 99):
         raise Declined(f"there is no kernel for a {kind.lower()} pool of {x.dtype}")
-    if kind == "Sum" and is_counted(x) and math.prod(axis.kernel for axis in windows.axes).bit_count() > 1:
+    if kind == "Sum" and local_facts(x).counted and math.prod(axis.kernel for axis in windows.axes).bit_count() > 1:
         raise Declined("a mean times its length would not give whole sums exactly")
     framed = x if _is_same_unless_empty(x.shape, windows.axes) else x.reshape([axis.size for axis in windows.axes])
     groups = _image_axes(windows.axes)

@@ -10,7 +10,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Pad, Pool, Window
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import require_poolable_values
+from shapeopt.passes.patterns.maxima import require_poolable_values
 from shapeopt.rewrite.stages import simplify
 
 

@@ -8,8 +8,8 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Range, Sub, View, strides_of
-from shapeopt.passes.patterns.infinities import require_no_nan, require_poolable_values
 from shapeopt.passes.patterns.match import is_close, is_wide_float, reduced, scaling
+from shapeopt.passes.patterns.maxima import require_no_nan, require_poolable_values
 from shapeopt.rewrite.stages import simplify
 
 PLAIN = ("Sum", "Mean", "Max", "Min", "Prod")  # of one element, these are that element

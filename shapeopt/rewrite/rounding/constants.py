@@ -5,19 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from shapeopt.ir.args import Conv
-from shapeopt.ir.ops import Op
+from shapeopt.ir.operators import op_type
+from shapeopt.ir.ops import PRODUCTS, Op
 from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.ir.uop import UOp, memoized
 
-PRODUCTS = (Op.CONV, Op.CONV_TRANSPOSE, Op.GEMM, Op.MATMUL)
 LEAST_TRAINED = 16  # fewer weights are a formula, such as that of a colour space
 LEAST_BIAS = 1e-3  # a smaller one is an epsilon
 
 
-@memoized
 def peak(constant: UOp) -> float:
-    values = constant.values
-    return max(float(values.max(initial=0)), -float(values.min(initial=0)))
+    low, high = constant.arg_as(Tensor).bounds
+    return max(high, -low, 0.0)
 
 
 def _is_round(values: Array) -> bool:
@@ -52,6 +51,17 @@ def weight_of(u: UOp) -> UOp | None:
     """The constant operand of a product."""
     operands = u.src[1:2] if isinstance(u.arg, Conv) else u.src[:2] if u.op in PRODUCTS else ()
     return next((x for x in operands if x.op is Op.CONST), None)
+
+
+def is_layer(u: UOp) -> bool:
+    return u.op in PRODUCTS and bool((weight := weight_of(u)) and is_trained(weight))
+
+
+def is_spectrum(u: UOp) -> bool:
+    """Whether `u` holds results of a Fourier transform, whose kernels round as a product with trained weights does."""
+    while u.op in (Op.VIEW, Op.GATHER):
+        u = u.src[0]
+    return op_type(u) in ("STFT", "DFT")
 
 
 def is_stencil(u: UOp) -> bool:

@@ -8,16 +8,11 @@ from enum import IntEnum
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import toposort
-from shapeopt.ir.ops import COMPARISONS, ROUNDINGS, Op
+from shapeopt.ir.operators import floats, is_float, op_type
+from shapeopt.ir.ops import COMPARISONS, NORMS, ROUNDINGS, Op
 from shapeopt.ir.uop import UOp, memoized
+from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.rounding.constants import is_stencil, peak, weight_of
-from shapeopt.rewrite.rounding.exactness import (
-    NORMS,
-    Exactness,
-    exactness,
-    floats,
-    is_float,
-)
 
 MOST_CANCELLED = 8  # a term may be this many times as large as the values that it is added to
 MOST_GAIN = 64  # the factor by which constants may multiply one rounding
@@ -54,7 +49,7 @@ def need_of_operands(u: UOp) -> Need:
     """What `u` itself needs of its operands, apart from its bodies."""
     if isinstance(u.arg, Node):
         return _need_of_opaque(u.arg)
-    if _op_type(u) in PERIODIC or u.op is Op.MOD:
+    if op_type(u) in PERIODIC or u.op is Op.MOD:
         return Need.BITS if _is_large_phase(u.src[0]) else Need.EXACT
     if _is_difference(u) or getattr(u.arg, "kind", "") == "LogSum":
         return Need.EXACT
@@ -64,15 +59,11 @@ def need_of_operands(u: UOp) -> Need:
 @memoized
 def need_at_step(u: UOp) -> Need:
     """For an elementwise function that jumps, or whose slope has no bound."""
-    if u.op in COMPARISONS or (u.op is Op.CAST and not is_float(u)) or (u.op is Op.MAP and _op_type(u) in STEEP):
+    if u.op in COMPARISONS or (u.op is Op.CAST and not is_float(u)) or (u.op is Op.MAP and op_type(u) in STEEP):
         return Need.EXACT
     is_root = u.op is Op.POW and u.src[1].uniform not in range(1, 9)
     is_quotient = u.op is Op.DIV and not u.src[1].is_constant
     return Need.ZEROS if is_root or is_quotient or u.op in (Op.LOG, Op.SQRT, Op.RECIPROCAL) else Need.NOTHING
-
-
-def _op_type(u: UOp) -> str:
-    return u.arg.op_type if isinstance(u.arg, Node) else u.attrs["op_type"] if u.op is Op.MAP else ""
 
 
 def is_fused(node: Node) -> bool:
@@ -104,14 +95,14 @@ def _is_large_phase(phase: UOp) -> bool:
     """Whether it is a running sum or a large multiple. Otherwise its rounding is that of any activation."""
 
     def operands(u: UOp) -> list[UOp]:
-        is_reduced = u.op is Op.MOD or _op_type(u) in PERIODIC
+        is_reduced = u.op is Op.MOD or op_type(u) in PERIODIC
         return [] if is_reduced or u.op in NORMS or weight_of(u) else floats(u)
 
     factors: dict[UOp, float] = {}
     for u in toposort([phase], sources=operands):
-        own = math.inf if _op_type(u) == "CumSum" else factor_of(u)
+        own = math.inf if op_type(u) == "CumSum" else factor_of(u)
         if weight := weight_of(u):  # the first layer after an input may get times or coordinates of any size
-            is_first = all(exactness(x) is Exactness.ALL for x in u.src[:2] if x is not weight)
+            is_first = all(local_facts(x).exactness is Exactness.ALL for x in u.src[:2] if x is not weight)
             own = math.inf if is_first else peak(weight)
         factors[u] = own * max((factors[x] for x in operands(u) if not x.is_constant), default=1)
     return factors[phase] > MOST_GAIN

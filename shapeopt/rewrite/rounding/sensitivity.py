@@ -7,19 +7,12 @@ from functools import cached_property
 
 from shapeopt.ir.args import Node, Reduce
 from shapeopt.ir.graph import Graph, Users, toposort
-from shapeopt.ir.ops import ELEMENTWISE, LEAVES, Op
+from shapeopt.ir.operators import floats, is_float
+from shapeopt.ir.ops import ELEMENTWISE, LEAVES, MOVES, PRODUCTS, Op
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.ledger import Trade
-from shapeopt.rewrite.rounding.constants import is_stencil, is_trained, peak, weight_of
-from shapeopt.rewrite.rounding.exactness import (
-    MOVES,
-    Exactness,
-    exactness,
-    floats,
-    is_float,
-    is_spectrum,
-    keeps_relative_error,
-)
+from shapeopt.rewrite.rounding.constants import is_spectrum, is_stencil, is_trained, peak, weight_of
 from shapeopt.rewrite.rounding.magnifiers import MOST_GAIN, Need, factor_of, is_fused, need_at_step, need_of_operands
 from shapeopt.rewrite.rounding.sums import reshapes_sum
 
@@ -45,7 +38,7 @@ class Sensitivity:
             if u.is_constant or u.op in LEAVES:
                 continue
             if Need.NOTHING < (need := needs.get(u, Need.NOTHING)) < Need.BITS:
-                need = needs[u] = Need(min(need, exactness(u)))
+                need = needs[u] = Need(min(need, local_facts(u).exactness))
             passed = Need.EXACT if need is Need.ZEROS and _may_cancel_exactly(u) else need
             for x, wanted in (*((x, passed) for x in u.src if passed), *magnified(u)):
                 if is_float(x):
@@ -65,7 +58,7 @@ class Sensitivity:
         before = toposort((x for u in steps for x in floats(u)), sources=operands)
         shifted: set[UOp] = set()
         for u in before:
-            if any(x in shifted or (u.op in (Op.ADD, Op.SUB) and not keeps_relative_error(u)) for x in operands(u)):
+            if any(x in shifted or (u.op in (Op.ADD, Op.SUB) and not _keeps_relative_error(u)) for x in operands(u)):
                 shifted.add(u)
         return set(toposort(shifted, sources=operands))
 
@@ -99,16 +92,18 @@ class Sensitivity:
         """The objection that arises where the operands of the replaced work may be exact by construction."""
         dead = set(trade.dead)
         operands = [x for u in trade.dead for x in u.src if x not in dead and not x.is_constant]
-        given = max(map(exactness, operands), default=Exactness.NONE)
+        given = max((local_facts(x).exactness for x in operands), default=Exactness.NONE)
         if given is Exactness.NONE:
             return None
-        if given is Exactness.ALL and any(is_stencil(u) and exactness(u) is Exactness.ALL for u in trade.dead):
+        if given is Exactness.ALL and any(
+            is_stencil(u) and local_facts(u).exactness is Exactness.ALL for u in trade.dead
+        ):
             return "its terms cancel exactly where its input is flat"
         loses_zeros = given is Exactness.ALL and _loses_zeros(roots, trade)
         if need is Need.EXACT or (need is Need.ZEROS and loses_zeros):
             return "it may be exact, and an operator after it would magnify one rounding"
         most = MOST_GAIN_AFTER_CANCELLING if loses_zeros else MOST_GAIN
-        if any(exactness(root) is Exactness.ALL and self._gain(root, GAIN_DEPTH) > most for root in roots):
+        if any(local_facts(root).exactness is Exactness.ALL and self._gain(root, GAIN_DEPTH) > most for root in roots):
             return "it may be exact, and a large factor after it would magnify one rounding"
         return None
 
@@ -164,7 +159,21 @@ def _loses_zeros(roots: Collection[UOp], trade: Trade) -> bool:
 
 
 def _may_cancel_exactly(u: UOp) -> bool:
-    return exactness(u) is Exactness.ALL and not keeps_relative_error(u)
+    return local_facts(u).exactness is Exactness.ALL and not _keeps_relative_error(u)
+
+
+def _keeps_relative_error(u: UOp) -> bool:
+    """Whether an error in the last bits of the operands stays in the last bits of `u`: nothing cancels in it."""
+    if u.op in (Op.ADD, Op.SUM, Op.POOL, Op.REDUCE):
+        is_sum = getattr(u.arg, "kind", "Sum") not in ("Max", "Min", "Prod")
+        return not is_sum or local_facts(u).low >= 0
+    if u.op in PRODUCTS:
+        return all(local_facts(x).low >= 0 for x in floats(u))
+    return u.op in (
+        *MOVES,
+        *(Op.MUL, Op.DIV, Op.NEG, Op.ABS, Op.SQRT, Op.RECIPROCAL, Op.POW, Op.EXP, Op.RMS_NORM, Op.CAST, Op.PAD),
+        *(Op.RELU, Op.LEAKY_RELU, Op.MAX, Op.MIN, Op.CLIP, Op.WHERE),
+    )
 
 
 def _rounds(u: UOp) -> bool:

@@ -8,12 +8,12 @@ from collections.abc import Hashable
 from shapeopt.ir import dim
 from shapeopt.ir.args import Pool, Reduce
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.ops import Op
+from shapeopt.ir.operators import is_float
+from shapeopt.ir.ops import PRODUCTS, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import products
 from shapeopt.rewrite.ledger import Trade
-from shapeopt.rewrite.rounding.constants import PRODUCTS, peak
-from shapeopt.rewrite.rounding.exactness import is_float
+from shapeopt.rewrite.rounding.constants import peak
 
 LANES = 16  # partial sums that a Sum or a Mean over the last axes keeps
 SHORT = 256  # terms

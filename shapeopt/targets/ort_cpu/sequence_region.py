@@ -11,8 +11,8 @@ from shapeopt.ir.args import Conv, Pool, Window
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.linear import Linear
+from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.targets.ort_cpu.nchwc import BLOCKED_ACTIVATIONS, FUSED_ONLY, channelwise, has_whole_blocks, is_depthwise
 from shapeopt.targets.ort_cpu.sequence_rows import Halo, OneRow, Rows

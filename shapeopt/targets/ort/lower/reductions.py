@@ -11,8 +11,9 @@ from shapeopt.ir.dim import Shape
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, INT32, INT64, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.match import FURTHEST, is_wide_float
+from shapeopt.passes.patterns.match import is_wide_float
 from shapeopt.rewrite.choices import REWRITTEN, may_pay
+from shapeopt.rewrite.facts import local_facts
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
@@ -31,7 +32,7 @@ def split_reduction(u: UOp, users: Users) -> Iterator[Alternative]:
     is_choice = kind in ("Max", "Min") and u.dtype in (FLOAT16, INT32, INT64)
     if not (is_wide_float(u) or is_choice):  # onnxruntime sums integers as doubles, and clamps each result
         raise Declined(f"partial results in {u.dtype} could overflow or round")
-    if kind == "Prod" and not _is_fraction(x):
+    if kind == "Prod" and local_facts(x).peak > 1:
         raise Declined("the product of a part could overflow, where a zero before it keeps the whole finite")
     # The stages end in a Reshape, which joins one that drops the reduced axes.
     reader = users.only(u)
@@ -54,14 +55,3 @@ def _spelling(name: str, proposal: Proposal) -> Alternative:
 
 def _reshaped(result: UOp, shape: Shape) -> UOp:
     return result.redo(result.src[0].reshape(shape)) if result.op is Op.SQRT else result.reshape(shape)
-
-
-def _is_fraction(u: UOp) -> bool:
-    """Whether `u` lies between -1 and 1, as a probability or its complement does."""
-    is_complement = False
-    for _ in range(FURTHEST):
-        if u.op is Op.SUB and u.src[0].uniform == 1:
-            u, is_complement = u.src[1], True
-        elif u.op is Op.VIEW:
-            u = u.src[0]
-    return u.op in (Op.SIGMOID, Op.SOFTMAX, Op.HARD_SIGMOID) or (u.op in (Op.TANH, Op.ERF) and not is_complement)

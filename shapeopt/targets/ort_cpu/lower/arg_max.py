@@ -9,9 +9,10 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Type
 from shapeopt.ir.ops import FLOAT32, INT64, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import may_make_nan, require_no_nan
 from shapeopt.passes.patterns.match import standard_type
+from shapeopt.passes.patterns.maxima import require_no_nan
 from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.facts import may_make_nan
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.target import OrtCpu
 

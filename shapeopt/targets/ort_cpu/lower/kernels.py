@@ -7,13 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.graph import Users, toposort
+from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite, may_make_nan
 from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.facts import local_facts, may_be_infinite, may_make_nan
 from shapeopt.rewrite.registry import Alternative
-from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
@@ -55,8 +54,9 @@ def zero_nan_weights_in_one_pass(u: UOp, users: Users) -> Iterator[Alternative]:
     test, zero, p = u.src
     is_guard = test.op is Op.IS_NAN and test.src[0] is p and p.op is Op.SOFTMAX and zero.uniform == 0
     if is_guard and p.shape == u.shape and u.dtype == FLOAT32 and u.arena.dialect.opset >= 10:
+        has_finite_mask = local_facts(p.src[0]).fill <= float(np.finfo(FLOAT32).max)
         relu = p.apply(Op.MAP, op_type="ThresholdedRelu", alpha=0.0)
-        yield Alternative("ThresholdedRelu", lambda: {u: relu}, _is_finitely_masked(p.src[0]), is_measured=True)
+        yield Alternative("ThresholdedRelu", lambda: {u: relu}, has_finite_mask, is_measured=True)
     product = users.only(u)
     if is_guard and p.shape == u.shape and product and _has_shorter_rows(product, u, p):
         yield Alternative("after the product", lambda: {product: _zeroed_rows(product, p)}, is_measured=True)
@@ -77,16 +77,3 @@ def _zeroed_rows(product: UOp, softmax: UOp) -> UOp:
     is_nan = softmax.narrow(softmax.rank - 1, 0, 1).apply(Op.IS_NAN)
     unguarded = product.redo(softmax, product.src[1]).from_nodes_of(product)
     return is_nan.apply(Op.WHERE, product.constant(0), unguarded)
-
-
-def _is_finitely_masked(scores: UOp) -> bool:
-    """Whether the scores come from products and finite constants, of which at most one is as low as a mask."""
-
-    def terms(u: UOp) -> list[UOp]:
-        is_passed = u.op in (Op.VIEW, Op.EXPAND, Op.WHERE, Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.CAST, Op.CONCAT)
-        return [x for x in u.src if not x.is_typed or x.dtype.kind == "f"] if is_passed else []
-
-    ends = [u for u in toposort([scores], sources=terms) if not terms(u) and u.op not in (Op.MATMUL, Op.CAST)]
-    if any(u.op is not Op.CONST for u in ends):
-        return False
-    return sum(map(peak, ends)) < 1.5 * float(np.finfo(FLOAT32).max)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Type
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import PRODUCTS, Op
 from shapeopt.ir.uop import SMALL_BYTES, UOp
 from shapeopt.passes.patterns.match import folded, standard_type
 from shapeopt.rewrite.cost import elements, nbytes
-from shapeopt.rewrite.rounding.constants import PRODUCTS
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
 from shapeopt.targets.ort_cpu.target import OrtCpu

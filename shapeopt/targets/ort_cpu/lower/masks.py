@@ -8,9 +8,9 @@ import numpy as np
 
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite, may_make_nan
 from shapeopt.passes.patterns.match import scalings
 from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
 from shapeopt.targets.ort_cpu.target import OrtCpu

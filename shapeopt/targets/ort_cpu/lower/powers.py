@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import least_sign, may_be_infinite
 from shapeopt.passes.patterns.match import reduced
+from shapeopt.rewrite.facts import local_facts, may_be_infinite
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
@@ -27,9 +27,9 @@ def power_from_roots_and_products(u: UOp) -> UOp | None:
         return None
     if not abs(exponent) <= LARGEST_EXPONENT or exponent * 4 % 1:
         return None
-    if exponent % 1 and least_sign(x) < 0 and may_be_infinite(x):
+    if exponent % 1 and local_facts(x).low < 0 and may_be_infinite(x):
         raise Declined("its base may be -inf, whose power is a number and whose root is not")
-    if exponent % 1 and exponent < 0 and least_sign(x) < 1:
+    if exponent % 1 and exponent < 0 and local_facts(x).negative_zero:
         raise Declined("its base may be -0, whose root has the other sign")
     # Inverting first keeps each factor between 1 and the result, so none leaves the range before the result does.
     if exponent < 0 and not exponent % 1:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from shapeopt.ir import dim
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.match import along, map_type
+from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.stages import lower

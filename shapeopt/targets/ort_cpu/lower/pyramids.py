@@ -10,7 +10,7 @@ from shapeopt.ir.args import Ints, Pool, Window
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.infinities import require_poolable_values
+from shapeopt.passes.patterns.maxima import require_poolable_values
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.target import OrtCpu

@@ -8,8 +8,8 @@ from shapeopt.ir.dim import Shape
 from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Reshape, Resize, Step
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode, upsampling_factors
+from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
 from shapeopt.targets.ort_cpu.nchwc import can_block

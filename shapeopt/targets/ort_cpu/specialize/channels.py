@@ -15,10 +15,10 @@ from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.steps import Cut, Resize, Slice
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, folded, total
 from shapeopt.passes.patterns.resizes import upsampling_factors
+from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize

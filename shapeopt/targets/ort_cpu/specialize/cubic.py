@@ -13,9 +13,9 @@ from shapeopt.ir.dim import Dim
 from shapeopt.ir.ops import FLOAT32, INT64, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode
 from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.target import OrtCpu
 

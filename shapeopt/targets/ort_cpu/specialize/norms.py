@@ -21,9 +21,9 @@ from shapeopt.passes.patterns.affine import Affine
 from shapeopt.passes.patterns.linear import Linear, pointwise
 from shapeopt.passes.patterns.match import FURTHEST, has_row_constants, traced
 from shapeopt.rewrite.choices import may_pay
+from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import is_trained
-from shapeopt.rewrite.rounding.exactness import Exactness, exactness
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_LAST, can_block, follows_conv
@@ -72,7 +72,7 @@ def normalize_channels_in_blocks(u: UOp, users: Users) -> Iterator[Proposal]:
 def _has_unlike_channels(x: UOp, depth: int = 3) -> bool:
     """Whether a term of `x` is a trained Conv whose filters and biases differ about as much as they agree."""
     if x.op is Op.ADD and depth:
-        may_be_flat = any(term.is_constant or exactness(term) is Exactness.ALL for term in x.src)
+        may_be_flat = any(term.is_constant or local_facts(term).exactness is Exactness.ALL for term in x.src)
         return not may_be_flat and any(_has_unlike_channels(term, depth - 1) for term in x.src)
     if not (linear := Linear.of(x)) or not is_trained(linear.weight):
         return False

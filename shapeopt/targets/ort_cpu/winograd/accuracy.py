@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from shapeopt.ir.graph import toposort
-from shapeopt.ir.ops import Op
+from shapeopt.ir.operators import floats, is_float
+from shapeopt.ir.ops import NORMS, PRODUCTS, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.guards import LARGEST_OFFSET
-from shapeopt.passes.patterns.infinities import BOUNDED, may_be_infinite, may_make_nan
-from shapeopt.rewrite.rounding.constants import PRODUCTS, is_trained, peak
-from shapeopt.rewrite.rounding.exactness import NORMS, floats, is_float
+from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
+from shapeopt.rewrite.rounding.constants import is_trained, peak
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED, MOST_GAIN, factor_of
+
+BOUNDED = (Op.SIGMOID, Op.TANH, Op.ERF, Op.SOFTMAX, Op.HARD_SIGMOID)
 
 
 def require_even_values(conv: UOp) -> None:

@@ -17,8 +17,8 @@ from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.patterns.infinities import may_be_infinite
 from shapeopt.passes.patterns.resizes import upsampling_factors
+from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST
 from shapeopt.targets.ort_cpu.winograd.convolve import biased
 from shapeopt.targets.ort_cpu.winograd.norms import GroupNorm, scale_and_shift
