@@ -47,7 +47,7 @@ def random_graph(rng):
         *[lambda x: b(word(UNARY), x)] * 5,
         *[lambda x: b(word(BINARY), *[x, operand()][:: rng.choice([1, -1])])] * 5,
         lambda x: b(word("Add Sub Mul Div Pow"), x, number()),
-        lambda x: b("Mul", x, x),
+        lambda x: b("Mul", x, x if rng.integers(2) else b("Sub", number(), x)),
         lambda x: b("Clip", x, *[rng.choice([number(), ""], p=[0.8, 0.2]) and number() for _ in range(2)]),
         lambda x: b("Where", b("Less", values[0], 0.0), *[x, operand()][:: rng.choice([1, -1])]),
         lambda x: b("Expand", b(f"Reduce{word(REDUCTIONS)}", x, [2]), SHAPE),
