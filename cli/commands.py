@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -67,8 +68,11 @@ def optimize(
     files = _report_files(ReportFiles(report, summary, html), tree.models, given, tree.outputs, tree.copies)
     if out_dir and tree.outputs:
         tree.lay_out()
+        for file, cause in () if quiet else tree.left_behind.items():
+            terminal.complain(f"{file} is not copied: {cause}", "warning")
     given["shared_data"] = tuple(tree.shared_data)
-    with files.collecting() as found:
+    with files.collecting() as found, ExitStack() as at_end:
+        at_end.callback(tree.tidy)
         for model, target in zip_longest(tree.models, tree.outputs):
             if found:
                 signals.release()

@@ -12,7 +12,7 @@ import shapeopt
 def plan(paths: Sequence[Path], output: Path | None, folder: Path | None, *, writes: bool) -> shapeopt.Tree:
     """The models that `paths` name or hold, and the output of each."""
     if not writes:
-        return replace(shapeopt.Tree.of(paths, folder or Path()), outputs=[], copies={})
+        return replace(shapeopt.Tree.of(paths, folder or Path()), outputs=[], copies={}, superseded=[])
     if output and folder:
         raise shapeopt.BadInput("-o excludes --out-dir")
     if folder:

@@ -12,10 +12,12 @@ from onnx import TensorProto
 from shapeopt.api.options import Options
 from shapeopt.api.source import PathLike
 from shapeopt.errors import BadInput
+from shapeopt.formats.entries import Entry, entries_behind
 from shapeopt.formats.external import entries_of
 from shapeopt.formats.model import SMALL_BYTES, Model
-from shapeopt.formats.replacement import files_of
-from shapeopt.formats.shards import INTERIM_SUFFIX, possible_locations
+from shapeopt.formats.readers import Readers, data_of
+from shapeopt.formats.replacement import INTERIM_SUFFIX
+from shapeopt.formats.shards import possible_locations
 
 _SHARD_ENDING = re.compile(rf"(_\d+)?({re.escape(INTERIM_SUFFIX)})?$")
 Roles = dict[Hashable, str]  # what each file is to the run, by its identity
@@ -39,11 +41,8 @@ def check_paths(
     `copies` maps each other file that is written to its source.
     """
     sources, targets = [Path(model) for model in models], [Path(output) for output in outputs]
-    owners = {_identity(source): index for index, source in enumerate(sources)}
-    for index, target in enumerate(targets):
-        if (owner := owners.setdefault(_identity(target), index)) != index:
-            raise BadInput(f"{target}: is needed by both {sources[owner]} and {sources[index]}")
-    data = {source: files_of(source)[1:] for source in sources}
+    _check_owners(sources, targets, copies or {})
+    data = {source: data_of(source) for source in sources}
     if choices is not None and tune and len(sources) > 1:
         raise BadInput(f"--choices {choices}: holds the decisions for one model, so tune each with a file of its own")
     roles = _given_files(input_data, custom_ops, choices)
@@ -52,20 +51,33 @@ def check_paths(
     for target in targets:
         _refuse(target, roles, "cannot be written")
     for target in targets:
-        roles |= _roles(files_of(target)[1:] if reports else (), f"the external data of {target}")
+        roles |= _roles(data_of(target) if reports else (), f"the external data of {target}")
     roles |= _roles(sources, "a model") | _roles(targets, "an output")
     roles |= _roles((copies or {}).values(), "a file to copy")
     for copy, source in (copies or {}).items():
         if _identity(copy) != _identity(source):
             _refuse(copy, roles, "cannot be written")
     roles |= _roles(copies or (), "a copy")
+    readers = Readers()
     for report in map(Path, reports):
         _refuse(report, roles, "cannot hold a report")
         roles[_identity(report)] = "another report"
         for source, target in zip(sources, targets):
-            locations = [file.relative_to(source.parent) for file in data[source]]
-            if _may_be_shard(report, target, possible_locations(source, locations, target, external_data)):
+            if _may_be_shard(report, target, possible_locations(source, data[source], target, external_data)):
                 raise BadInput(f"{report}: cannot hold a report: it is the external data of {target}")
+        if os.path.isfile(report) and (found := readers.of(report.resolve())):  # noqa: PTH113 (it raises nothing)
+            raise BadInput(f"{report}: cannot hold a report: it is needed by {found[0].path}")
+
+
+def _check_owners(sources: Sequence[Path], targets: Sequence[Path], copies: Mapping[Path, Path]) -> None:
+    """Each name is written once, and over no model but its own, to which others may be links."""
+    written: dict[Entry, Path] = {}
+    needed = {entry: source for source in sources for entry in entries_behind(source)}
+    for target, source in (*zip(targets, sources), *copies.items()):
+        entry = Entry(target)
+        if owner := written.get(entry) or (entry not in entries_behind(source) and needed.get(entry)):
+            raise BadInput(f"{target}: is needed by both {owner} and {source}")
+        written[entry] = source
 
 
 def check_output(output: Path, model: Model, options: Options) -> None:
@@ -102,8 +114,10 @@ def _test_data_files(folder: Path) -> Iterator[Path]:
 
 def _may_be_shard(file: Path, output: Path, locations: Iterable[str]) -> bool:
     path = os.path.realpath(file)
-    firsts = {os.path.realpath(output.parent / location) for location in locations}
-    return not firsts.isdisjoint((path, path.removesuffix(INTERIM_SUFFIX), _SHARD_ENDING.sub("", path)))
+    firsts = {entries_behind(output.parent / location)[-1] for location in locations}
+    return any(
+        Entry(Path(name)) in firsts for name in (path, path.removesuffix(INTERIM_SUFFIX), _SHARD_ENDING.sub("", path))
+    )
 
 
 def _roles(files: Iterable[Path], role: str) -> Roles:
@@ -120,7 +134,7 @@ def _identity(file: Path) -> Hashable:
     try:
         status = file.stat()
     except OSError:
-        return os.path.realpath(file)
+        return entries_behind(file)[-1]
     except ValueError:  # no file has such a name
         return file
     return status.st_dev, status.st_ino

@@ -1,9 +1,11 @@
 """Find the bytes of a model's external tensors, and no others."""
 
+from os.path import realpath
 from pathlib import Path
 
 from onnx import TensorProto
 
+from shapeopt.formats.entries import is_inside
 from shapeopt.formats.parse import OWN_FILE
 from shapeopt.formats.stored import File, StoredTensor, raw_size
 from shapeopt.formats.validate import Malformed, check_raw_size, declared_tensor, look_alike
@@ -52,15 +54,18 @@ def stays_inside(location: str) -> bool:
     return bool(path.name) and not path.anchor and ".." not in path.parts and "\0" not in location
 
 
+def is_within_reach(file: Path, model: Path) -> bool:
+    """Whether the links of `file` stay in the model's folder, or end where the model's do, as in a hub's cache."""
+    return is_inside(file, model.parent) or Path(realpath(file)).parent == Path(realpath(model)).parent
+
+
 def _locate(model: Path, location: str) -> Path:
     if not stays_inside(location):
         raise Malformed(f"its external data {location!r} is not in the model's folder")
     path = model.parent / location
     if not path.is_file():
         raise Malformed(f"its external data {location!r} is {'not a file' if path.exists() else 'missing'}")
-    target = path.resolve()
-    # In the Hugging Face cache, the model and its data are both links into one folder of blobs.
-    if not target.is_relative_to(model.parent.resolve()) and target.parent != model.resolve().parent:
+    if not is_within_reach(path, model):
         raise Malformed(f"its external data {location!r} is a link that leaves the model's folder")
     return path
 

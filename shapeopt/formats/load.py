@@ -42,6 +42,8 @@ def load(source: Path | ModelProto) -> Model:
 
 
 def _read(path: Path) -> Model:
+    if path.is_symlink() and not path.exists():
+        raise Malformed(f"is a link to {path.readlink()}, which is missing")
     if not path.is_file():
         raise Malformed(
             "is a folder" if path.is_dir() else "is not a regular file" if path.exists() else "no such file"

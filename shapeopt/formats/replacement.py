@@ -4,18 +4,16 @@ import os
 import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from os.path import lexists, realpath
+from functools import cached_property
+from os.path import lexists
 from pathlib import Path
 from typing import NamedTuple
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.external import entries_of, stays_inside
-from shapeopt.formats.model import is_external
-from shapeopt.formats.parse import parse
-from shapeopt.formats.shards import INTERIM_SUFFIX
-from shapeopt.formats.stored import File
-from shapeopt.formats.validate import MODEL_START, Malformed, check_header
-from shapeopt.formats.walk import all_tensors
+from shapeopt.formats.entries import Entry, entries_behind, is_inside
+from shapeopt.formats.readers import Reader, Readers, reader_at, readers_in
+
+INTERIM_SUFFIX = ".interim"  # of a data file while its real name is still taken
 
 
 class Move(NamedTuple):
@@ -24,30 +22,69 @@ class Move(NamedTuple):
 
 
 class Replacement:
-    """A new model at `output` with data at `locations`, made from `source`. Refused if that would harm a model."""
+    """What may be written and removed for a new model at `output`: nothing that another model reads."""
 
-    def __init__(self, output: Path, locations: Sequence[str], source: Path | None, spared: Sequence[Path]) -> None:
-        """The files in `spared` stay, even if no model is seen to need them."""
+    def __init__(self, output: Path, source: Path | None, shared_data: Iterable[Path]) -> None:
         self.output = output
+        self.is_in_place = source is not None and self._is_replaced(source)
+        self._old = reader_at(output) or Reader(output, [], is_damaged=True)
+        self._in_use = self._old.entries
+        self._readers = Readers([*filter(None, [source]), *shared_data])
         self._moved: list[Path] = []
-        self._in_place = source is not None and entry_of(output) in _entries_behind(source)
-        old = files_of(output)
-        self._in_use = {entry for file in old for entry in _entries_behind(file)}
-        new = [output.parent / location for location in locations]
-        interim = [output.parent / (location + INTERIM_SUFFIX) for location in locations]
-        # Reading the other models takes time, and is needless if at most a model's own file is at stake.
-        at_stake = {*old, *filter(lexists, (output, *new, *interim))} - set(old[:1])
-        needed = _needed_by_others(output, source) if at_stake else {}
-        self._refuse_harm(new, interim, needed)
-        kept = {*needed, *map(entry_of, (output, *new, *spared))}
-        self._orphans = [file for file in (*old, *interim) if self._is_inside(file) and entry_of(file) not in kept]
+        self._orphans: list[Path] = []
 
     def is_in_use(self, location: str) -> bool:
         """Whether the model that is being replaced needs the file at `location`."""
-        return entry_of(self.output.parent / location) in self._in_use
+        return Entry(self.output.parent / location) in self._in_use
 
-    def carry_out(self, moves: Sequence[Move]) -> None:
-        """Rename files in the order given, which must leave a whole model at the output after each step."""
+    def other_reader(self, file: Path) -> Path | None:
+        """A model that needs `file`, and will still do so when the output is replaced."""
+        readers = self._readers.of(file)
+        if self.is_in_place and Entry(file) in self._in_use and not file.name.startswith(self.output.stem):
+            readers = [*readers, *self._damaged_neighbours]  # nothing says that it is not theirs too
+        return next((each.path for each in readers if not self._is_replaced(each.path)), None)
+
+    def obstacle(self, location: str) -> str:
+        """Why data cannot be written at `location`, if it cannot."""
+        interim = location + INTERIM_SUFFIX
+        for file in (self.output.parent / location, self.output.parent / interim):
+            if Entry(file) == Entry(self.output):
+                return "would be the model itself"
+            if model := self.other_reader(file):
+                return f"is needed by {model.name}"
+            if file.is_dir():
+                return "is a folder"
+            if not is_inside(file.parent, self.output.parent):
+                return "would be behind a link that leaves the model's folder"
+        return f"is in use together with {interim}" if self.is_in_use(location) and self.is_in_use(interim) else ""
+
+    def check(self, new: Sequence[str], has_data: bool) -> None:
+        """Refuse to harm a model with one for which data is written at the `new` locations."""
+        if has_data or (self._old.is_damaged and lexists(self.output)):  # else no folder needs to be searched
+            for reader in self._readers.of(self.output):
+                if not self._is_replaced(reader.path):
+                    raise BadInput(f"{self.output}: cannot be written: it is the external data of {reader.path.name}")
+                if has_data and self._has_data_elsewhere(reader):
+                    raise BadInput(
+                        f"{self.output}: cannot be written: {reader.path} is a link to it from another folder, "
+                        "and would not find the new data"
+                    )
+        for location in new:
+            if cause := self.obstacle(location):
+                raise BadInput(f"{self.output}: its data file {location} {cause}: name another with --external-data")
+
+    def carry_out(self, moves: Sequence[Move], locations: Sequence[str]) -> None:
+        """Rename files in the order given, which must leave a whole model at the output after each step.
+
+        The data of the last of those models is at `locations`, and any other that is no longer read goes.
+        """
+        kept = {entry for name in (self.output.name, *locations) for entry in entries_behind(self.output.parent / name)}
+        interim = [self.output.parent / (location + INTERIM_SUFFIX) for location in locations]
+        self._orphans = [
+            file
+            for file in (*self._old.data, *interim)
+            if is_inside(file.parent, self.output.parent) and Entry(file) not in kept and not self.other_reader(file)
+        ]
         for move in moves:
             self._prepare(move)
         try:
@@ -62,7 +99,7 @@ class Replacement:
 
     def _prepare(self, move: Move) -> None:
         move.target.parent.mkdir(parents=True, exist_ok=True)
-        if self._in_place:  # the only copy of the model is about to go, so the new one must outlive a power cut
+        if self.is_in_place:  # the only copy of the model is about to go, so the new one must outlive a power cut
             with move.source.open("r+b") as file:
                 os.fsync(file.fileno())
         if predecessor := next(filter(Path.exists, (move.target, self.output)), None):
@@ -85,59 +122,14 @@ class Replacement:
         for file in self._moved:
             file.unlink()
 
-    def _refuse_harm(self, new: list[Path], interim: list[Path], needed: dict[Path, Path]) -> None:
-        if model := needed.get(entry_of(self.output)):
-            raise BadInput(f"{self.output}: cannot be written: it is the external data of {model.name}")
-        for file in (*new, *interim):
-            if model := needed.get(entry_of(file)):
-                cause = f"is needed by {model.name}"
-            elif entry_of(file) == entry_of(self.output):
-                cause = "would be the model itself"
-            elif file.is_dir():
-                cause = "is a folder"
-            elif not self._is_inside(file):
-                cause = "would be behind a link that leaves the model's folder"
-            else:
-                continue
-            raise BadInput(f"{self.output}: its data file {file.name} {cause}: name another with --external-data")
+    @cached_property
+    def _damaged_neighbours(self) -> list[Reader]:
+        return [reader for reader in readers_in(self.output.parent) if reader.is_damaged]
 
-    def _is_inside(self, file: Path) -> bool:
-        return entry_of(file).is_relative_to(entry_of(self.output).parent)
+    def _is_replaced(self, model: Path) -> bool:
+        return Entry(self.output) in entries_behind(model)
 
-
-def _needed_by_others(output: Path, source: Path | None) -> dict[Path, Path]:
-    """Each entry that a model needs, and that model: `source` or one beside `output`, but not the one replaced."""
-    return {
-        entry: model
-        for model in sorted({*output.parent.iterdir(), source or output})
-        if entry_of(output) not in _entries_behind(model)
-        for file in files_of(model)
-        for entry in _entries_behind(file)
-    }
-
-
-def files_of(model: Path) -> list[Path]:
-    """`model`, then the data files that it refers to; nothing if it is not a model."""
-    try:
-        if not model.is_file():
-            return []
-        source = File.at(model)
-        with source.open() as file:
-            if file.read(1) != MODEL_START:
-                return []
-        parsed = parse(source)
-        check_header(parsed)
-    except (BadInput, Malformed, OSError):
-        return []
-    locations = {entries_of(proto).get("location", "") for proto, _ in all_tensors(parsed) if is_external(proto)}
-    return [model, *(model.parent / location for location in sorted(locations) if stays_inside(location))]
-
-
-def entry_of(path: Path) -> Path:
-    """The one name of what a rename to `path` replaces: a link itself, not its target."""
-    return Path(realpath(path.parent), path.name)
-
-
-def _entries_behind(path: Path) -> set[Path]:
-    """What must stay for `path` to be read."""
-    return {entry_of(path), Path(realpath(path))}
+    def _has_data_elsewhere(self, link: Reader) -> bool:
+        """Whether a link to the output works now, and looks for its data in another folder than the output does."""
+        works = not link.is_damaged and all(file.exists() for file in link.data)
+        return works and not link.path.parent.samefile(self.output.parent)

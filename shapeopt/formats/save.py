@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,12 +15,14 @@ from onnx.checker import MAXIMUM_PROTOBUF
 
 from shapeopt.errors import BadInput, refusing_os_errors
 from shapeopt.formats import serialize, wire
+from shapeopt.formats.entries import Entry, entries_behind
+from shapeopt.formats.load import load
 from shapeopt.formats.model import Model
-from shapeopt.formats.replacement import Move, Replacement
-from shapeopt.formats.shards import INTERIM_SUFFIX, Layout, Shard, plan_shards
+from shapeopt.formats.replacement import INTERIM_SUFFIX, Move, Replacement
+from shapeopt.formats.shards import Layout, Shard, plan_shards
 from shapeopt.formats.validate import NOT_UTF8, is_utf8
 
-__all__ = ["Layout", "Staged", "check_writable", "stage"]
+__all__ = ["Layout", "Staged", "check_writable", "copy_model", "stage", "write"]
 
 _THIS_RUN = os.urandom(4).hex()
 
@@ -29,24 +31,37 @@ _THIS_RUN = os.urandom(4).hex()
 def stage(model: Model, output: Path, layout: Layout = Layout()) -> Iterator[Staged]:  # noqa: B008 (it is frozen)
     """Write `model` beside `output`. Unless the result is committed, nothing changes and nothing is left."""
     check_writable(output)
-    with _writing(output):
-        contents, shards = _arrange(model, output, layout)
     folder = output.with_name(f"{_staging_prefix(output)}{_THIS_RUN}-{os.urandom(4).hex()}")
+    path = folder / "model" / output.name
     try:
         with _writing(output):
-            present = [each for each in shards if each.copy_of and (output.parent / each.location).exists()]
-            new = [shard.location for shard in shards if shard not in present]
-            spared = [*(output.parent / shard.location for shard in present), *map(Path, layout.shared_data)]
-            replacement = Replacement(output, new, model.path, spared)
+            replacement = _replacement(model, output, layout)
+            shared = _shared_locations(model, layout, replacement)
+            contents, shards = _arrange(model, output, layout, shared, lambda each: not replacement.obstacle(each))
+            _check(replacement, shards)
             _remove_leftovers(output)
-            path = folder / "model" / output.name
-            serialize.write(path, contents)
-            for shard in shards:
-                serialize.write(path.parent / shard.location, serialize.shard_contents(shard))
-        size = wire.total_size(contents) + sum(shard.size for shard in shards)
-        yield Staged(path, size, model, [shard for shard in shards if shard not in present], present, replacement)
+            _write(path, contents, shards)
+        yield Staged(path, wire.total_size(contents) + sum(each.size for each in shards), model, output, layout, shards)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def write(model: Model, path: Path) -> Path:
+    """Write `model` into an empty folder that nothing else uses."""
+    with _writing(path):
+        _write(path, *_arrange(model, path, Layout(), (), lambda location: location != path.name))
+    return path
+
+
+def copy_model(source: Path, output: Path, shared_data: Sequence[Path]) -> None:
+    """Copy a model with its data. Only if the data cannot keep its names is the model's own file written anew."""
+    model = load(source)
+    data = [file.path for file in model.data_files.values()]
+    with stage(model, output, Layout(shared_data=[*shared_data, *data])) as staged:
+        if {shard.location for shard in staged.shards if shard.copy_of} == set(model.data_files):
+            with _writing(output):
+                shutil.copyfile(source, staged.path)
+        staged.commit()
 
 
 def check_writable(output: Path) -> None:
@@ -69,52 +84,80 @@ class Staged:
     path: Path  # a complete model
     size: int  # of all its files
     _model: Model
-    _shards: list[Shard]
-    _present: list[Shard]  # shared files that are in place already
-    _replacement: Replacement
+    _output: Path
+    _layout: Layout
+    shards: list[Shard]
 
     @property
     def data_files(self) -> list[Path]:
-        """Where the weights will be."""
-        return [self._move(shard).target for shard in self._shards]
+        """Where weights will be written."""
+        return [self._move(shard).target for shard in self.shards if not shard.is_present]
 
     def check_intact(self) -> None:
-        if not all(file.exists() for file in (self.path, *(self._move(shard).source for shard in self._shards))):
+        if not all(file.exists() for file in (self.path, *(self._move(shard).source for shard in self.shards))):
             raise BadInput(
-                f"{self._replacement.output}: cannot be written: its staged files were removed, "
+                f"{self._output}: cannot be written: its staged files were removed, "
                 "as happens when another run writes the same output"
             )
 
     def commit(self) -> None:
         """Make this the output. Close its sessions first: Windows does not rename open files."""
         self.check_intact()
-        output = self._replacement.output
-        with _writing(output):
-            taken = [shard for shard in self._shards if self._replacement.is_in_use(shard.location)]
-            free = [shard for shard in self._shards if shard not in taken]
-            moves = [self._move(shard) for shard in free]
+        with _writing(self._output):
+            replacement = _replacement(self._model, self._output, self._layout)  # other runs may have written since
+            _check(replacement, self.shards)
+            new = [shard for shard in self.shards if not shard.is_present]
+            taken = [shard for shard in new if replacement.is_in_use(shard.location)]
+            moves = [self._move(shard) for shard in new if shard not in taken]
             if taken:
-                moves += self._write_interim(free, taken)
+                moves += self._write_interim(taken)
                 moves += map(self._move, taken)
-            self._replacement.carry_out([*moves, Move(self.path, output)])
+            replacement.carry_out([*moves, Move(self.path, self._output)], [shard.location for shard in self.shards])
 
     def _move(self, shard: Shard) -> Move:
-        return Move(self.path.parent / shard.location, self._replacement.output.parent / shard.location)
+        return Move(self.path.parent / shard.location, self._output.parent / shard.location)
 
-    def _write_interim(self, free: list[Shard], taken: list[Shard]) -> list[Move]:
+    def _write_interim(self, taken: list[Shard]) -> list[Move]:
         """Two files cannot be replaced at once, so a model with copies of the `taken` shards stands in meanwhile."""
-        folder, output = self.path.parent.parent, self._replacement.output
+        folder, output = self.path.parent.parent, self._output
         copies = [replace(shard, location=shard.location + INTERIM_SUFFIX) for shard in taken]
         moves = [Move(folder / str(index), output.parent / copy.location) for index, copy in enumerate(copies)]
         for shard, move in zip(taken, moves):
             shutil.copyfile(self._move(shard).source, move.source)
-        serialize.write(
-            folder / "interim", serialize.with_external_weights(self._model, [*self._present, *free, *copies])
-        )
+        others = [shard for shard in self.shards if shard not in taken]
+        serialize.write(folder / "interim", serialize.with_external_weights(self._model, [*others, *copies]))
         return [*moves, Move(folder / "interim", output)]
 
 
-def _arrange(model: Model, output: Path, layout: Layout) -> tuple[Sequence[wire.Piece], list[Shard]]:
+def _replacement(model: Model, output: Path, layout: Layout) -> Replacement:
+    return Replacement(output, model.path, map(Path, layout.shared_data))
+
+
+def _check(replacement: Replacement, shards: Sequence[Shard]) -> None:
+    new = [shard.location for shard in shards if not shard.is_present]
+    replacement.check(new, has_data=bool(shards))
+
+
+def _shared_locations(model: Model, layout: Layout, replacement: Replacement) -> list[str]:
+    """The data files of `model` that are said to be shared, or that would be replaced but for another reader."""
+    given = {Entry(Path(path)) for path in layout.shared_data}
+    return [
+        location
+        for location, file in model.data_files.items()
+        if not given.isdisjoint(entries_behind(file.path))
+        or (replacement.is_in_place and replacement.other_reader(file.path))
+    ]
+
+
+def _write(path: Path, contents: Sequence[wire.Piece], shards: Sequence[Shard]) -> None:
+    serialize.write(path, contents)
+    for shard in shards:
+        serialize.write(path.parent / shard.location, serialize.shard_contents(shard))
+
+
+def _arrange(
+    model: Model, output: Path, layout: Layout, shared: Collection[str], is_free: Callable[[str], bool]
+) -> tuple[Sequence[wire.Piece], list[Shard]]:
     """The contents of the model's own file, and its data files."""
     if layout.single_file or not (layout.asks_for_data_files or model.data_files):
         contents = serialize.with_inline_weights(model)
@@ -127,7 +170,7 @@ def _arrange(model: Model, output: Path, layout: Layout) -> tuple[Sequence[wire.
             )
     if isinstance(layout.external_data, str) and not is_utf8(layout.external_data):
         raise BadInput(f"--external-data {layout.external_data}: {NOT_UTF8}")
-    shards = plan_shards(model, output, layout)
+    shards = plan_shards(model, output, layout, shared, is_free)
     return serialize.with_external_weights(model, shards), shards
 
 

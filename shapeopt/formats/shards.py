@@ -5,17 +5,18 @@ from __future__ import annotations
 import filecmp
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, count
 from pathlib import Path
 
 from shapeopt.errors import BadInput
+from shapeopt.formats.entries import Entry, is_inside
 from shapeopt.formats.external import stays_inside
 from shapeopt.formats.model import Model
+from shapeopt.formats.replacement import INTERIM_SUFFIX
 from shapeopt.formats.stored import File, StoredTensor, raw_size
 from shapeopt.ir.tensor import Tensor
-
-INTERIM_SUFFIX = ".interim"  # of a data file while its real name is still taken
 
 # Large weights start on a page, to be mapped; small ones on a cache line, to keep the padding under a few percent.
 _PAGE, _CACHE_LINE, _LARGE = 4096, 64, 1 << 20
@@ -28,7 +29,7 @@ class Layout:
     external_data: str | bool = False  # or the name of the data file
     max_shard_size: int | None = None
     single_file: bool = False
-    shared_data: Sequence[str | os.PathLike[str]] = ()  # data files that other models need too, and so stay whole
+    shared_data: Sequence[str | os.PathLike[str]] = ()  # data files that stay whole, or models whose data does
 
     def __post_init__(self) -> None:
         if self.max_shard_size is not None and self.max_shard_size <= 0:
@@ -51,6 +52,7 @@ class Shard:
     offsets: dict[Tensor, int] = field(default_factory=dict)
     size: int = 0
     copy_of: File | None = None  # a shared file, which keeps every byte
+    is_present: bool = False  # and is in place already
 
     def size_with(self, tensor: Tensor) -> int:
         size = raw_size(tensor)
@@ -61,48 +63,50 @@ class Shard:
         self.offsets[tensor] = self.size - raw_size(tensor)
 
 
-def plan_shards(model: Model, output: Path, layout: Layout) -> list[Shard]:
+def plan_shards(
+    model: Model, output: Path, layout: Layout, shared: Collection[str], is_free: Callable[[str], bool]
+) -> list[Shard]:
+    """The data files at the `shared` locations stay whole. Unless the user names one, new ones take free names."""
     tensors = list(dict.fromkeys(tensor for _, tensor in model.hollow_tensors()))
-    shared = shared_files(model, layout)
-    inherited = _inherited_locations(model, output, shared)
-    own_name = f"{output.name}.data" if f"{output.name}.data" not in shared else f"{output.name}.own.data"
-    copies = [] if layout.asks_for_data_files else _copies(tensors, shared, output)
-    tensors = [tensor for tensor in tensors if not any(tensor in copy.offsets for copy in copies)]
+    wholes = [] if layout.asks_for_data_files else [_whole(model, each, tensors, output) for each in shared]
+    wholes = [shard for shard in wholes if shard.offsets and (shard.is_present or is_free(shard.location))]
+    tensors = [tensor for tensor in tensors if not any(tensor in shard.offsets for shard in wholes)]
+    limit = layout.max_shard_size
     if isinstance(layout.external_data, str):
-        shards = _fill(tensors, Path(layout.external_data).as_posix(), layout.max_shard_size)
-    elif layout.max_shard_size or not inherited:
-        shards = _fill(tensors, min(inherited.values(), default=own_name), layout.max_shard_size)
-    else:
-        shards = _keep_shards(tensors, inherited)
-    return [shard for shard in (*copies, *shards) if shard.offsets]
+        return _fill(tensors, Path(layout.external_data).as_posix(), limit)
+    plans: Iterable[list[Shard]] = (_fill(tensors, _own_location(output, attempt), limit) for attempt in count())
+    if inherited := _inherited_locations(model, output, shared):
+        as_read = _fill(tensors, min(inherited.values()), limit) if limit else _keep_shards(tensors, inherited)
+        plans = chain([as_read], plans)
+    taken = {location.removesuffix(INTERIM_SUFFIX) for location in shared}
+    own = next(plan for plan in plans if all(each.location not in taken and is_free(each.location) for each in plan))
+    return wholes + own
 
 
-def shared_files(model: Model, layout: Layout) -> dict[str, File]:
-    """The data files of `model` that stay whole, by location."""
-    shared = {os.path.realpath(path) for path in layout.shared_data}
-    return {location: file for location, file in model.data_files.items() if os.path.realpath(file.path) in shared}
-
-
-def _copies(tensors: Sequence[Tensor], shared: dict[str, File], output: Path) -> list[Shard]:
-    """Unchanged weights stay where they are in a shared file, unless its name is taken by other contents."""
-    stored = [tensor for tensor in tensors if isinstance(tensor, StoredTensor)]
-    return [
-        Shard(location, {tensor: tensor.offset for tensor in stored if tensor.file == file}, file.size, file)
-        for location, file in shared.items()
-        if not (target := output.parent / location).exists() or _has_same_bytes(target, file.path)
-    ]
-
-
-def _has_same_bytes(a: Path, b: Path) -> bool:
-    return a.samefile(b) or filecmp.cmp(a, b, shallow=False)
-
-
-def possible_locations(source: Path, locations: Iterable[Path], output: Path, external_data: str | bool) -> set[str]:
-    """The names that `output`'s data may get, shard numbers aside. `locations` are those of `source`."""
+def possible_locations(source: Path, data: Iterable[Path], output: Path, external_data: str | bool) -> set[str]:
+    """The names that `output`'s data may get, shard numbers aside. `data` is that of `source`."""
     if isinstance(external_data, str):
         return {external_data}
+    locations = (file.relative_to(source.parent) for file in data if file.is_relative_to(source.parent))
     renamed = (_rename(location, source, output) for location in locations)
-    return {f"{output.name}.data", f"{output.name}.own.data", *renamed} - {""}
+    return {_own_location(output, 0), _own_location(output, 1), *renamed} - {""}
+
+
+def _own_location(output: Path, attempt: int) -> str:
+    return f"{output.name}{'.own' * attempt}.data"
+
+
+def _whole(model: Model, location: str, tensors: Sequence[Tensor], output: Path) -> Shard:
+    """Unchanged weights stay where they are in a shared file."""
+    file, target = model.data_files[location], output.parent / location
+    offsets: dict[Tensor, int] = {t: t.offset for t in tensors if isinstance(t, StoredTensor) and t.file == file}
+    # A link there may lead to data that is replaced, or out of the folder, where runtimes follow only a linked model.
+    is_firm = is_inside(target, output.parent) and (not target.is_symlink() or Entry(target) == Entry(file.path))
+    return Shard(location, offsets, file.size, file, is_present=is_firm and has_same_bytes(target, file.path))
+
+
+def has_same_bytes(a: Path, b: Path) -> bool:
+    return a.is_file() and (a.samefile(b) or filecmp.cmp(a, b, shallow=False))
 
 
 def _fill(tensors: Iterable[Tensor], location: str, limit: int | None) -> list[Shard]:
@@ -112,7 +116,7 @@ def _fill(tensors: Iterable[Tensor], location: str, limit: int | None) -> list[S
         if limit and shards[-1].offsets and shards[-1].size_with(tensor) > limit:
             shards.append(Shard(f"{location}_{len(shards)}"))
         shards[-1].add(tensor)
-    return shards
+    return [shard for shard in shards if shard.offsets]
 
 
 def _keep_shards(tensors: Iterable[Tensor], locations: dict[File, str]) -> list[Shard]:
@@ -126,10 +130,10 @@ def _keep_shards(tensors: Iterable[Tensor], locations: dict[File, str]) -> list[
             new.append(tensor)
     for tensor in sorted(new, key=raw_size, reverse=True):
         shards[max(shards, key=lambda file: file.size - shards[file].size)].add(tensor)
-    return list(shards.values())
+    return [shard for shard in shards.values() if shard.offsets]
 
 
-def _inherited_locations(model: Model, output: Path, shared: dict[str, File]) -> dict[File, str]:
+def _inherited_locations(model: Model, output: Path, shared: Collection[str]) -> dict[File, str]:
     """The output's name for each unshared data file of the input; none, unless all have one, each its own."""
     if model.path is None:
         return {}

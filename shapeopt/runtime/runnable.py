@@ -61,8 +61,8 @@ class Runnable:
         if self.path:
             yield self.path
             return
-        with tempfile.TemporaryDirectory() as folder, save.stage(self.model, Path(folder, "model.onnx")) as staged:
-            yield staged.path
+        with tempfile.TemporaryDirectory() as folder:
+            yield save.write(self.model, Path(folder, "model.onnx"))
 
     @contextmanager
     def session(self, engine: Engine, settings: VerifySettings) -> Iterator[IsolatedSession]:

@@ -160,10 +160,7 @@ class TrialRunner:
 
     def write(self, model: Model) -> Path:
         path = self._folder / str(next(self._serials)) / "model.onnx"
-        path.parent.mkdir()
-        with save.stage(edits.made_runnable(Runnable.of(model, None)).model, path) as staged:
-            staged.commit()
-        return path
+        return save.write(edits.made_runnable(Runnable.of(model, None)).model, path)
 
     def _in_worker(self, method: Callable[..., Answer], *arguments: object) -> Answer:
         try:

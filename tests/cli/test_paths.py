@@ -42,6 +42,8 @@ def files(folder):
         ("optimize e.onnx --report e.opt.onnx_data", "external data of e.opt.onnx"),
         ("optimize m.onnx --max-shard-size 1 --external-data w --report w_1", "external data of m.opt.onnx"),
         ("optimize m.onnx -o old.onnx --report old.bin", "external data of old.onnx"),
+        ("optimize m.onnx --report old.bin", "old.onnx"),
+        ("optimize m.onnx -o old.bin", "external data of old.onnx"),
         ("inspect m.onnx --report twin", "it is a model"),
         ("optimize m.onnx --report dangling", "it is an output"),
         ("optimize m.onnx --report r --html ./r", "another report"),

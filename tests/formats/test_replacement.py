@@ -11,7 +11,7 @@ from formats.weighted import contents, hugging_face_cache, names, resave, save, 
 
 from shapeopt.errors import BadInput
 from shapeopt.formats.load import load
-from shapeopt.formats.save import check_writable
+from shapeopt.formats.save import Layout, check_writable, stage
 from shapeopt.ir.tensor import Tensor
 
 LAYOUTS = [(), ("m.onnx.data",), ("m.onnx_data", "m.onnx_data_1"), ("a", "b", "c")]
@@ -107,7 +107,9 @@ def test_shared_data_is_neither_replaced_nor_removed(tmp_path, other):
     path = write(tmp_path / "m.onnx", "shared")
     write(tmp_path / other, "shared", model=weighted(3))
     with pytest.raises(BadInput, match=f"its data file shared is needed by {other}: name another"):
-        resave(path, path)
+        resave(path, path, external_data="shared")
+    assert scale_of(resave(path, path)) == 1
+    assert names(tmp_path) == sorted([other, "m.onnx", "shared"])
     assert scale_of(save(doubled(path), path, external_data="own")) == 2
     assert scale_of(tmp_path / other) == 3
 
@@ -128,6 +130,36 @@ def test_the_input_is_never_harmed(tmp_path, output, data, cause):
     with pytest.raises(BadInput, match=cause):
         resave(path, tmp_path / output, external_data=data)
     assert contents(tmp_path) == before
+
+
+def test_a_reader_in_a_folder_above_is_found(tmp_path):
+    above = write(tmp_path / "above.onnx", "a/b/w")
+    path = write(tmp_path / "a/b/m.onnx", "w", model=weighted(3))
+    assert (scale_of(save(doubled(path), path)), scale_of(above)) == (6, 1)
+
+
+def test_missing_data_is_not_filled_in_with_other_weights(tmp_path):
+    write(tmp_path / "other.onnx", "m.onnx.data")
+    (tmp_path / "m.onnx.data").unlink()
+    save(load(weighted()), tmp_path / "m.onnx", external_data=True)
+    assert names(tmp_path) == ["m.onnx", "m.onnx.own.data", "other.onnx"]
+
+
+def test_a_reader_that_appears_before_the_commit_is_spared(tmp_path):
+    with stage(load(weighted()), tmp_path / "m.onnx", Layout("w")) as staged:
+        other = write(tmp_path / "other.onnx", "w", model=weighted(3))
+        with pytest.raises(BadInput, match=r"is needed by other\.onnx"):
+            staged.commit()
+    assert scale_of(other) == 3
+
+
+def test_a_link_from_another_folder_is_not_left_without_data(tmp_path):
+    path = write(tmp_path / "v2/m.onnx")
+    (tmp_path / "latest.onnx").symlink_to(path)
+    with pytest.raises(BadInput, match="is a link to it from another folder"):
+        resave(path, path, external_data=True)
+    save(doubled(path), path)
+    assert scale_of(tmp_path / "latest.onnx") == 2
 
 
 def test_links_are_replaced_and_not_their_targets(tmp_path):
