@@ -27,7 +27,7 @@ def verify(
     progress: Progress = lambda _: None,
     **changes: Any,
 ) -> Verification:
-    """Raises CheckFailed unless `candidate` computes what `original` does.
+    """Raises CheckFailed unless `candidate` computes what `original` does, or CannotVerify if no feed tells.
 
     The options that change a model's interface, such as `input_shapes`, are first applied to `original`.
     """
@@ -36,6 +36,8 @@ def verify(
     reference, result = reference_for(first, options, progress, checks=True).model, prepared(second, Options())[0]
     verifier = Verifier(reference, options.part(VerifySettings), first.path if reference is first else None, progress)
     verification = conclusive(verifier.check(result, second.path if result is second else None))
+    if verification.doubt:
+        raise CannotVerify(f"the feeds cannot tell whether the models agree, since {verification.doubt}")
     if verification.mismatch:
         raise CheckFailed(f"the models differ: {verification.mismatch}")
     return verification

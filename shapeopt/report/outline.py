@@ -33,6 +33,7 @@ def outline(subject: Subject, most: int | None) -> Iterator[Block]:
             yield from details.remainder(subject, most)
             yield from details.listings(subject)
         case Verification():
+            yield from _unloadable(subject)
             yield from _verification(subject)
         case Benchmark():
             yield from _benchmark(subject)
@@ -43,6 +44,8 @@ def outline(subject: Subject, most: int | None) -> Iterator[Block]:
 def summary(report: Report) -> Iterator[Block]:
     files = " -> ".join(filter(None, (report.model or "model", report.output)))
     yield Heading(f"{files}: {report.status}" + f" (target {report.target})" * bool(report.target))
+    if report.verification:
+        yield from _unloadable(report.verification)
     if report.before and report.after:
         yield _figures(report.before, report.after)
         if report.assumed_sizes:
@@ -125,12 +128,25 @@ def _feed(shapes: dict[str, list[int]]) -> str:
     return some([f"{name}{shape}".replace(" ", "") for name, shape in shapes.items()]) or "no inputs"
 
 
+def _unloadable(found: Verification) -> Iterator[Block]:
+    if missing := found.coverage.missing_operators:
+        yield Line(
+            f"onnxruntime cannot load this model, because it has no operator {some(missing)}; "
+            "only the nodes around it were run",
+            "bad",
+        )
+
+
 def _verification(found: Verification) -> Iterator[Block]:
     feeds, coverage = counted(len(found.feeds), "feed"), found.coverage
     inner = f" and {counted(coverage.inner_tensors, 'inner tensor')}" * bool(coverage.inner_tensors)
     agreement = f"largest error {found.largest_error:.1e}" if found.largest_error else "no difference"
     agreement += " with decisions pinned" * found.decisions_pinned
-    yield Line(f"verified on {', '.join(found.providers)}: outputs{inner} on {feeds}, {agreement}", "good")
+    unexercised = [f"'{name}'" for name in coverage.unexercised_outputs]
+    outputs = "the other outputs" if unexercised else "outputs"
+    if unexercised:
+        yield Line(f"not verified, because no feed exercised it: output {some(unexercised)}", "warning")
+    yield Line(f"verified on {', '.join(found.providers)}: {outputs}{inner} on {feeds}, {agreement}", "good")
     if found.decisions_pinned and found.end_to_end:
         yield Line(f"end to end, with no decision pinned: {_drift(found.end_to_end)}", "warning")
     for provider, placement in found.providers.items():

@@ -1,11 +1,12 @@
 """Get the original to run: cut out what onnxruntime cannot load, and find feeds that it accepts."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from onnx import GraphProto, ValueInfoProto
 
+from shapeopt.errors import CannotVerify
 from shapeopt.runtime import edits
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.feeds import given
@@ -17,6 +18,8 @@ from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification import branches, cut, decisions, probes
+from shapeopt.verification.better_feeds import with_better_feeds
+from shapeopt.verification.parts import Parts
 from shapeopt.verification.reference import Reference
 from shapeopt.verification.stand_ins import stand_ins
 
@@ -32,7 +35,7 @@ class Baseline:
     foreign: Sequence[cut.CutNode]
     """The nodes that were cut out."""
     stand_ins: dict[str, ValueInfoProto]
-    _references: dict[tuple[tuple[str, ...], ...], Reference] = field(default_factory=dict)
+    _references: dict[Hashable, Reference] = field(default_factory=dict)
 
     def reference(self, inner: Sequence[str]) -> Reference:
         """The original's outputs, and the tensors `inner`."""
@@ -42,14 +45,20 @@ class Baseline:
             )
             # In the search, feeds that were not kept drew random numbers too.
             if not inner and not any(map(edits.is_random, self.runnable.flow.nodes)):
-                reference.known[self.engine] = [self.runnable.labelled(trial.outputs) for trial in self.trials]
+                marked = reference.parts.marked
+                reference.known[self.engine] = [marked.labelled(trial.outputs) for trial in self.trials]
             self._references[key] = reference
         return self._references[key]
 
-    def pinned_reference(self, inner: Sequence[str], held: Sequence[str]) -> Reference:
-        if (key := (tuple(inner), tuple(held))) not in self._references:
-            self._references[key] = decisions.pinned_reference(self.reference(inner), held)
+    def pinned_reference(self, inner: Sequence[str], held: Sequence[str], spared: frozenset[str]) -> Reference:
+        if (key := (tuple(inner), tuple(held), spared)) not in self._references:
+            self._references[key] = decisions.pinned_reference(self.reference(inner), held, spared)
         return self._references[key]
+
+    @cached_property
+    def outputs(self) -> dict[str, str]:
+        """The name of each of the model's own outputs, by its label."""
+        return {label: label[len("output '") : -1] for label in self.runnable.watched if label.startswith("output")}
 
     @cached_property
     def blind(self) -> list[str]:
@@ -87,15 +96,23 @@ def establish(
                 free = True
             elif foreign and not operator:
                 model = f"the original, with stand-ins for {', '.join(sorted(unknown))} (see --custom-ops),"
-                raise cannot_run(refusal, settings, model) from None
+                raise CannotVerify(_lacking(foreign) + str(cannot_run(refusal, settings, model))) from None
             else:
                 raise cannot_run(refusal, settings) from None
+
+
+def _lacking(foreign: Sequence[cut.CutNode]) -> str:
+    missing = cut.missing_operators(foreign)
+    return f"onnxruntime has no operator {', '.join(missing)}, so it cannot load the model; " * bool(missing)
 
 
 def _trials(
     runnable: Runnable, feeds: Sequence[Values], engine: Engine, settings: VerifySettings, progress: Progress
 ) -> list[Trial]:
-    watching, conditions = branches.watched(runnable)
+    parts = Parts(runnable)
+    watching, conditions = branches.watched(parts.marked)
     with running(watching, engine, settings, progress) as runner:
         search = Search(runner, settings)
-        return [search.complete(feed) for feed in feeds] or search.generate(conditions)
+        if feeds:
+            return [search.complete(feed) for feed in feeds]
+        return with_better_feeds(search.generate(conditions), runner, parts, settings.input_ranges)

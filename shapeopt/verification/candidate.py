@@ -1,7 +1,10 @@
 """Hold one candidate against the original, engine by engine."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
 
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime import providers
@@ -13,10 +16,14 @@ from shapeopt.verification import damped, decisions, empties, probes
 from shapeopt.verification.baseline import Baseline
 from shapeopt.verification.compare import MOST_NOISE, Difference
 from shapeopt.verification.drift import drifts
+from shapeopt.verification.exercised import is_telling
 from shapeopt.verification.outcome import Drift
+from shapeopt.verification.parts import Part
 from shapeopt.verification.reference import Reference
 
 _STANDS_OUT = 4
+_LEADING = 2  # feeds, which have ordinary sizes and values
+_UNBINDING = "the models differ on an empty tensor, where the original's result is not binding"
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
 
 
@@ -24,16 +31,28 @@ class CandidateTimedOut(TimedOut):
     """The original ends in time on the same engine, so the candidate is the cause."""
 
 
+class _Attempt(NamedTuple):
+    """One run of the candidate on all the reference's feeds."""
+
+    reference: Reference
+    candidate: Runnable
+    results: Sequence[Result]
+    engine: Engine
+
+
 class CandidateCheck:
     def __init__(self, base: Baseline, candidate: Runnable) -> None:
         self._base, self._candidate = base, candidate
         self._grounds = decisions.grounds(base.runnable.flow, candidate.flow)
-        decided = decisions.coarse_grounds(base.runnable.flow, candidate.flow)
-        self.inner = probes.inner_tensors(base.runnable.flow, candidate.flow, base.blind, decided)
+        self._decided = decisions.decided(base.runnable.flow)
+        coarse = decisions.coarse_grounds(base.runnable.flow, candidate.flow)
+        self.inner = probes.inner_tensors(base.runnable.flow, candidate.flow, base.blind, coarse)
         self.placement: dict[str, dict[str, int]] = {}
         self.notes: list[str] = []
         self.drifts: list[Drift] = []
         self.has_pinned = False
+        self.agreed: set[Part] = set()
+        """What has passed a comparison that a wrong model would have failed."""
         self._errors: dict[int, float] = defaultdict(float)  # the largest on each feed, with optimizations off
 
     def difference(self, engine: Engine) -> Difference:
@@ -52,14 +71,21 @@ class CandidateCheck:
                 raise CannotVerify(f"the original does not run ({engine}): {reference.results(engine)[0]}")
             self.notes.append(f"neither model runs ({engine}): {reference.results(engine)[0]}")
             return Difference()
-        difference = self._first_fault(reference, runs.results, engine, _SOME_NOISE if self._grounds else MOST_NOISE)
         self._measure_drifts(reference, runs.results, engine)
+        # A flipped decision can excuse only what follows from it.
+        decided = {label for label, name in reference.runnable.watched.items() if name in self._decided}
+        attempt = _Attempt(reference, probed, runs.results, engine)
+        if (
+            plain := self._judged(attempt, reference.runnable.watched.keys() - decided, MOST_NOISE)
+        ).fault or not decided:
+            return plain
+        difference = self._judged(attempt, decided, _SOME_NOISE if self._grounds else MOST_NOISE)
         if difference.fault and self._grounds:
-            difference = self._with_decisions_pinned(inner, runs.results, engine)
+            difference = self._with_decisions_pinned(inner, engine)
         if difference.fault and self._name_operands():
-            closer = self._with_decisions_pinned(inner, runs.results, engine)
-            return difference if closer.fault else closer
-        return difference
+            closer = self._with_decisions_pinned(inner, engine)
+            difference = difference if closer.fault else closer
+        return replace(difference, error=max(plain.error, difference.error))
 
     def damped_fault(self) -> str:
         """Look inside models whose results are within the tolerance."""
@@ -86,9 +112,7 @@ class CandidateCheck:
 
     def _measure_drifts(self, reference: Reference, results: Sequence[Result], engine: Engine) -> None:
         """From the original on the same engine, if it was run there. Empty feeds may leave memory unwritten."""
-        labels = {
-            label: label[len("output '") : -1] for label in self._base.runnable.watched if label.startswith("output")
-        }
+        labels = self._base.outputs
         wanted = reference.results(engine if engine in reference.known else reference.home)
         for feed, want, got in zip(reference.feeds, wanted, results):
             if not (isinstance(want, Refused) or isinstance(got, Refused) or empties.has_empty(feed)):
@@ -101,17 +125,19 @@ class CandidateCheck:
         return named is not None
 
     def _pinned(self, inner: Sequence[str]) -> tuple[Reference, Runnable]:
-        reference = self._base.pinned_reference(inner, self._grounds)
-        return reference, decisions.pinned(self._candidate.probing(inner), self._grounds, reference.feeds[0])
+        spared = decisions.bystanders(self._grounds, self._base.runnable.flow, self._candidate.flow)
+        reference = self._base.pinned_reference(inner, self._grounds, spared)
+        return reference, decisions.pinned(self._candidate.probing(inner), self._grounds, reference.feeds[0], spared)
 
     def _located(self, fault: str, engine: Engine, index: int) -> str:
         return f"{fault} ({engine}; {summary(self._base.trials[index].feed)})"
 
-    def _with_decisions_pinned(self, inner: Sequence[str], free: Sequence[Result], engine: Engine) -> Difference:
+    def _with_decisions_pinned(self, inner: Sequence[str], engine: Engine) -> Difference:
         reference, runnable = self._pinned(inner)
-        pinned = runnable.run(engine, reference.settings, reference.feeds).results
-        results = [whole if isinstance(whole, Refused) else part for whole, part in zip(free, pinned, strict=True)]
-        difference = self._first_fault(reference, results, engine, MOST_NOISE)
+        attempt = _Attempt(
+            reference, runnable, runnable.run(engine, reference.settings, reference.feeds).results, engine
+        )
+        difference = self._judged(attempt, reference.runnable.watched, MOST_NOISE)
         if not difference.fault:
             self.has_pinned = True
             self.notes.append(
@@ -119,28 +145,63 @@ class CandidateCheck:
             )
         return difference
 
-    def _first_fault(self, reference: Reference, results: Sequence[Result], engine: Engine, noise: float) -> Difference:
-        """The first fault in `results`, or else their largest error."""
-        largest = 0.0
-        for index, result in enumerate(results):
-            difference = reference.difference(index, result, engine, noise)
-            may_be_chaotic = noise == MOST_NOISE and not isinstance(result, Refused)
-            if not difference.fault:
-                largest = max(largest, difference.error)
-                if not engine.optimized:
-                    self._errors[index] = max(self._errors[index], difference.error)
-                if reference.strays(index, engine):
-                    self.notes.append(f"the original's own result changes ({engine}), and the model's changes with it")
-            elif empties.exempt(self._base.reference([]), self._candidate, index):
-                self.notes.append("the models differ on an empty tensor, where the original's result is not binding")
-            elif isinstance(result, Refused) and self._only_provider_refuses_empty(reference, engine, index):
-                feed, provider = summary(self._base.trials[index].feed), providers.short_name(engine.provider)
-                self.notes.append(f"{provider} refuses the model on an empty feed that it takes on the CPU ({feed})")
-            elif may_be_chaotic and reference.is_chaotic(index) and (index or _second_tells(reference)):
-                self.notes.append(f"feed {index + 1} tells nothing: a rounding of it changes the original's own result")
-            else:
-                return Difference(self._located(difference.fault, engine, index), largest)
-        return Difference(error=largest)
+    def _judged(self, attempt: _Attempt, labels: Collection[str], noise: float) -> Difference:
+        """The first fault at `labels`, or else their largest error. The fault is vague if no feed could tell."""
+        reference, candidate, results, engine = attempt
+        largest, passed, chaotic = 0.0, set[Part](), dict[Part, str]()
+        for index, (want, result) in enumerate(zip(reference.results(reference.home), results)):
+            if isinstance(result, Refused) and not self._may_refuse(attempt, index):
+                return Difference(self._located(f"the model fails where the original runs: {result}", engine, index))
+            if isinstance(result, Refused) or isinstance(want, Refused):
+                continue
+            unbinding = cache(partial(empties.unbinding, reference, candidate, index))
+            is_leading = index < _LEADING and not (index and empties.has_empty(reference.feeds[index]))
+            for part in (part for part in reference.parts.within(want) if part.label in labels):
+                difference = reference.difference(index, part, result, engine, noise)
+                if not difference.fault:
+                    passed |= {part} if is_leading else set()
+                    largest = max(largest, self._accept(attempt, index, part, difference))
+                elif part.label in unbinding():
+                    self.notes.append(_UNBINDING)
+                elif noise == MOST_NOISE and reference.is_chaotic(index, part):
+                    self._set_aside(index, part)
+                    chaotic |= {part: self._located(difference.fault, engine, index)} if is_leading else {}
+                else:
+                    return Difference(self._located(difference.fault, engine, index))
+        # A feed can make a tensor chaotic, but one of the leading feeds must tell something of it.
+        fault = next((fault for part, fault in chaotic.items() if part not in passed), "")
+        return Difference(fault, largest, is_vague=bool(fault))
+
+    def _accept(self, attempt: _Attempt, index: int, part: Part, difference: Difference) -> float:
+        """Returns the error, unless the comparison tells nothing."""
+        reference, _, _, engine = attempt
+        if difference.is_vague:
+            self._set_aside(index, part)
+            return 0.0
+        if part not in self.agreed and is_telling(part.values(reference.at_home(index))):
+            self.agreed.add(part)
+        if not engine.optimized:
+            self._errors[index] = max(self._errors[index], difference.error)
+        if reference.strays(index, part, engine):
+            self.notes.append(f"the original's own result changes ({engine}), and the model's changes with it")
+        return difference.error
+
+    def _set_aside(self, index: int, part: Part) -> None:
+        if part.label in self._base.runnable.watched:
+            self.notes.append(f"feed {index + 1} tells nothing of {part.label}: a rounding changes the original's own")
+
+    def _may_refuse(self, attempt: _Attempt, index: int) -> bool:
+        reference, candidate, _, engine = attempt
+        if isinstance(reference.results(engine)[index], Refused):
+            return True
+        if empties.may_refuse(reference, candidate, index):
+            self.notes.append(_UNBINDING)
+        elif self._only_provider_refuses_empty(reference, engine, index):
+            feed, provider = summary(self._base.trials[index].feed), providers.short_name(engine.provider)
+            self.notes.append(f"{provider} refuses the model on an empty feed that it takes on the CPU ({feed})")
+        else:
+            return False
+        return True
 
     def _only_provider_refuses_empty(self, reference: Reference, engine: Engine, index: int) -> bool:
         """Many kernels outside the CPU's take no empty tensor. The CPU must then show that the model is right."""
@@ -148,7 +209,7 @@ class CandidateCheck:
             return False
         whole, cpu = self._base.reference([]).alone(index), Engine()
         (result,) = self._candidate.run(cpu, whole.settings, whole.feeds).results
-        return not isinstance(result, Refused) and not whole.difference(0, result, cpu, MOST_NOISE).fault
+        return not isinstance(result, Refused) and not whole.fault(0, result, cpu, MOST_NOISE)
 
     def new_fallback(self, engine: Engine) -> str:
         """A node that falls back costs two copies, and keeps the run from being captured as a CUDA graph."""
@@ -165,12 +226,6 @@ class CandidateCheck:
         """How many nodes fall back. None if it does not load."""
         placement = runnable.run(engine, self._base.settings, []).placement
         return placement.get("cpu", 0) if placement else None
-
-
-def _second_tells(reference: Reference) -> bool:
-    """A feed can make a model chaotic, but one of the first two must tell something."""
-    feeds = reference.feeds
-    return len(feeds) > 1 and not empties.has_empty(feeds[1]) and not reference.is_chaotic(1)
 
 
 def _all_refused(results: Sequence[Result]) -> bool:

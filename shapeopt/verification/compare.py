@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from shapeopt.runtime.inputs import type_name
 from shapeopt.verification.tolerance import Tolerance
 
 MOST_NOISE = 0.1  # of a tensor's largest value: if noise could excuse more, any result might pass
+_USUAL = Tolerance()
 _NOISE_MARGIN = 8
 _NEGLIGIBLE = 1e-4  # noise up to this always counts: a result may be nothing but what is left of numbers that cancel
 
@@ -20,21 +21,38 @@ class Difference:
     fault: str = ""
     error: float = 0.0
     """The largest error of a float, as a share of its magnitude."""
+    is_vague: bool = False
+    """Noise excused an error so large that a wrong result would have passed too."""
 
 
-def compare(expected: Any, actual: Any, tolerance: Tolerance, noisy: Sequence[Any] = ()) -> Difference:
-    """`noisy` holds other results of the original, which differ from `expected` by its own rounding."""
+def compare(
+    expected: Any, actual: Any, tolerance: Tolerance = _USUAL, noisy: Sequence[Any] = (), mask: Array | None = None
+) -> Difference:
+    """`noisy` holds other results of the original, which differ from `expected` by its own rounding.
+
+    With a `mask` of an array's shape, only those places count, also for the magnitude.
+    """
     wanted, found = dict(leaves(expected)), dict(leaves(actual))
     if wanted.keys() != found.keys():
         return Difference("has other items or keys than the original's")
     others = [dict(leaves(value)) for value in noisy]
-    largest = 0.0
+    largest, is_vague = 0.0, False
     for place, array in wanted.items():
-        difference = _compare_arrays(array, found[place], tolerance, [o[place] for o in others if place in o])
+        alike = [other[place] for other in others if place in other and other[place].shape == array.shape]
+        difference = _compare_arrays(array, found[place], tolerance, alike, mask)
         if difference.fault:
             return Difference(f"{place} {difference.fault}".lstrip())
-        largest = max(largest, difference.error)
-    return Difference(error=largest)
+        largest, is_vague = max(largest, difference.error), is_vague or difference.is_vague
+    return Difference("", largest, is_vague)
+
+
+def is_empty(value: object) -> bool:
+    return isinstance(value, np.ndarray) and not value.size
+
+
+def is_floats(value: object) -> TypeGuard[Array]:
+    """Is it an array of floats that is not empty?"""
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size > 0
 
 
 def leaves(value: Any, place: str = "") -> Iterator[tuple[str, Array]]:
@@ -49,26 +67,39 @@ def leaves(value: Any, place: str = "") -> Iterator[tuple[str, Array]]:
         yield place.rstrip(), np.asarray(value)
 
 
-def _compare_arrays(expected: Array, actual: Array, tolerance: Tolerance, noisy: Sequence[Array]) -> Difference:
+def _compare_arrays(
+    expected: Array, actual: Array, tolerance: Tolerance, noisy: Sequence[Array], mask: Array | None
+) -> Difference:
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return Difference(f"is {_kind(actual)}, not {_kind(expected)}")
-    if np.array_equal(expected, actual):
+    places = np.flatnonzero(mask) if mask is not None and mask.shape == expected.shape else slice(None)
+    want, got = expected.reshape(-1)[places], actual.reshape(-1)[places]
+
+    def fault(wrong: Array, rank: Array) -> Difference:
+        worst = np.arange(expected.size)[places][rank.argmax()]
+        index = [int(i) for i in np.unravel_index(worst, expected.shape)]
+        values = " for ".join(_shown(array.reshape(-1)[worst]) for array in (actual, expected))
+        return Difference(f"differs in {np.count_nonzero(wrong)} of {wrong.size} values: {values} at {index}")
+
+    if np.array_equal(want, got):
         return Difference()
     if expected.dtype.kind != "f":
-        return _first_of(expected != actual, expected, actual)
-    wide = np.promote_types(expected.dtype, np.float32)
-    want, got = np.atleast_1d(expected.astype(wide, copy=False), actual.astype(wide, copy=False))
+        return fault(want != got, want != got)
+    want, got = (each.astype(np.promote_types(expected.dtype, np.float32), copy=False) for each in (want, got))
     if not (np.isfinite(want).all() and np.isfinite(got).all()):
         finite = np.isfinite(want) & np.isfinite(got)
         if (wrong := ~finite & (want != got) & ~(np.isnan(want) & np.isnan(got))).any():
-            return _first_of(wrong, expected, actual)
+            return fault(wrong, wrong)
         want, got = np.where(finite, want, 0), np.where(finite, got, 0)
     with np.errstate(all="ignore"):
         error, magnitude = np.abs(got - want) - tolerance.atol, magnitudes(want)
         excess = error - tolerance.rtol * magnitude
-        if excess.max() > (slack := _noise(expected, noisy, tolerance.most_noise)):
-            return _first_of(excess > slack, expected, actual, int(excess.argmax()))
-        return Difference(error=float(np.divide(error, magnitude, out=error, where=magnitude > 0).max(initial=0)))
+        slack = _noise(expected.reshape(-1)[places], [each.reshape(-1)[places] for each in noisy], tolerance.most_noise)
+        if excess.max() > slack:
+            return fault(excess > slack, excess)
+        is_vague = slack > _NEGLIGIBLE and bool((excess > np.maximum(MOST_NOISE * magnitude, _NEGLIGIBLE)).any())
+        largest = float(np.divide(error, magnitude, out=error, where=magnitude > 0).max(initial=0))
+    return Difference("", largest, is_vague)
 
 
 def magnitudes(values: Array) -> Array:
@@ -88,20 +119,14 @@ def typical(sizes: Array) -> float:
     return float((ordinary if 20 * ordinary.size > sample.size else sample).mean(dtype=np.float64))
 
 
+def peak(values: Array) -> float:
+    """The largest magnitude that is finite."""
+    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+
+
 def _noise(expected: Array, noisy: Sequence[Array], most: float) -> float:
-    def largest(values: Array) -> float:
-        return float(np.abs(values[np.isfinite(values)]).max(initial=0))
-
-    alike = (other for other in noisy if other.shape == expected.shape)
-    spread = max((largest(np.asarray(other.astype(np.float64) - expected)) for other in alike), default=0.0)
-    return spread and min(_NOISE_MARGIN * spread, max(most * largest(expected), _NEGLIGIBLE))
-
-
-def _first_of(wrong: Array, expected: Array, actual: Array, worst: int | None = None) -> Difference:
-    flat = int(np.argmax(wrong)) if worst is None else worst
-    index = [int(i) for i in np.unravel_index(flat, expected.shape)]
-    got, want = (_shown(array.reshape(-1)[flat]) for array in (actual, expected))
-    return Difference(f"differs in {np.count_nonzero(wrong)} of {expected.size} values: {got} for {want} at {index}")
+    spread = max((peak(other.astype(np.float64) - expected) for other in noisy), default=0.0)
+    return spread and min(_NOISE_MARGIN * spread, max(most * peak(expected), _NEGLIGIBLE))
 
 
 def _shown(value: Any) -> str:

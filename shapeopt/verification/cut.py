@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
-from shapeopt.formats.domains import operator_name
+from shapeopt.formats.domains import DEFAULT_DOMAIN, operator_name
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.runtime.dataflow import counterparts
@@ -38,6 +38,11 @@ class CutNode:
 def foreign(runnable: Runnable, operators: Collection[str]) -> list[CutNode]:
     found = (CutNode(runnable.flow.nodes[index], index, nest) for index, nest in bodies.nests(runnable.flow).items())
     return [each for each in found if operator_name(each.node) in operators]
+
+
+def missing_operators(nodes: Sequence[CutNode]) -> list[str]:
+    """Those in ONNX's own domains, for which nobody expects to need a plugin."""
+    return sorted({each.node.op_type for each in nodes if each.node.domain in (*DEFAULT_DOMAIN, "ai.onnx.ml")})
 
 
 def opened(runnable: Runnable, operators: Collection[str]) -> Runnable:

@@ -90,13 +90,13 @@ def fault(reference: Reference, candidate: Runnable, names: Sequence[str]) -> st
         for causes in dict.fromkeys([tuple(names[:1]), tuple(names)]):
             if label := _explained(reference, causes, want, got):
                 own = Reference(reference.runnable.probing(causes), feeds, settings, home, reference.pins)
-                found = own.difference(0, got, home, MOST_NOISE).fault
+                found = own.fault(0, got, home, MOST_NOISE)
                 return found and f"{found}, which shows faintly in {label}"
     return ""
 
 
 def _far(reference: Reference, name: str) -> Tolerance:
-    tolerance = reference.tolerances.of(name, 0.0)
+    tolerance = reference.tolerances.of([name])
     return replace(tolerance, rtol=_FAR * tolerance.rtol)
 
 

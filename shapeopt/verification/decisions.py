@@ -1,16 +1,17 @@
 """One rounding can flip a discrete result, and all that follows. So both models decide from the original's numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from shapeopt.errors import CannotVerify
-from shapeopt.runtime.dataflow import Dataflow, counterparts
+from shapeopt.runtime.dataflow import Dataflow, counterparts, operands
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Refused, Values
-from shapeopt.verification.probes import SELECTIONS, last_shared, operands_of
-from shapeopt.verification.reference import Reference, pin_name
+from shapeopt.verification.parts import PINNED
+from shapeopt.verification.probes import SELECTIONS, descendants, holds, last_shared
+from shapeopt.verification.reference import Reference
 
 _QUANTIZERS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QuantizeLinear"}
 _STEPS = SELECTIONS | {
@@ -23,12 +24,27 @@ _WHOLE = {code for name, code in TensorProto.DataType.items() if "INT" in name}
 
 def grounds(original: Dataflow, candidate: Dataflow) -> list[str]:
     """The last tensors that both models have before each of the original's decisions."""
-    return last_shared(original, candidate, [*operands_of(original, _is_quantizer), *_coarse_operands(original)])
+    return last_shared(original, candidate, _operands(original, _is_decision))
 
 
 def coarse_grounds(original: Dataflow, candidate: Dataflow) -> list[str]:
     """Those of decisions with such large steps that a wrong operand may flip none."""
-    return last_shared(original, candidate, _coarse_operands(original))
+    return last_shared(original, candidate, _operands(original, _is_coarse))
+
+
+def decided(flow: Dataflow) -> set[str]:
+    """The tensors that follow from a decision. A flipped one can excuse no others."""
+    deciding = (node for node in flow.graph.node if _decided_by(node, flow, _is_decision))
+    return descendants(flow, (name for node in deciding for name in node.output))
+
+
+def bystanders(names: Sequence[str], *flows: Dataflow) -> frozenset[str]:
+    """What is made from one of `names`, and in no model leads to a decision or follows from one."""
+    made = {output for name in names for node, _ in flows[0].readers[name] for output in node.output}
+    made &= flows[0].varying  # which leaves out the bodies
+    for flow in flows:
+        made -= decided(flow).union(flow.ancestors(_operands(flow, _is_decision)))
+    return frozenset(made)
 
 
 def with_operands_named(candidate: Runnable, original: Dataflow) -> Runnable | None:
@@ -38,7 +54,7 @@ def with_operands_named(candidate: Runnable, original: Dataflow) -> Runnable | N
     """
     runnable = candidate.copy()
     graph, taken = runnable.flow.graph, {name for name in (*runnable.flow.readers, *runnable.flow.maker) if name}
-    old, new = ([n for n in flow.graph.node if _is_coarse(n) or _is_quantizer(n)] for flow in (original, runnable.flow))
+    old, new = ([n for n in flow.graph.node if _is_decision(n)] for flow in (original, runnable.flow))
     aliases: dict[str, str] = {}
     for node, twin in zip(old, counterparts(old, new)):
         if twin is None or twin.op_type != node.op_type:
@@ -53,7 +69,7 @@ def with_operands_named(candidate: Runnable, original: Dataflow) -> Runnable | N
     return Runnable(runnable.model, None, runnable.watched) if aliases else None
 
 
-def pinned_reference(free: Reference, names: Sequence[str]) -> Reference:
+def pinned_reference(free: Reference, names: Sequence[str], spared: Collection[str]) -> Reference:
     """The original with the floats among `names` pinned, and feeds that hold its own values of them."""
     records = free.runnable.watching({name: name for name in names}).run(free.home, free.settings, free.feeds).results
     feeds = []
@@ -62,21 +78,27 @@ def pinned_reference(free: Reference, names: Sequence[str]) -> Reference:
             raise CannotVerify(f"the original does not run with its inner tensors watched: {record}")
         arrays = (name for name in names if isinstance(record.get(name), np.ndarray))
         feeds.append(with_pins(feed, {name: record[name] for name in arrays if record[name].dtype.kind == "f"}))
-    return Reference(pinned(free.runnable, names, feeds[0]), feeds, free.settings, free.home, set(map(pin_name, names)))
+    runnable = pinned(free.runnable, names, feeds[0], spared)
+    return Reference(runnable, feeds, free.settings, free.home, {name + PINNED for name in names})
 
 
-def pinned(runnable: Runnable, names: Sequence[str], feed: Values) -> Runnable:
-    """Each tensor that `feed` holds is still computed and compared, but its readers take it from the feed."""
-    held, runnable = [name for name in names if pin_name(name) in feed], runnable.copy()
+def pinned(runnable: Runnable, names: Sequence[str], feed: Values, spared: Collection[str] = ()) -> Runnable:
+    """Each tensor that `feed` holds is still computed and compared, but its readers take it from the feed.
+
+    The readers that make one of `spared` do not.
+    """
+    held, runnable = [name for name in names if name + PINNED in feed], runnable.copy()
     for name in held:
-        kind = helper.np_dtype_to_tensor_dtype(feed[pin_name(name)].dtype)
-        runnable.model.proto.graph.input.append(helper.make_tensor_value_info(pin_name(name), kind, None))
-        runnable.flow.redirect(name, pin_name(name))
+        kind = helper.np_dtype_to_tensor_dtype(feed[name + PINNED].dtype)
+        runnable.model.proto.graph.input.append(helper.make_tensor_value_info(name + PINNED, kind, None))
+        for node, position in runnable.flow.readers[name]:
+            if not any(output in spared for output in node.output):
+                node.input[position] = name + PINNED
     return runnable.probing(held)
 
 
 def with_pins(feed: Values, tensors: Values) -> Values:
-    return feed | {pin_name(name): value for name, value in tensors.items()}
+    return feed | {name + PINNED: value for name, value in tensors.items()}
 
 
 def _is_quantizer(node: NodeProto) -> bool:
@@ -84,10 +106,18 @@ def _is_quantizer(node: NodeProto) -> bool:
     return node.op_type in _QUANTIZERS or any(a.name == "accuracy_level" and a.i == 4 for a in node.attribute)
 
 
-def _coarse_operands(flow: Dataflow) -> list[str]:
+def _is_decision(node: NodeProto) -> bool:
+    return _is_quantizer(node) or _is_coarse(node)
+
+
+def _operands(flow: Dataflow, wanted: Callable[[NodeProto], bool]) -> list[str]:
+    return [name for node in flow.graph.node for name in _decided_by(node, flow, wanted)]
+
+
+def _decided_by(node: NodeProto, flow: Dataflow, wanted: Callable[[NodeProto], bool]) -> list[str]:
     """A Resize only moves its data, but it rounds the sizes and places that its other operands give."""
-    resizes = (node for node in flow.graph.node if node.op_type in ("Resize", "Upsample"))
-    return [*operands_of(flow, _is_coarse), *(name for n in resizes for name in n.input[1:] if name in flow.varying)]
+    resizing = node.input[1:] if node.op_type in ("Resize", "Upsample") else ()
+    return [name for name in (operands(node) if holds(node, wanted) else resizing) if name in flow.varying]
 
 
 def _is_coarse(node: NodeProto) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.session import Values
-from shapeopt.verification.compare import leaves
+from shapeopt.verification.compare import leaves, peak
 from shapeopt.verification.outcome import Drift
 
 
@@ -31,8 +31,4 @@ def _drift(name: str, want: Array, got: Array) -> Drift:
         return Drift(name, 1.0, 1.0)
     wide = np.promote_types(want.dtype, np.float32)
     with np.errstate(all="ignore"):
-        return Drift(name, _largest(got.astype(wide, copy=False) - want), _largest(want.astype(wide, copy=False)))
-
-
-def _largest(values: Array) -> float:
-    return float(np.abs(values).max(initial=0, where=np.isfinite(values)))
+        return Drift(name, peak(got.astype(wide, copy=False) - want), peak(want.astype(wide, copy=False)))

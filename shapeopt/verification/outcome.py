@@ -14,6 +14,10 @@ class Coverage:
     """Operators that onnxruntime cannot load. They are unchanged, and their operands were compared."""
     inner_tensors: int = 0
     """Tensors that were compared besides the outputs."""
+    missing_operators: list[str] = field(default_factory=list)
+    """Those of `cut_operators` that claim to be standard, so that onnxruntime loads neither model."""
+    unexercised_outputs: list[str] = field(default_factory=list)
+    """Outputs of which no feed told anything. They are not verified, and the notes say why."""
 
 
 @dataclass(frozen=True)
@@ -45,3 +49,5 @@ class Verification:
     """A rounding flipped a decision, so `largest_error` is from runs in which both models decided alike."""
     end_to_end: Drift | None = None
     """The output that moved most for its size, with nothing pinned or excused. None if all are the same."""
+    doubt: str = ""
+    """Why the feeds cannot tell whether the models agree, though they compute something in different ways."""

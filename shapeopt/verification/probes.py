@@ -1,6 +1,6 @@
 """Choose inner tensors to compare, where the outputs say too little."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,8 @@ def is_blind(values: Sequence[Any]) -> bool:
 
 def inner_tensors(original: Dataflow, candidate: Dataflow, blind: Sequence[str], decided: Sequence[str]) -> list[str]:
     """Those of `decided`, and tensors of both models that lead to a blind output or a selection, which hides much."""
-    roots = [*blind, *operands_of(original, lambda node: node.op_type in SELECTIONS)]
+    selecting = (node for node in original.graph.node if holds(node, lambda each: each.op_type in SELECTIONS))
+    roots = [*blind, *(name for node in selecting for name in operands(node) if name in original.varying)]
     outputs = {value.name for value in original.graph.output}
 
     def shared(name: str) -> bool:
@@ -60,10 +61,15 @@ def is_shared(original: Dataflow, candidate: Dataflow, name: str) -> bool:
     return bool(old & new - {"Shape"})
 
 
-def operands_of(flow: Dataflow, wanted: Callable[[NodeProto], bool]) -> list[str]:
-    """What is read by each node of the main graph that is `wanted`, or has such a node in a body."""
+def holds(node: NodeProto, wanted: Callable[[NodeProto], bool]) -> bool:
+    """Is `node` wanted, or any node in its bodies?"""
+    return wanted(node) or any(wanted(inner) for body in subgraphs(node) for inner in all_nodes(body))
 
-    def holds(node: NodeProto) -> bool:
-        return wanted(node) or any(wanted(inner) for body in subgraphs(node) for inner in all_nodes(body))
 
-    return [name for node in filter(holds, flow.graph.node) for name in operands(node) if name in flow.varying]
+def descendants(flow: Dataflow, names: Iterable[str]) -> set[str]:
+    """`names`, and the tensors of the main graph that are computed from them."""
+    found = set(names) - {""}
+    for node in flow.graph.node if found else ():
+        if not found.isdisjoint(operands(node)):
+            found.update(node.output)
+    return found

@@ -7,17 +7,21 @@ from itertools import chain
 
 import numpy as np
 
+from shapeopt.errors import CannotVerify
+from shapeopt.ir.tensor import Array
 from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification.compare import Difference, compare, typical
+from shapeopt.verification.compare import Difference, compare, is_floats, typical
 from shapeopt.verification.nudges import nudged
+from shapeopt.verification.parts import PINNED, Part, Parts
 from shapeopt.verification.tolerance import Tolerance, Tolerances
 from shapeopt.verification.wide_sums import widened
 
 _FAR = Tolerance(rtol=0.1, atol=1e-4)
 _ZERO = 0.01  # of its usual tolerance is left to a tensor that is all zeros
+_FEW = 16  # values of a part, which say little about its scale
 _NUDGES = 3  # of each feed: where one value holds most of the noise, a single sample is often far too small
 
 
@@ -37,8 +41,18 @@ class Reference:
 
     def results(self, engine: Engine) -> list[Result]:
         if engine not in self.known:
-            self.known[engine] = self.runnable.run(engine, self.settings, self.feeds).results
+            runnable = self.parts.marked if engine == self.home else self.runnable
+            self.known[engine] = runnable.run(engine, self.settings, self.feeds).results
         return self.known[engine]
+
+    def at_home(self, index: int) -> Values:
+        if isinstance(result := self.results(self.home)[index], Refused):
+            raise CannotVerify(f"the original does not run again on a feed that it took: {result}")
+        return result
+
+    def taken(self) -> list[Values]:
+        """The results at home, of the feeds that were not refused."""
+        return [result for result in self.results(self.home) if not isinstance(result, Refused)]
 
     def alone(self, index: int) -> "Reference":
         """For one of the feeds."""
@@ -52,55 +66,55 @@ class Reference:
             self._digests |= self.runnable.digests(self.home, self.settings, self.feeds[0], names)
         return self._digests
 
-    def difference(self, index: int, actual: Result, engine: Engine, most_noise: float = 0.0) -> Difference:
+    def difference(self, index: int, part: Part, actual: Values, engine: Engine, most_noise: float = 0.0) -> Difference:
         """How the candidate's result for one feed differs. The original is run again only to excuse a fault."""
-        at_home = self.results(self.home)[index]
-        if not (difference := self._compare(at_home, actual)).fault:
-            return difference
-        alike = self.results(engine)[index]  # what an engine does to both models is not the candidate's fault
-        if isinstance(actual, Refused):
-            return Difference() if isinstance(alike, Refused) else difference
-        expected = at_home if isinstance(alike, Refused) else alike
-        if engine != self.home:
-            difference = self._compare(expected, actual)
+        tolerance, mask = self._tolerance(index, part, most_noise), part.mask(expected := self.at_home(index))
+
+        def compared(noisy: Sequence[object] = ()) -> Difference:
+            return compare(expected[part.label], actual.get(part.label), tolerance, noisy, mask)
+
+        difference = compared()
+        if difference.fault and engine != self.home and not isinstance(alike := self.results(engine)[index], Refused):
+            expected = alike  # what an engine does to both models is not the candidate's fault
+            difference = compared()
         samples, noisy = self._noisy(index, engine), []
         while difference.fault and most_noise and (sample := next(samples, None)):
-            noisy.append(sample)
-            difference = self._compare(expected, actual, noisy, most_noise)
-        return difference
+            noisy.append(sample[part.label])
+            difference = compared(noisy)
+        return replace(difference, fault=difference.fault and f"{part.label} {difference.fault}")
 
-    def strays(self, index: int, engine: Engine) -> bool:
+    def fault(self, index: int, actual: Values, engine: Engine, most_noise: float) -> str:
+        """The first in any part."""
+        parts = self.parts.within(self.at_home(index))
+        return next(filter(None, (self.difference(index, p, actual, engine, most_noise).fault for p in parts)), "")
+
+    def strays(self, index: int, part: Part, engine: Engine) -> bool:
         """Was the original seen to give a result on `engine` that is far from the one at home?"""
-        return engine in self.known and _are_far(self.results(self.home)[index], self.known[engine][index])
+        return engine in self.known and self._is_far(index, part, self.known[engine][index])
 
-    def is_chaotic(self, index: int) -> bool:
-        """Does the original's own noise take its result far away?"""
-        return any(_are_far(self.results(self.home)[index], other) for other in self._noisy(index, self.home))
+    def is_chaotic(self, index: int, part: Part) -> bool:
+        """Does the original's own noise take this part far away?"""
+        return any(self._is_far(index, part, other) for other in self._noisy(index, self.home))
 
-    def _compare(
-        self, expected: Result, actual: Result, noisy: Sequence[Values] = (), most_noise: float = 0.0
-    ) -> Difference:
-        if isinstance(expected, Refused):
-            return Difference(f"the original does not run: {expected}")
-        if isinstance(actual, Refused):
-            return Difference(f"the model fails where the original runs: {actual}")
-        largest = 0.0
-        for label in reversed(expected):  # outputs first
-            tolerance = self.tolerances.of(name := self.runnable.watched[label], most_noise)
-            if pin_name(name) in self.pins and self.tolerances.is_exact(name, expected[label]):
-                tolerance = replace(tolerance, rtol=self.settings.rtol or 0.0)  # its decision did not flip by chance
-            elif self.settings.atol is None and _is_all_zero(expected[label]):
-                tolerance = replace(tolerance, atol=max(tolerance.atol, _ZERO * tolerance.rtol * self._usual(label)))
-            difference = compare(expected[label], actual.get(label), tolerance, [other[label] for other in noisy])
-            if difference.fault:
-                return Difference(f"{label} {difference.fault}")
-            largest = max(largest, difference.error)
-        return Difference(error=largest)
+    def _is_far(self, index: int, part: Part, other: Result) -> bool:
+        if other is (own := self.at_home(index)) or isinstance(other, Refused):
+            return False
+        return bool(compare(own[part.label], other[part.label], _FAR, mask=part.mask(own)).fault)
 
-    def _usual(self, label: str) -> float:
-        """The tensor's magnitude on the first feed, for a feed on which it has none."""
-        first = self.results(self.home)[0]
-        return 0.0 if isinstance(first, Refused) else typical(np.nan_to_num(np.abs(first[label]), posinf=0))
+    def _tolerance(self, index: int, part: Part, most_noise: float) -> Tolerance:
+        name, result = self.runnable.watched[part.label], self.at_home(index)
+        tolerance = self.tolerances.of(part.sources, most_noise)
+        if name + PINNED in self.pins and self.tolerances.is_exact(name, result[part.label]):
+            return replace(tolerance, rtol=self.settings.rtol or 0.0)  # its decision did not flip by chance
+        if self.settings.atol is not None or not is_floats(values := part.values(result)):
+            return tolerance
+        scale = 0.0
+        if part.number is not None and np.count_nonzero(values) < _FEW:  # they may all be small by chance
+            whole = _scale(result[part.label])
+            scale = min(whole, max(_scale(part.values(each)) for each in self.taken()[:2]) or whole)
+        elif not values.any():
+            scale = _ZERO * _scale(part.values(self.taken()[0]))
+        return replace(tolerance, atol=max(tolerance.atol, tolerance.rtol * scale))
 
     def _noisy(self, index: int, engine: Engine) -> Iterator[Values]:
         """The original's results with other kernels, with its inputs off by a few roundings, and with wider sums."""
@@ -109,6 +123,10 @@ class Reference:
             for results in chain(kernels, map(self._nudged, range(_NUDGES)), self._with_wide_sums()):
                 if not isinstance(result := results[index], Refused):
                     yield result
+
+    @cached_property
+    def parts(self) -> Parts:
+        return Parts(self.runnable)
 
     @cached_property
     def tolerances(self) -> Tolerances:
@@ -131,16 +149,5 @@ class Reference:
         return self._turns[turn]
 
 
-def pin_name(name: str) -> str:
-    """The input that stands in for the tensor `name`."""
-    return f"{name}#pinned"
-
-
-def _is_all_zero(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size > 0 and not value.any()
-
-
-def _are_far(a: Result, b: Result) -> bool:
-    if a is b or isinstance(a, Refused) or isinstance(b, Refused):
-        return False
-    return any(compare(a[label], b[label], _FAR).fault for label in a)
+def _scale(values: Array) -> float:
+    return typical(np.nan_to_num(np.abs(values), posinf=0))

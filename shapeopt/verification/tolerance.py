@@ -1,5 +1,6 @@
 """How far rounding alone may move each tensor of a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +21,8 @@ _SQUASHING_ERROR = 5e-7
 
 @dataclass(frozen=True)
 class Tolerance:
-    rtol: float
-    atol: float
+    rtol: float = FLOAT32
+    atol: float = 0.0
     most_noise: float = 0.0
     """The share of the largest value that the original's own noise may excuse."""
 
@@ -49,9 +50,10 @@ class Tolerances:
     def narrow(self) -> bool:
         return any(self._rtol.get(value.name) for value in self._flow.graph.output)
 
-    def of(self, name: str, most_noise: float) -> Tolerance:
-        rtol = self._rtol.get(name) or (_WEIGHT if self._flow.is_quantized_weight(name) else FLOAT32)
-        atol = _SQUASHING_ERROR if name in self._scores else 0.0
+    def of(self, names: Sequence[str], most_noise: float = 0.0) -> Tolerance:
+        """For values that have been in each of these tensors."""
+        rtol = max(self._rtol.get(n) or (_WEIGHT if self._flow.is_quantized_weight(n) else FLOAT32) for n in names)
+        atol = 0.0 if self._scores.isdisjoint(names) else _SQUASHING_ERROR
         chosen = self._settings
         rtol, atol = rtol if chosen.rtol is None else chosen.rtol, atol if chosen.atol is None else chosen.atol
         return Tolerance(rtol, atol, most_noise)

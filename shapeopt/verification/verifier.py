@@ -17,7 +17,7 @@ from shapeopt.runtime.interface import interface_change
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification import cut
+from shapeopt.verification import cut, evidence
 from shapeopt.verification.baseline import Baseline, establish
 from shapeopt.verification.candidate import CandidateCheck
 from shapeopt.verification.drift import severity
@@ -55,10 +55,10 @@ class Verifier:
             raise base
         runnable = edits.like(Runnable.of(candidate, path), self._original)
         try:
-            check = CandidateCheck(base, cut.cut(runnable, base.foreign, base.stand_ins))
+            runnable = cut.cut(runnable, base.foreign, base.stand_ins)
         except cut.Changed as changed:
             return Verification(mismatch=str(changed))
-        largest = 0.0
+        check, largest = CandidateCheck(base, runnable), 0.0
         for engine in (Engine(provider, optimized) for provider in self._providers for optimized in (False, True)):
             self._progress(f"running the result ({engine})")
             difference = check.difference(engine)
@@ -67,15 +67,27 @@ class Verifier:
             largest = max(largest, difference.error)
             if difference.fault:
                 break
+        mismatch = difference.fault or check.damped_fault()
+        unknown = {} if mismatch else evidence.unexercised(base, base.reference(check.inner), check.agreed)
+        advice = "check --input-data" if self._settings.input_data else "give real inputs with --input-data"
+        if unknown and unknown.keys() == base.outputs.keys():
+            raise CannotVerify(f"no feed proves anything, since {next(iter(unknown.values()))}: {advice}")
+        doubts = [
+            why for k, why in unknown.items() if evidence.recipe(base.runnable, k) != evidence.recipe(runnable, k)
+        ]
+        if difference.fault and difference.is_vague:
+            doubts = [f"a rounding changes the original's own result as much as the models differ, where {mismatch}"]
+        notes = [*self._caveats(base), *check.notes, *(f"{why}: {advice}" for why in unknown.values())]
         return Verification(
-            mismatch=difference.fault or check.damped_fault(),
+            mismatch=mismatch,
             feeds=[shapes_of(trial.feed) for trial in base.trials],
             largest_error=largest,
             providers=check.placement,
-            coverage=self._coverage(base, check),
-            notes=list(dict.fromkeys([*self._caveats(base), *check.notes])),
+            coverage=self._coverage(base, check, [base.outputs[label] for label in unknown]),
+            notes=list(dict.fromkeys(notes)),
             decisions_pinned=check.has_pinned,
             end_to_end=max(check.drifts, key=severity, default=None),
+            doubt=f"{doubts[0]}: {advice}" if doubts else "",
         )
 
     def _run_original(self) -> Baseline | ShapeoptError:
@@ -100,15 +112,15 @@ class Verifier:
         if self._is_awaited:
             self._progress(step)
 
-    def _coverage(self, base: Baseline, check: CandidateCheck) -> Coverage:
+    def _coverage(self, base: Baseline, check: CandidateCheck, unexercised: list[str]) -> Coverage:
         skipped = [node for _, branch in base.unreached for node in all_nodes(branch)]
         nodes = len(base.whole.nodes)
         run = nodes - len({id(node) for node in (*skipped, *(each.node for each in base.foreign))})
         operators = sorted({operator_name(each.node) for each in base.foreign})
-        return Coverage(nodes, run, operators, len(check.inner))
+        return Coverage(nodes, run, operators, len(check.inner), cut.missing_operators(base.foreign), unexercised)
 
     def _caveats(self, base: Baseline) -> list[str]:
-        notes = []
+        notes = list(evidence.caveats(base))
         if self._providers != [providers.CPU] and not versions.TELLS_PLACEMENT:
             notes.append(f"{versions.RUNTIME} does not tell which nodes a provider left to the CPU")
         if base.unreached:

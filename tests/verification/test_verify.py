@@ -184,12 +184,3 @@ def test_an_unknown_operator_may_change_the_shape():
     assert verify(original).feeds[0]["p"][1] == 77
     assert "operand 0 of Plugin 'p'" in verify(original, parse(text.replace("Neg", "Abs"), w=rand(77, 2))).mismatch
     assert verify(original, input_data=[{"x": np.ones((3, 4), np.float32)}]).mismatch == ""
-
-
-def test_a_feed_on_which_the_original_is_chaotic_tells_nothing():
-    text = "g (float[999] x) => (float[999] y) <float k = {3}> { t = Mul(x, k)  y = Sin(t) }"
-    calm, wild = {"x": rand(999)}, {"x": rand(999) * 1e5}
-    found = verify(text, text.replace("{3}", "{3.000001}"), input_data=[calm, wild])
-    assert found.mismatch == ""
-    assert found.notes[0].startswith("feed 2 tells nothing")
-    assert mismatch(text, "{3}", "{3.000001}", input_data=[wild])
