@@ -112,8 +112,8 @@ class Reference:
         if part.number is not None and np.count_nonzero(values) < _FEW:  # they may all be small by chance
             whole = _scale(result[part.label])
             scale = min(whole, max(_scale(part.values(each)) for each in self.taken()[:2]) or whole)
-        elif not values.any():
-            scale = _ZERO * _scale(part.values(self.taken()[0]))
+        if not values.any():
+            scale = max(scale, _ZERO * _scale(part.values(self.taken()[0])))
         return replace(tolerance, atol=max(tolerance.atol, tolerance.rtol * scale))
 
     def _noisy(self, index: int, engine: Engine) -> Iterator[Values]:
