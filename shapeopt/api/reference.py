@@ -1,9 +1,10 @@
 """The model that a result must equal: the one that was read, with the interface that the options ask for."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from shapeopt.api.options import Options, Progress
-from shapeopt.errors import CheckFailed
+from shapeopt.errors import CannotVerify, CheckFailed
 from shapeopt.formats.model import Model
 from shapeopt.pipeline.batch import Rebatched, rebatched
 from shapeopt.pipeline.requested import prepared
@@ -30,5 +31,12 @@ def reference_for(loaded: Model, options: Options, progress: Progress, *, checks
 def _check_samples(batch: Rebatched, options: Options, progress: Progress) -> None:
     from shapeopt.verification.verifier import Verifier
 
-    if mismatch := Verifier(batch.by_sample, options.part(VerifySettings), None, progress).check(batch.freed).mismatch:
-        raise CheckFailed(f"with another batch, the model differs from the original run sample by sample: {mismatch}")
+    settings = options.part(VerifySettings)
+    name, axis = next(iter(batch.inputs.items()))
+    for each in (settings, replace(settings, input_data=(), test_shapes={})):  # the user's feeds may have one sample
+        outcome = Verifier(batch.by_sample, each, None, progress).check(batch.freed)
+        if fault := outcome.mismatch:
+            raise CheckFailed(f"with another batch, the model differs from the original run sample by sample: {fault}")
+        if any(shapes[name][axis] > 1 for shapes in outcome.feeds):
+            return
+    raise CannotVerify("no feed with several samples could be run: give one with --input-data")

@@ -22,12 +22,14 @@ def sample_by_sample(
     """A model with the interface of `freed`. `inputs` are the axes of samples, which fill the original's `batch`."""
     model = original.copy()
     graph = model.proto.graph
-    old = compose.add_prefix_graph(graph, _INSIDE)
+    weights = {tensor.name: _INSIDE + tensor.name for tensor in graph.initializer}  # onnx forgets those in bodies
+    old = compose.add_prefix_graph(graph, _INSIDE, name_map=weights)
     outer, body = _Builder(GraphProto(name=graph.name), _OUTSIDE), _Builder(GraphProto(name="sample"), _INSIDE * 2)
     index, goes_on = f"{_OUTSIDE}index", f"{_OUTSIDE}goes_on"
     body.graph.input.append(helper.make_tensor_value_info(index, TensorProto.INT64, []))
-    body.graph.input.append(helper.make_tensor_value_info(goes_on, TensorProto.BOOL, []))
-    body.graph.output.append(helper.make_tensor_value_info(body.node("Identity", goes_on), TensorProto.BOOL, []))
+    for name in (goes_on, f"{_OUTSIDE}carried"):  # before opset 11 a Loop must carry a value
+        body.graph.input.append(helper.make_tensor_value_info(name, TensorProto.BOOL, []))
+        body.graph.output.append(helper.make_tensor_value_info(body.node("Identity", name), TensorProto.BOOL, []))
     copies = body.node("Add", index, body.constant([0] * batch))
     for name in (value.name for value in graph.input):
         given = body.node("Gather", name, copies, axis=inputs[name]) if name in inputs else name
@@ -41,7 +43,9 @@ def sample_by_sample(
         body.graph.output.append(helper.make_tensor_value_info(body.node("Identity", own), type, None))
 
     stacks = [f"{_OUTSIDE}stack_{number}" for number in range(len(outputs))]
-    outer.graph.node.append(helper.make_node("Loop", _trips(outer, inputs), stacks, body=body.graph))
+    count, condition = _trips(outer, inputs)
+    loop = helper.make_node("Loop", [count, condition, condition], [f"{_OUTSIDE}last", *stacks], body=body.graph)
+    outer.graph.node.append(loop)
     for value, stack, join in zip(freed.output, stacks, outputs):
         if join:
             joined = _joined(outer, stack, join[0], len(value.type.tensor_type.shape.dim))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import ValueInfoProto
 
 from shapeopt.errors import BadInput
-from shapeopt.formats import prepare
+from shapeopt.formats import batch_axes, prepare
 from shapeopt.formats.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.names import SizeNames
@@ -28,7 +28,8 @@ def prepared(model: Model, options: RewriteOptions) -> tuple[Model, list[str]]:
         if is_cut:
             _cut(model, options)
         names = prepare.input_size_names(graph)
-        fixed = prepare.fix_dims(graph, options.dims) + prepare.fix_shapes(graph, options.input_shapes)
+        with batch_axes.remembered(graph):
+            fixed = prepare.fix_dims(graph, options.dims) + prepare.fix_shapes(graph, options.input_shapes)
         kept = prepare.input_size_names(graph)
         prepare.forget_output_names(graph, lambda name: name in names - kept or (bool(fixed) and not kept))
     prepare.require_tensors(model.proto.graph, options.keep_tensors, "--keep-tensor")

@@ -7,8 +7,9 @@ from typing import Any
 
 from onnx import AttributeProto, helper
 
+from shapeopt.formats.batch_axes import RECURRENT
 from shapeopt.ir import dim, steps
-from shapeopt.ir.args import Node
+from shapeopt.ir.args import Move, Node
 from shapeopt.ir.equations import einsum_labels
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
@@ -17,35 +18,49 @@ Links = dict[int, int]  # from such an axis of one source, to the result's
 
 # Operators whose first axis is the batch, and the operands that have it.
 _BATCH_FIRST = {
-    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "Col2Im", "Resize", "Upsample"), (0,)),
+    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger", "QLinearConv", "Col2Im"), (0,)),
     **dict.fromkeys(("MaxPool", "AveragePool", "LpPool", "GlobalLpPool", "LRN", "GroupNormalization"), (0,)),
     **dict.fromkeys(("STFT", "MatMulNBits", "QLinearGlobalAveragePool", "QLinearAveragePool"), (0,)),
     "GridSample": (0, 1),
     "DeformConv": (0, 2, 4),
 }
 # Operators that look along one axis, and its default.
-_ALONG = {"ArgMax": 0, "ArgMin": 0, "TopK": -1, "LpNormalization": -1, "OneHot": -1}
-_FROM_AXIS_ON = {"Softmax": 1, "LogSoftmax": 1, "Hardmax": 1, "LayerNormalization": -1, "RMSNormalization": -1}
+_ALONG = {"ArgMax": 0, "ArgMin": 0, "TopK": -1, "LpNormalization": -1, "Split": 0}
+_FROM_AXIS_ON = {
+    **dict.fromkeys(("Softmax", "LogSoftmax", "Hardmax"), 1),
+    **dict.fromkeys(("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"), -1),
+}
 _ELEMENTWISE = {
     **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "QLinearSigmoid", "QLinearLeakyRelu", "Cast"), (0,)),
     **dict.fromkeys(("QLinearAdd", "QLinearMul"), (0, 3)),
 }
-_RECURRENT = ("LSTM", "GRU", "RNN")
 _KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
 
 
 def operator_links(u: UOp) -> list[Links] | None:
-    """For each source of `u`, which is no view. None if nothing is known about the operator."""
+    """For each source of `u`, which is no Reshape. None if nothing is known about the operator."""
     if isinstance(u.arg, Node):
         is_typed = all(x.is_typed or x.op is Op.ABSENT for x in u.src)
         found = _node_links(u, u.arg) if is_typed and u.arg.domain in _KNOWN_DOMAINS else None
         return None if found is None else [found.get(index, {}) for index in range(len(u.src))]
+    if isinstance(u.arg, Move):
+        return [_step_links(u.arg.steps[0])]
+    if not u.is_typed:
+        return None
     links = [{axis: to for axis, to in enumerate(source) if isinstance(to, int)} for source in u.relation.links]
+    if u.op in (Op.BATCH_NORM, Op.INSTANCE_NORM):  # other norms are spelled with the samples among the channels
+        return [links[0] | {1: 1}, *[{0: 1}] * len(links[1:])]
     return [*links[:2], _right_aligned(u.src[2].rank, 2)] if u.op is Op.GEMM else links
 
 
-def step_links(step: steps.Step) -> Links:
-    """For any step but a Reshape."""
+def reshape_of(u: UOp) -> steps.Reshape | None:
+    match u.arg:
+        case Move(_, (steps.Reshape() as step,)):
+            return step
+    return None
+
+
+def _step_links(step: steps.Step) -> Links:
     rank = len(step.source)
     match step:
         case steps.Transpose():
@@ -63,7 +78,7 @@ def step_links(step: steps.Step) -> Links:
 
 def output_axis(node: Node, index: int, axis: int) -> int:
     """Where an output has the axis that the links speak of. A recurrent layer's last states have no time axis."""
-    return axis - (node.op_type in _RECURRENT and index > 0 and axis > 0)
+    return axis - (node.op_type in RECURRENT and index > 0 and axis > 0)
 
 
 def attributes(node: Node) -> dict[str, Any]:
@@ -76,6 +91,10 @@ def _node_links(u: UOp, node: Node) -> dict[int, Links] | None:
     match op_type:
         case "MaxPool" if any(node.outputs[1:]):
             return {}  # its indices count through the batch
+        case "Resize" | "Upsample":
+            return {0: {0: 0}} if _resizes_each_alone(u, attrs) else None
+        case "Slice" if axes := attrs.get("axes") or (len(u.src) > 3 and dim.static(u.src[3].dims or ())):
+            return {0: _all_but(rank, (axis % rank for axis in axes))}
         case _ if op_type in _BATCH_FIRST:
             return dict.fromkeys(_BATCH_FIRST[op_type], _all_but(1, ()))
         case _ if op_type in _ELEMENTWISE:
@@ -106,7 +125,7 @@ def _node_links(u: UOp, node: Node) -> dict[int, Links] | None:
         case "GatherND":
             batch_dims = attrs.get("batch_dims", 0)
             return {0: _all_but(batch_dims, ()), 1: _all_but(u.src[1].rank - 1, ())}
-        case _ if op_type in _RECURRENT:
+        case _ if op_type in RECURRENT:
             axis = 0 if attrs.get("layout") else 1
             return {index: {0 if index == 4 else axis: 2 * axis} for index in (0, 4, 5, 6)}
         case "Attention" if not node.domain:
@@ -118,6 +137,15 @@ def _node_links(u: UOp, node: Node) -> dict[int, Links] | None:
         case "Einsum":
             return _einsum_links(u, node.given["equation"])
     return None
+
+
+def _resizes_each_alone(u: UOp, attrs: dict[str, Any]) -> bool:
+    """A batch of 1 stays one under a scale of 1.5 and under any crop, and a larger batch does not."""
+    if 0 not in [axis % u.src[0].rank for axis in attrs.get("axes", [0])]:
+        return True
+    scales = u.src[2 if u.arena.dialect.opset >= 11 else 1 :][:1]
+    first = attrs.get("scales") or [scale for x in scales if x.op is Op.CONST for scale in x.values.flat]
+    return first[:1] in ([], [1]) and attrs.get("coordinate_transformation_mode") != b"tf_crop_and_resize"
 
 
 def _einsum_links(u: UOp, equation: str) -> dict[int, Links]:
@@ -134,6 +162,10 @@ def _is_whole(cut: steps.Cut, size: dim.Dim) -> bool:
 
 def _all_but(rank: int, axes: Iterable[int]) -> Links:
     return {axis: axis for axis in set(range(rank)).difference(axes)}
+
+
+def without_axis(rank: int, axis: int) -> Links:
+    return _around(rank, axis % rank, rank - 1) if rank else {}
 
 
 def _around(rank: int, axis: int, result_rank: int) -> Links:

@@ -1,0 +1,20 @@
+"""Change a lifted graph value by value, before any rule runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from shapeopt.ir.args import Node
+from shapeopt.ir.graph import Graph, with_bodies
+from shapeopt.ir.uop import UOp
+
+
+def edited(graph: Graph, change: Callable[[UOp, UOp], UOp]) -> Graph:
+    """`change` gets each value, in bodies too, as it was and with its new sources. It returns an equal value."""
+    new: dict[UOp, UOp] = {}
+    for u in graph.order:
+        result = u.with_sources(tuple(new[source] for source in u.src))
+        if isinstance(u.arg, Node) and u.arg.bodies:
+            result = with_bodies(result, lambda body, captured: (edited(body, change), captured))
+        new[u] = change(u, result).labelled_like(u)
+    return graph.mapped(new.__getitem__)
