@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -41,6 +42,18 @@ class Dataflow:
         if isinstance(value, TensorProto):
             return self.model.tensor(value)
         return Tensor.of(np.array(value))
+
+    def weight_shape(self, name: str) -> tuple[int, ...] | None:
+        """Of a stored tensor, also as a Transpose or Reshape gives it: one table may be embedding and last layer."""
+        if tensor := self.constant(name):
+            return tensor.shape
+        node = self.maker.get(name)
+        if not (node and node.op_type in ("Reshape", "Transpose") and (shape := self.weight_shape(node.input[0]))):
+            return None
+        if node.op_type == "Transpose":
+            return tuple(shape[axis] for axis in attribute(node, "perm", range(len(shape))[::-1]))
+        target = self.constant(node.input[1]) if len(node.input) > 1 else None
+        return tuple(target.array().reshape(-1).tolist()) if target and (target.array() > 0).all() else None
 
     def is_quantized_weight(self, name: str) -> bool:
         node = self.maker.get(name)
@@ -86,6 +99,10 @@ def operands(node: NodeProto) -> list[str]:
     """What `node` reads, in its bodies too."""
     captured = (name for body in subgraphs(node) for name in captured_names(body))
     return [name for name in dict.fromkeys((*node.input, *captured)) if name]
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
 
 
 def moves(node: NodeProto, position: int) -> bool:

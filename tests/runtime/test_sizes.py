@@ -6,9 +6,10 @@ from runtime.checking import mismatch, shapes, verify
 from shapeopt.errors import CannotVerify
 
 
-def test_sizes_differ_and_then_are_one_and_zero():
+def test_sizes_differ_and_then_are_one_large_and_zero():
     found = shapes("g (float[B, T, 4] x) => (float[B, T, 4] y) { y = Relu(x) }")
-    assert list(dict.fromkeys(found)) == [(2, 5, 4), (3, 16, 4), (1, 5, 4), (1, 1, 4), (1, 0, 4), (0, 5, 4)]
+    assert found[:3] == [(2, 5, 4), (3, 16, 4), (1, 5, 4)]
+    assert [shape for shape in found if shape not in found[:3]] == [(1, 1, 4), (5, 1031, 4), (1, 0, 4), (0, 5, 4)]
 
 
 def test_sizes_divide_as_the_graph_needs():

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from onnx import NodeProto, helper
 
 from shapeopt.ir.tensor import Array
+from shapeopt.runtime.feeds import decoders
 from shapeopt.runtime.feeds.sizes import Axis, Guess
 from shapeopt.runtime.session import Refused
 
@@ -97,6 +98,9 @@ def _equal_sizes(node: NodeProto, operands: Mapping[int, Array]) -> Iterator[_Pa
     attributes = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
     shapes = {position: operand.shape for position, operand in operands.items()}
     x = shapes[0]
+    for position in decoders.past_operands(node):
+        if len(past := shapes.get(position, ())) == 4:
+            yield _Pair(past[-1], decoders.head_size(node, x[-1]) or x[-1])
     match node.op_type:
         case "Concat":
             for shape in shapes.values():

@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from onnx import NodeProto
 
-from shapeopt.runtime.dataflow import MOVES, Dataflow, moves
+from shapeopt.runtime.dataflow import MOVES, Dataflow, attribute, moves
 from shapeopt.runtime.feeds import masks, structural
 from shapeopt.runtime.inputs import Input
 
@@ -20,6 +21,13 @@ _LOOKUPS = {
     ("QEmbedLayerNormalization", 0): 2, ("QEmbedLayerNormalization", 1): 4, ("RotaryEmbedding", 1): 2,
 }  # fmt: skip
 _LENGTHS = {("LSTM", 4), ("GRU", 4), ("RNN", 4), ("ReverseSequence", 1)}
+_COUNTS: dict[tuple[str, int], Callable[[int, int], int]] = {
+    ("GroupQueryAttention", 5): lambda new, cached: cached + new - 1,
+    ("GroupQueryAttention", 6): lambda new, cached: cached + new,
+    # These write into the cache, after this many tokens.
+    ("DecoderMaskedMultiHeadAttention", 7): lambda new, cached: max(cached - new, 0),
+    ("MultiHeadAttention", 8): lambda new, cached: max(cached - new, 0),
+}
 _SIZES = {
     ("ConstantOfShape", 0), ("Expand", 1), ("Loop", 0), ("Pad", 1), ("Range", 1), ("Range", 2), ("Reshape", 1),
     ("Resize", 2), ("Resize", 3), ("Tile", 1), ("TopK", 1), ("Upsample", 1),
@@ -37,6 +45,8 @@ class Hint:
     bounds: tuple[float, float] | None = None
     mask: bool = False
     length: bool = False
+    count: Callable[[int, int], int] | None = None
+    """Its value, from the number of a decoder's new tokens and the length of its cache."""
     switches: tuple[Any, ...] = ()
     """Values of a single number that lead to different branches."""
     words: tuple[Any, ...] = ()
@@ -57,6 +67,8 @@ def hint(value: Input, flow: Dataflow) -> Hint:
         return Hint(mask=True)
     if value.dtype.kind == "b":
         return Hint(switches=(True, False) if single else ())
+    if counts := places & _COUNTS.keys():
+        return Hint(count=_COUNTS[min(counts)])
     if rows := [count for use in uses if (count := _table_rows(use, flow))]:
         return Hint(bounds=(0, min(rows) - 1))
     if single and (switches := _switches(value, uses, flow)):
@@ -87,8 +99,7 @@ def _with_channels(value: Input, flow: Dataflow) -> Input:
         return value
     for node, position in flow.uses(value.name, lambda node, _: node.op_type in _KEEPS_AXES):
         if (node.op_type, position) == ("Conv", 0) and (kernel := flow.constant(node.input[1])):
-            groups = next((a.i for a in node.attribute if a.name == "group"), 1)
-            return replace(value, dims=(dims[0], groups * kernel.shape[1], *dims[2:]))
+            return replace(value, dims=(dims[0], attribute(node, "group", 1) * kernel.shape[1], *dims[2:]))
     return value
 
 
@@ -99,9 +110,9 @@ def _table_rows(use: _Use, flow: Dataflow) -> int | None:
         return int(depth.array().item()) if depth else _UNKNOWN_TABLE
     if (node.op_type, position) not in _LOOKUPS:
         return None
-    table = flow.constant(node.input[_LOOKUPS[node.op_type, position]])
+    table = flow.weight_shape(node.input[_LOOKUPS[node.op_type, position]])
     axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
-    return table.shape[axis] if table and table.shape else _UNKNOWN_TABLE
+    return table[axis] if table else _UNKNOWN_TABLE
 
 
 def _ends_a_range(uses: list[_Use], flow: Dataflow) -> bool:

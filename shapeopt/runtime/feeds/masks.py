@@ -2,10 +2,13 @@
 
 from onnx import NodeProto, TensorProto
 
-from shapeopt.runtime.dataflow import Dataflow, moves
+from shapeopt.runtime.dataflow import Dataflow, attribute, moves
 from shapeopt.runtime.inputs import Input
 
-_MASK_OPERANDS = {("Attention", 3), ("EmbedLayerNormalization", 7), ("MultiHeadAttention", 4)}
+_MASK_OPERANDS = {
+    ("Attention", 3), ("DecoderMaskedMultiHeadAttention", 3), ("EmbedLayerNormalization", 7), ("MultiHeadAttention", 4),
+    ("QAttention", 5),
+}  # fmt: skip
 _FILL = 1e4  # the least that a score is lowered by to rule it out
 
 
@@ -22,6 +25,8 @@ def is_mask(value: Input, flow: Dataflow) -> bool:
         return True
     if whole and any((node.op_type, position) in _MASK_OPERANDS and node.domain for node, position in uses):
         return True
+    if whole and len(value.dims or ()) > 1 and _is_summed_to_lengths(flow, value.name):
+        return True
     tests = [_tests_for_zero(flow, node, position) for node, position in uses if not _only_passes(node, position)]
     return (whole and bool(tests) and all(tests)) or "mask" in value.name.lower()
 
@@ -34,8 +39,15 @@ def _is_filled(flow: Dataflow, name: str) -> bool:
     )
 
 
+def _is_summed_to_lengths(flow: Dataflow, name: str) -> bool:
+    """GroupQueryAttention takes no mask, but the number of ones in each row of it."""
+    sums = (node for node, _ in flow.uses(name, moves) if node.op_type == "ReduceSum")
+    uses = (use for node in sums for use in flow.uses(node.output[0], lambda n, at: moves(n, at) or n.op_type == "Sub"))
+    return any((node.op_type, position) == ("GroupQueryAttention", 5) for node, position in uses)
+
+
 def _only_passes(node: NodeProto, position: int) -> bool:
-    return node.op_type == "Shape" or (moves(node, position) and not _makes_booleans(node))
+    return node.op_type in ("CumSum", "ReduceSum", "Shape") or (moves(node, position) and not _makes_booleans(node))
 
 
 def _tests_for_zero(flow: Dataflow, node: NodeProto, position: int) -> bool:
@@ -43,7 +55,7 @@ def _tests_for_zero(flow: Dataflow, node: NodeProto, position: int) -> bool:
 
 
 def _makes_booleans(node: NodeProto) -> bool:
-    return node.op_type == "Cast" and any(a.name == "to" and a.i == TensorProto.BOOL for a in node.attribute)
+    return node.op_type == "Cast" and attribute(node, "to") == TensorProto.BOOL
 
 
 def _number(flow: Dataflow, node: NodeProto, position: int) -> float | None:

@@ -20,6 +20,7 @@ from shapeopt.runtime.settings import VerifySettings
 Progress = Callable[[str], None]
 
 _HANG = 2.0  # seconds that an empty feed may take, beyond ten times the longest run
+_MISJUDGED = 30.0  # seconds that a large feed may take, whose estimate was under two
 
 
 class Runner:
@@ -44,7 +45,7 @@ class Runner:
         return outputs
 
     def run_suited(
-        self, feed: Values, free: Mapping[str, Input], rng: np.random.Generator, style: int
+        self, feed: Values, free: Mapping[str, Input], rng: np.random.Generator, style: int, is_large: bool = False
     ) -> tuple[Values, Values]:
         """A generated feed and its outputs. Those of `free` that are shapes, axes or indices get values that fit."""
 
@@ -52,7 +53,8 @@ class Runner:
             suited = self._suited(feed, free, rng, style, picky)
             # Some kernels never return from an empty tensor, such as a Conv from an empty window.
             may_hang = self._longest and _has_empty(suited)
-            return suited, self.run(suited, _HANG + 10 * self._longest if may_hang else math.inf)
+            seconds = _MISJUDGED if is_large else _HANG + 10 * self._longest if may_hang else math.inf
+            return suited, self.run(suited, seconds)
 
         def can_suit(index: int) -> bool:
             node = self.flow.nodes[index]
@@ -65,7 +67,7 @@ class Runner:
             if not can_suit(index := repair.progress(refusal, self.flow)):
                 raise
             self._picky.add(index)
-            return self.run_suited(feed, free, rng, style)
+            return self.run_suited(feed, free, rng, style, is_large)
         if _has_empty(found[1]) and not _has_empty(found[0]):
             lenient = (i for i, node in enumerate(self.flow.nodes) if node.op_type in structural.MAY_GIVE_NOTHING)
             with suppress(Refused):

@@ -23,7 +23,9 @@ class Tying:
 
     dims: Mapping[str, tuple[int | Axis, ...]]
     batch: Axis | None
-    sums: Mapping[Axis, tuple[Axis, Axis]] = field(default_factory=dict)
+    sums: Mapping[Axis, tuple[int | Axis, int | Axis]] = field(default_factory=dict)
+    tokens: tuple[int | Axis, int | Axis] | None = None
+    """A decoder's new tokens, and those in its cache."""
 
     @property
     def extents(self) -> list[Axis]:
@@ -40,6 +42,13 @@ class Tying:
             if len(dims) > 2
         )
 
+    def holding(self, sizes: Mapping[Axis, int]) -> Tying:
+        """With these groups no longer free."""
+        dims = {
+            name: tuple(d if isinstance(d, int) else sizes.get(d, d) for d in row) for name, row in self.dims.items()
+        }
+        return replace(self, dims=dims)
+
 
 @dataclass(frozen=True)
 class Guess:
@@ -51,11 +60,21 @@ class Guess:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        sizes = {**self.sizes, **{group: self.sizes[a] + self.sizes[b] for group, (a, b) in self.tying.sums.items()}}
-        return {
-            name: tuple(dim if isinstance(dim, int) else sizes[dim] for dim in dims)
-            for name, dims in self.tying.dims.items()
-        }
+        return {name: tuple(map(self.size, dims)) for name, dims in self.tying.dims.items()}
+
+    def size(self, dim: int | Axis) -> int:
+        if isinstance(dim, int):
+            return dim
+        return sum(map(self.size, self.tying.sums[dim])) if dim in self.tying.sums else self.sizes[dim]
+
+    @property
+    def rows(self) -> int:
+        return self.size(self.tying.batch or 1)
+
+    @property
+    def cached(self) -> int | None:
+        """The tokens in a decoder's cache."""
+        return self.tying.tokens and self.size(self.tying.tokens[1])
 
     @property
     def elements(self) -> int:
@@ -64,12 +83,25 @@ class Guess:
     @property
     def length(self) -> int:
         """The size that a length input most likely describes."""
-        if extents := self.tying.extents:
-            return self.sizes[extents[0]]
+        if extents := self.tying.tokens or self.tying.extents:
+            return self.size(extents[0])
         return next((shape[1] for shape in self.shapes.values() if len(shape) > 1), 1)
 
     def with_sizes(self, sizes: Mapping[Axis, int]) -> Guess:
         return replace(self, sizes={**self.sizes, **sizes})
+
+    def with_rows(self, count: int) -> Guess:
+        return self.with_sizes({self.tying.batch: count}) if self.tying.batch else self
+
+    def with_tokens(self, new: int | None = None, cached: int | None = None) -> Guess:
+        """For a decoder, as far as these sizes are free."""
+        counts = zip(self.tying.tokens or (), (new, cached))
+        return self.with_sizes({dim: n for dim, n in counts if n is not None and dim in self.sizes})  # type: ignore[misc]
+
+    def eased(self) -> list[Guess]:
+        """Itself, and for a decoder with one row or one new token: few take many of both over a filled cache."""
+        guesses = [self, self.with_rows(1), self.with_tokens(new=1), self.with_rows(1).with_tokens(new=1)]
+        return [g for index, g in enumerate(guesses) if g not in guesses[:index]] if self.tying.tokens else [self]
 
 
 def tyings(inputs: Sequence[Input], fixed: Mapping[str, Shape]) -> list[Tying]:
@@ -77,10 +109,8 @@ def tyings(inputs: Sequence[Input], fixed: Mapping[str, Shape]) -> list[Tying]:
     found: list[Tying] = []
     for rank in (2, 4, 3, 1) if any(i.dims is None and i.name not in fixed for i in inputs) else (0,):
         ranked = [replace(i, dims=("",) * len(fixed.get(i.name, range(rank)))) if i.dims is None else i for i in inputs]
-        alike = _tie(ranked, fixed, by_name=True, by_place=True)
         options = (
-            _with_cache(alike, ranked),
-            alike,
+            _tie(ranked, fixed, by_name=True, by_place=True),
             _tie(ranked, fixed, by_name=True, by_place=False),
             _tie(ranked, fixed, by_name=False, by_place=True),
         )
@@ -88,9 +118,13 @@ def tyings(inputs: Sequence[Input], fixed: Mapping[str, Shape]) -> list[Tying]:
     return found
 
 
+def small_guess(tying: Tying, unit: int = 1) -> Guess:
+    return _spread(tying, tying.extents, unit, max(3, math.ceil(5 / unit)), 2)
+
+
 def first_guesses(options: Sequence[Tying]) -> list[Guess]:
     """Small sizes that all differ, in ever coarser units; then the sizes that models are often fixed to."""
-    guesses = [_spread(t, t.extents, unit, max(3, math.ceil(5 / unit)), 2) for unit in _UNITS for t in options]
+    guesses = [small_guess(t, unit) for unit in _UNITS for t in options]
     guesses += (_spread(t, t.extents, size, 1, 2, step=0) for size in _USUAL_SIZES for t in options)
     distinct: dict[str, Guess] = {}
     for guess in guesses:
@@ -132,14 +166,3 @@ def _tie(inputs: Sequence[Input], fixed: Mapping[str, Shape], *, by_name: bool, 
     if tying.batch and not tying.extents and Guess(tying, {tying.batch: 1}).elements < _SMALL_ROW:
         return replace(tying, batch=None)  # short rows are cheap, and their count may have to divide too
     return tying
-
-
-def _with_cache(tying: Tying, inputs: Sequence[Input]) -> Tying:
-    """A decoder's mask is as long as its new tokens and its cache together."""
-    masks = [spec.name for spec in inputs if spec.is_mask and len(tying.dims[spec.name]) == 2]
-    extents = [group for group in tying.extents if group[0] not in masks]
-    new = next((group for group in extents if len(tying.dims[group[0]]) <= 3), None)
-    past = next((group for group in extents if len(tying.dims[group[0]]) >= 3 and group != new), None)
-    if not (masks and new and past) or isinstance(tying.dims[mask := masks[-1]][1], int):
-        return tying
-    return Tying({**tying.dims, mask: (tying.dims[mask][0], (mask, 1))}, tying.batch, {(mask, 1): (new, past)})

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
 from shapeopt.ir.tensor import Array
-from shapeopt.runtime.dataflow import Dataflow, moves
+from shapeopt.runtime.dataflow import Dataflow, attribute, moves
 from shapeopt.runtime.inputs import Input, Shape
 from shapeopt.runtime.session import Values
 
@@ -38,7 +38,7 @@ class Site:
         return self.operands[position].size
 
     def attribute(self, name: str, default: Any) -> Any:
-        return next((helper.get_attribute_value(a) for a in self.node.attribute if a.name == name), default)
+        return attribute(self.node, name, default)
 
     def axes(self, position: int, count: int) -> list[int]:
         """Those that the node is given, or else the first `count`."""

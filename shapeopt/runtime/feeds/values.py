@@ -34,6 +34,8 @@ class Draw:
     integers: tuple[int, int]
     length: int
     """The size that a length input describes."""
+    cached: int | None = None
+    """The tokens in a decoder's cache, which `length` new ones follow."""
 
     def value(self, spec: Input, hint: Hint, shape: Shape) -> Any:
         if spec.container == "map":
@@ -49,6 +51,9 @@ class Draw:
         whole = spec.dtype.kind in "iub"
         if spec.dtype.hasobject:
             return self._strings(hint, shape)
+        if self.cached is not None and self.style != _POSITIVE and whole and "position" in spec.name and not hint.mask:
+            places = self.cached + np.arange(shape[-1] if shape else 1)
+            return np.resize(np.clip(places, *hint.bounds or (0, None)), shape)
         if hint.bounds:
             low, high = hint.bounds
             return self._between(low, high, spec, shape) if whole else self.rng.uniform(low, high, shape)
@@ -56,6 +61,8 @@ class Draw:
             return _padded_mask(shape, alone=self.style % 2 == 1)
         if hint.length:  # the first row is the longest, as in a padded batch
             return np.maximum(self.length - np.arange(math.prod(shape)), min(self.length, 1))
+        if hint.count:
+            return np.full(shape, hint.count(self.length, self.cached or 0))
         if hint.switches:
             return np.full(shape, hint.switches[self.style % len(hint.switches)])
         if hint.words:
