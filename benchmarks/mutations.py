@@ -26,8 +26,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from shapeopt.formats.load import load
 from shapeopt.formats.model import Model
+from shapeopt.formats.reading.load import load
 from shapeopt.formats.walk import all_nodes, all_tensors
 from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.runtime.dataflow import Dataflow

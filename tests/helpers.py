@@ -8,7 +8,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.formats.walk import all_nodes
 from shapeopt.pipeline.requested import prepared
 from shapeopt.rewrite.options import RewriteOptions

@@ -17,12 +17,12 @@ from shapeopt.api.options import Options, Progress
 from shapeopt.api.paths import check_paths
 from shapeopt.api.source import PathLike
 from shapeopt.errors import BadInput, refusing_os_errors
-from shapeopt.formats import save
-from shapeopt.formats.entries import Entry, entries_behind, is_inside
-from shapeopt.formats.external import is_within_reach
-from shapeopt.formats.readers import Reader, Readers, data_of, is_named_as_model, reader_at, readers_in
-from shapeopt.formats.replacement import Move
-from shapeopt.formats.shards import has_same_bytes
+from shapeopt.formats.disk.entries import Entry, entries_behind, is_inside
+from shapeopt.formats.reading.external import is_within_reach
+from shapeopt.formats.writing import save
+from shapeopt.formats.writing.readers import Reader, Readers, data_of, is_named_as_model, reader_at, readers_in
+from shapeopt.formats.writing.replacement import Move
+from shapeopt.formats.writing.shards import has_same_bytes
 from shapeopt.report.data import Report
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, TypeVar
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.shards import Layout
+from shapeopt.formats.writing.shards import Layout
 from shapeopt.report.request import Request
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.runtime.settings import VerifySettings

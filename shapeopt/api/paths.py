@@ -12,12 +12,12 @@ from onnx import TensorProto
 from shapeopt.api.options import Options
 from shapeopt.api.source import PathLike
 from shapeopt.errors import BadInput
-from shapeopt.formats.entries import Entry, entries_behind
-from shapeopt.formats.external import entries_of
+from shapeopt.formats.disk.entries import Entry, entries_behind
 from shapeopt.formats.model import SMALL_BYTES, Model
-from shapeopt.formats.readers import Readers, data_of
-from shapeopt.formats.replacement import INTERIM_SUFFIX
-from shapeopt.formats.shards import possible_locations
+from shapeopt.formats.reading.external import entries_of
+from shapeopt.formats.writing.readers import Readers, data_of
+from shapeopt.formats.writing.replacement import INTERIM_SUFFIX
+from shapeopt.formats.writing.shards import possible_locations
 
 _SHARD_ENDING = re.compile(rf"(_\d+)?({re.escape(INTERIM_SUFFIX)})?$")
 Roles = dict[Hashable, str]  # what each file is to the run, by its identity

@@ -15,10 +15,11 @@ from shapeopt.api.options import Options, Progress
 from shapeopt.api.reference import reference_for
 from shapeopt.api.source import Source, read
 from shapeopt.errors import BadInput, CannotVerify, CheckFailed, ShapeoptError
-from shapeopt.formats import prepare, save
-from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.disk.stored import File
+from shapeopt.formats.edits import prepare
+from shapeopt.formats.edits.functions import inline_functions
 from shapeopt.formats.model import Model
-from shapeopt.formats.stored import File
+from shapeopt.formats.writing import save
 from shapeopt.report import measure
 from shapeopt.report.data import Report
 from shapeopt.runtime.settings import VerifySettings

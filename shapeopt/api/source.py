@@ -5,8 +5,8 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from shapeopt.formats.load import load
 from shapeopt.formats.model import Model
+from shapeopt.formats.reading.load import load
 
 PathLike = str | os.PathLike[str]
 Source = PathLike | ModelProto

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from shapeopt.formats.stored import File, raw_chunks
+from shapeopt.formats.disk.stored import File, raw_chunks
 from shapeopt.formats.walk import all_tensors
 from shapeopt.ir.tensor import Tensor
 

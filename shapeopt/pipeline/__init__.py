@@ -12,8 +12,8 @@ from itertools import accumulate, takewhile
 from onnx import ModelProto
 
 from shapeopt.emit.spell import spell
-from shapeopt.formats.export import NodeOrigins, emit
-from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.edits.functions import inline_functions
+from shapeopt.formats.exporting.export import NodeOrigins, emit
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.formats.wiring import gains_nothing, same_model

@@ -11,7 +11,7 @@ from shapeopt import passes, targets  # noqa: F401 (importing them registers the
 from shapeopt.emit import sizes
 from shapeopt.emit.spell import spell
 from shapeopt.errors import BadInput
-from shapeopt.formats.export import standalone
+from shapeopt.formats.exporting.export import standalone
 from shapeopt.formats.lift.graphs import lift
 from shapeopt.formats.lift.statements import opset_versions
 from shapeopt.formats.model import Model

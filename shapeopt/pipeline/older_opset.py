@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shapeopt.emit.spell import spell
-from shapeopt.formats import opsets
-from shapeopt.formats.export import emit
+from shapeopt.formats.edits import opsets
+from shapeopt.formats.exporting.export import emit
 from shapeopt.formats.model import Model
 from shapeopt.ir.args import Attrs, Node
 from shapeopt.ir.graph import Graph, with_bodies

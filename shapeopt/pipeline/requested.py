@@ -5,10 +5,10 @@ from __future__ import annotations
 from onnx import ValueInfoProto
 
 from shapeopt.errors import BadInput
-from shapeopt.formats import batch_axes, prepare
-from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.edits import batch_axes, prepare
+from shapeopt.formats.edits.functions import inline_functions
+from shapeopt.formats.exporting.names import SizeNames
 from shapeopt.formats.model import Model
-from shapeopt.formats.names import SizeNames
 from shapeopt.pipeline.configure import lift_model
 from shapeopt.rewrite.options import RewriteOptions
 

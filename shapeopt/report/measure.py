@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from shapeopt.formats import serialize, wire
+from shapeopt.formats.disk import wire
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.lift.known import MERGE_DUPLICATES
 from shapeopt.formats.model import Model
 from shapeopt.formats.profile import size_profile
 from shapeopt.formats.walk import all_nodes
+from shapeopt.formats.writing import serialize
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.operators import written_operators
 from shapeopt.report.data import AddedNodes, Figures

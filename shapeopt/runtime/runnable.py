@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from shapeopt.formats import save
 from shapeopt.formats.model import Model
+from shapeopt.formats.writing import save
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.isolation import IsolatedSession

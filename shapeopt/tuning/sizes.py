@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.edits.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.profile import Profile, size_profile
 from shapeopt.pipeline.configure import lift_model

@@ -16,8 +16,8 @@ from typing import TypeVar
 import numpy as np
 
 from shapeopt import pipeline
-from shapeopt.formats import save
 from shapeopt.formats.model import Model
+from shapeopt.formats.writing import save
 from shapeopt.rewrite.choices import Choice
 from shapeopt.rewrite.cost import cost
 from shapeopt.rewrite.options import RewriteOptions

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
-from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.edits.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
 from shapeopt.ir.uop import Origin, UOp

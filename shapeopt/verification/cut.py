@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
 from shapeopt.formats.domains import DEFAULT_DOMAIN, operator_name
-from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.edits.functions import inline_functions
 from shapeopt.formats.walk import all_graphs, all_nodes
 from shapeopt.runtime.dataflow import counterparts
 from shapeopt.runtime.refusals import unknown_operator

@@ -7,7 +7,7 @@ from functools import cache
 
 from onnx import NodeProto, helper
 
-from shapeopt.formats.opsets import opset_of
+from shapeopt.formats.edits.opsets import opset_of
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.feeds import repair
 from shapeopt.runtime.inputs import Shape

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from shapeopt.formats.domains import DEFAULT_DOMAIN
-from shapeopt.formats.opsets import opset_of
+from shapeopt.formats.edits.opsets import opset_of
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.dataflow import MOVES, Dataflow
 from shapeopt.runtime.runnable import Runnable

@@ -13,7 +13,7 @@ from helpers import assert_agree, parse, rand, run
 from onnx.external_data_helper import set_external_data
 
 import shapeopt
-from shapeopt.formats.readers import data_of
+from shapeopt.formats.writing.readers import data_of
 
 FILES = ["config.json", "tokenizer/vocab.txt", "unet/model.onnx", "unet/weights.pb", "vae/model.onnx"]
 

@@ -46,7 +46,7 @@ def test_output_survives_a_cp1252_pipe(folder):
 def signal_before(method, number):
     return f"""
 import pathlib, signal
-from shapeopt.formats import serialize
+from shapeopt.formats.writing import serialize
 real = {method}
 {method} = lambda *arguments: (signal.raise_signal({number}), real(*arguments))[1]"""
 

@@ -13,7 +13,7 @@ import pytest
 from helpers import parse
 from onnx.external_data_helper import set_external_data
 
-from shapeopt.formats.readers import data_of
+from shapeopt.formats.writing.readers import data_of
 
 SEEDS = range(*map(int, os.environ.get("SHAPEOPT_TEST_FOLDER_SEEDS", "0:30").split(":")))
 FOLDERS = ["", "", "part", "part/deep", "other"]

@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from passes.building import model, portable
 from passes.cases import fires, stays, table
 
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.formats.wiring import same_model
 from shapeopt.rewrite.registry import RULES
 

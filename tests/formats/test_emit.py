@@ -3,7 +3,7 @@
 import onnx
 from helpers import Rewrite, parse, rand
 
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.formats.wiring import same_model
 
 

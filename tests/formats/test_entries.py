@@ -9,8 +9,8 @@ import pytest
 from formats.weighted import names, resave, weighted, write
 
 import shapeopt
-from shapeopt.formats.entries import Entry
-from shapeopt.formats.load import load
+from shapeopt.formats.disk.entries import Entry
+from shapeopt.formats.reading.load import load
 
 SPELLINGS = [("w.data", "W.DATA"), ("caf\u00e9", "cafe\u0301"), ("sub/w", "SUB/w")]
 

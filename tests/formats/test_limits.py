@@ -6,7 +6,7 @@ import pytest
 from onnx import AttributeProto, helper, numpy_helper
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 
 OPSETS = [helper.make_opsetid("", 18), helper.make_opsetid("local", 1)]
 

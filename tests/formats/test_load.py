@@ -9,8 +9,8 @@ from formats.weighted import hugging_face_cache, move_out, parse, ramp, weighted
 from onnx import TensorProto, helper, numpy_helper
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.load import load
 from shapeopt.formats.model import is_external
+from shapeopt.formats.reading.load import load
 from shapeopt.formats.walk import all_tensors
 from shapeopt.ir.tensor import Tensor
 

@@ -2,7 +2,7 @@ import pytest
 from formats.weighted import parse
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.formats.walk import all_nodes, captured_names
 
 BRANCHES = """g (bool c, float x) => (float y) {

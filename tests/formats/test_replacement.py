@@ -10,8 +10,8 @@ import pytest
 from formats.weighted import contents, hugging_face_cache, names, resave, save, scale_of, weighted, write
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.load import load
-from shapeopt.formats.save import Layout, check_writable, stage
+from shapeopt.formats.reading.load import load
+from shapeopt.formats.writing.save import Layout, check_writable, stage
 from shapeopt.ir.tensor import Tensor
 
 LAYOUTS = [(), ("m.onnx.data",), ("m.onnx_data", "m.onnx_data_1"), ("a", "b", "c")]
@@ -50,7 +50,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_model_and_the_next_run_tidies_up(tm
     scales = [scale_of(folder / "m.onnx") for folder in moments]
     assert scales == sorted(scales)
     assert set(scales) == {1, 2}
-    monkeypatch.setattr("shapeopt.formats.save._THIS_RUN", "next")
+    monkeypatch.setattr("shapeopt.formats.writing.save._THIS_RUN", "next")
     for folder, scale in zip(moments, scales):
         assert scale_of(resave(folder / "m.onnx", folder / "m.onnx")) == scale
         assert names(folder) == sorted(["m.onnx", *locations])

@@ -8,9 +8,9 @@ from formats.weighted import WEIGHT_BYTES, contents, names, parse, ramp, resave,
 from onnx import TensorProto, helper, numpy_helper
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.external import entries_of
-from shapeopt.formats.load import load
-from shapeopt.formats.save import Layout, stage
+from shapeopt.formats.reading.external import entries_of
+from shapeopt.formats.reading.load import load
+from shapeopt.formats.writing.save import Layout, stage
 from shapeopt.ir.tensor import Tensor
 
 
@@ -146,7 +146,7 @@ def test_impossible_layouts(layout):
 
 
 def test_what_outgrows_one_file_becomes_external(tmp_path, monkeypatch):
-    monkeypatch.setattr("shapeopt.formats.save.MAXIMUM_PROTOBUF", 2 * WEIGHT_BYTES)
+    monkeypatch.setattr("shapeopt.formats.writing.save.MAXIMUM_PROTOBUF", 2 * WEIGHT_BYTES)
     assert scale_of(save(load(weighted()), tmp_path / "m.onnx")) == 1
     assert names(tmp_path) == ["m.onnx", "m.onnx.data"]
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from helpers import Rewrite, parse, rand, random_feed, run
 
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.ir import dim
 from shapeopt.pipeline.configure import lift_model
 from shapeopt.rewrite.options import RewriteOptions

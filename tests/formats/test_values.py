@@ -7,7 +7,7 @@ from helpers import Rewrite, parse, rand, run
 from onnx import TensorProto, helper, numpy_helper
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 
 

@@ -6,8 +6,8 @@ import onnx.parser
 import onnxruntime
 from onnx import numpy_helper
 
-from shapeopt.formats.load import load
-from shapeopt.formats.save import Layout, stage
+from shapeopt.formats.reading.load import load
+from shapeopt.formats.writing.save import Layout, stage
 
 WEIGHT_BYTES = 4000
 

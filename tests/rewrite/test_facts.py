@@ -6,7 +6,7 @@ from helpers import rand, run
 from onnx import TensorProto, printer
 from passes.building import Builder, model
 
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.ir.tensor import Tensor
 from shapeopt.pipeline.configure import lift_to_edit
 from shapeopt.rewrite.facts import Nan, facts, local_facts, may_be_infinite, may_make_nan

@@ -5,7 +5,7 @@ from helpers import parse
 
 import shapeopt
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.ir.ops import Op
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.choices import UNCHANGED

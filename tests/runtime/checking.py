@@ -2,7 +2,7 @@
 
 from helpers import parse
 
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.verification.verifier import Verifier
 

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 from helpers import parse, rand
 
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.ir.graph import Graph
 from shapeopt.pipeline.configure import lift_model
 from shapeopt.rewrite.options import RewriteOptions

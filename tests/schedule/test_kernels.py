@@ -12,7 +12,7 @@ from schedule.cases import CASES, lifted, model
 from schedule.interpreter import interpret
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
 from shapeopt.rewrite.options import RewriteOptions

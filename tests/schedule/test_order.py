@@ -6,7 +6,7 @@ import pytest
 from schedule.cases import CASES, graph_of, model
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.schedule.build import schedule
 from shapeopt.schedule.listing import kernel_listing

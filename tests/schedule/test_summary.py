@@ -10,7 +10,7 @@ from helpers import ort, random_feed
 from schedule.cases import CASES, graph_of, lifted, long_chain, model
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.ir.ops import Op
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.schedule.listing import kernel_listing

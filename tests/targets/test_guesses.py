@@ -6,7 +6,7 @@ from helpers import Rewrite, rand
 from passes.building import model
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 
 DOUBLED = (

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 
 import shapeopt
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.tuning import choices_file
 

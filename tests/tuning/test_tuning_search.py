@@ -3,7 +3,7 @@
 import pytest
 from helpers import parse
 
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.runtime.session import Refused
 from shapeopt.tuning.search import Search
 from shapeopt.tuning.trials import Site, Trial, TrialRunner

@@ -4,7 +4,7 @@ from helpers import parse, rand
 
 import shapeopt
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings

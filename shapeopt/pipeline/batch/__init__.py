@@ -9,12 +9,12 @@ from onnx import GraphProto
 
 from shapeopt.emit.spell import spell
 from shapeopt.errors import BadInput
-from shapeopt.formats import batch_axes, prepare
-from shapeopt.formats.by_sample import sample_by_sample
-from shapeopt.formats.export import emit
-from shapeopt.formats.functions import inline_functions
+from shapeopt.formats.edits import batch_axes, prepare
+from shapeopt.formats.edits.by_sample import sample_by_sample
+from shapeopt.formats.edits.functions import inline_functions
+from shapeopt.formats.exporting.export import emit
+from shapeopt.formats.exporting.names import Names
 from shapeopt.formats.model import Model
-from shapeopt.formats.names import Names
 from shapeopt.formats.profile import BATCH
 from shapeopt.ir import dim
 from shapeopt.ir.graph import Graph

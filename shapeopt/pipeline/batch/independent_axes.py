@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import AttributeProto, helper
 
-from shapeopt.formats.batch_axes import RECURRENT
+from shapeopt.formats.edits.batch_axes import RECURRENT
 from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Move, Node
 from shapeopt.ir.equations import einsum_labels

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto
 
-from shapeopt.formats import batch_axes, prepare
+from shapeopt.formats.edits import batch_axes, prepare
 from shapeopt.ir.args import Node
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from onnx import GraphProto, helper
 
-from shapeopt.formats import batch_axes, prepare
+from shapeopt.formats.edits import batch_axes, prepare
 from shapeopt.formats.model import Model
 from shapeopt.ir import dim
 from shapeopt.ir.args import Ramp, Sizes

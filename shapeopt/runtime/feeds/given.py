@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.validate import NOT_UTF8, is_utf8
+from shapeopt.formats.reading.validate import NOT_UTF8, is_utf8
 from shapeopt.runtime.inputs import Input, inputs_of, type_name
 from shapeopt.runtime.session import Values
 from shapeopt.runtime.settings import VerifySettings

@@ -5,7 +5,7 @@ from helpers import run
 from passes.building import Builder
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 
 WIDTH = 8

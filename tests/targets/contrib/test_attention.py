@@ -5,7 +5,7 @@ import pytest
 from helpers import Rewrite, assert_agree, parse, rand, run
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 
 LOWEST = np.finfo(np.float32).min

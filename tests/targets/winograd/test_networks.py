@@ -5,7 +5,7 @@ from passes.building import Builder
 from targets.winograd.tiled import filters
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 
 CHANNELS = 32

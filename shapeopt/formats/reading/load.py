@@ -7,13 +7,13 @@ from google.protobuf.message import Message
 from onnx import GraphProto, ModelProto
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.expansion import check_expansion
-from shapeopt.formats.external import ExternalData
+from shapeopt.formats.disk.stored import File
 from shapeopt.formats.model import Model, inline_tensor, is_external, make_inline, stays_inline
-from shapeopt.formats.order import sort_nodes
-from shapeopt.formats.parse import parse
-from shapeopt.formats.stored import File
-from shapeopt.formats.validate import (
+from shapeopt.formats.reading.expansion import check_expansion
+from shapeopt.formats.reading.external import ExternalData
+from shapeopt.formats.reading.order import sort_nodes
+from shapeopt.formats.reading.parse import parse
+from shapeopt.formats.reading.validate import (
     NOT_UTF8,
     Malformed,
     check_element_types,

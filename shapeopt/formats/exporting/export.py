@@ -10,9 +10,9 @@ from functools import lru_cache
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from shapeopt.formats.descriptions import Descriptions, Result
+from shapeopt.formats.exporting.descriptions import Descriptions, Result
+from shapeopt.formats.exporting.names import Names, SizeNames
 from shapeopt.formats.model import Model
-from shapeopt.formats.names import Names, SizeNames
 from shapeopt.formats.walk import all_graphs, given_names
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph

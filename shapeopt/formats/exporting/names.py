@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from onnx import GraphProto, TypeProto, ValueInfoProto, helper
 
-from shapeopt.formats.prepare import input_size_names
+from shapeopt.formats.edits.prepare import input_size_names
 from shapeopt.ir import dim
 from shapeopt.ir.args import Type
 from shapeopt.ir.dim import Dim

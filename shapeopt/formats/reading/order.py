@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
-from shapeopt.formats.validate import Malformed
+from shapeopt.formats.reading.validate import Malformed
 from shapeopt.formats.walk import all_nodes, given_names, subgraphs
 
 _GIVEN = -1  # the producer of a value that is there before the first node

@@ -8,8 +8,8 @@ from typing import BinaryIO, NamedTuple
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
+from shapeopt.formats.disk.stored import raw_size
 from shapeopt.formats.model import SMALL_BYTES
-from shapeopt.formats.stored import raw_size
 from shapeopt.ir.tensor import Tensor
 
 Piece = bytes | Tensor  # a tensor stands for its raw data

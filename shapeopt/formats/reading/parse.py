@@ -5,10 +5,10 @@ from typing import BinaryIO, cast
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from shapeopt.formats import wire
+from shapeopt.formats.disk import wire
+from shapeopt.formats.disk.stored import File
 from shapeopt.formats.model import is_external, make_external
-from shapeopt.formats.stored import File
-from shapeopt.formats.validate import MODEL_START, Malformed, look_alike
+from shapeopt.formats.reading.validate import MODEL_START, Malformed, look_alike
 
 OWN_FILE = "\0"  # the location of a tensor in the model's own file; no path holds this character
 

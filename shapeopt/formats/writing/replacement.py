@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.entries import Entry, entries_behind, is_inside
-from shapeopt.formats.readers import Reader, Readers, reader_at, readers_in
+from shapeopt.formats.disk.entries import Entry, entries_behind, is_inside
+from shapeopt.formats.writing.readers import Reader, Readers, reader_at, readers_in
 
 INTERIM_SUFFIX = ".interim"  # of a data file while its real name is still taken
 

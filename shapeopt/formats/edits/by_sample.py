@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, TensorProto, compose, helper, numpy_helper
 
+from shapeopt.formats.edits.prepare import fed
 from shapeopt.formats.model import Model
-from shapeopt.formats.prepare import fed
 
 Join = tuple[int, int | None]  # an output's axis of samples, and how much of it one sample takes: None for all
 _INSIDE, _OUTSIDE = "sample/", "samples/"

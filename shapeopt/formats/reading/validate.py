@@ -8,10 +8,10 @@ from pathlib import Path
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
+from shapeopt.formats.disk.stored import raw_size
 from shapeopt.formats.domains import DEFAULT_DOMAIN
 from shapeopt.formats.elements import unsupported_type
 from shapeopt.formats.model import inline_tensor
-from shapeopt.formats.stored import raw_size
 from shapeopt.formats.walk import subgraphs
 from shapeopt.ir.tensor import Tensor
 

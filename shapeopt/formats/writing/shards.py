@@ -11,11 +11,11 @@ from itertools import chain, count
 from pathlib import Path
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.entries import Entry, is_inside
-from shapeopt.formats.external import stays_inside
+from shapeopt.formats.disk.entries import Entry, is_inside
+from shapeopt.formats.disk.stored import File, StoredTensor, raw_size
 from shapeopt.formats.model import Model
-from shapeopt.formats.replacement import INTERIM_SUFFIX
-from shapeopt.formats.stored import File, StoredTensor, raw_size
+from shapeopt.formats.reading.external import stays_inside
+from shapeopt.formats.writing.replacement import INTERIM_SUFFIX
 from shapeopt.ir.tensor import Tensor
 
 # Large weights start on a page, to be mapped; small ones on a cache line, to keep the padding under a few percent.

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from onnx import GraphProto, TensorShapeProto, ValueInfoProto
 
-from shapeopt.formats.prepare import fed
+from shapeopt.formats.edits.prepare import fed
 
 RECURRENT = ("LSTM", "GRU", "RNN")
 _DENOTATION = "DATA_BATCH"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
-from shapeopt.formats.validate import Malformed
+from shapeopt.formats.reading.validate import Malformed
 
 MOST_NODES = 500_000
 MOST_BYTES = 1 << 30

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from onnx import GraphProto, ValueInfoProto
 
+from shapeopt.formats.exporting.names import SizeNames
 from shapeopt.formats.model import Model
-from shapeopt.formats.names import SizeNames
 from shapeopt.formats.walk import declarations
 from shapeopt.ir.args import Node, Type
 from shapeopt.ir.ops import Op

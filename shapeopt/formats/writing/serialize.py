@@ -8,11 +8,11 @@ from typing import BinaryIO
 import numpy as np
 from onnx import TensorProto
 
-from shapeopt.formats import wire
+from shapeopt.formats.disk import wire
+from shapeopt.formats.disk.stored import StoredTensor, raw_chunks, raw_size
+from shapeopt.formats.disk.wire import Piece
 from shapeopt.formats.model import SMALL_BYTES, Model, clear_location, is_external, make_external
-from shapeopt.formats.shards import Shard
-from shapeopt.formats.stored import StoredTensor, raw_chunks, raw_size
-from shapeopt.formats.wire import Piece
+from shapeopt.formats.writing.shards import Shard
 
 
 def with_inline_weights(model: Model) -> Sequence[Piece]:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from shapeopt.formats.entries import is_inside
-from shapeopt.formats.parse import OWN_FILE
-from shapeopt.formats.stored import File, StoredTensor, raw_size
-from shapeopt.formats.validate import Malformed, check_raw_size, declared_tensor, look_alike
+from shapeopt.formats.disk.entries import is_inside
+from shapeopt.formats.disk.stored import File, StoredTensor, raw_size
+from shapeopt.formats.reading.parse import OWN_FILE
+from shapeopt.formats.reading.validate import Malformed, check_raw_size, declared_tensor, look_alike
 
 
 class ExternalData:

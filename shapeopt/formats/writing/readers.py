@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.entries import Entry, entries_behind
-from shapeopt.formats.external import entries_of
+from shapeopt.formats.disk.entries import Entry, entries_behind
+from shapeopt.formats.disk.stored import File
 from shapeopt.formats.model import is_external
-from shapeopt.formats.parse import parse
-from shapeopt.formats.stored import File
-from shapeopt.formats.validate import MODEL_START, Malformed, check_header
+from shapeopt.formats.reading.external import entries_of
+from shapeopt.formats.reading.parse import parse
+from shapeopt.formats.reading.validate import MODEL_START, Malformed, check_header
 from shapeopt.formats.walk import all_tensors
 
 _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f])")  # as protobuf stores that key, and its value's length

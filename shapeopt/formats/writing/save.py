@@ -14,13 +14,14 @@ from pathlib import Path
 from onnx.checker import MAXIMUM_PROTOBUF
 
 from shapeopt.errors import BadInput, refusing_os_errors
-from shapeopt.formats import serialize, wire
-from shapeopt.formats.entries import Entry, entries_behind
-from shapeopt.formats.load import load
+from shapeopt.formats.disk import wire
+from shapeopt.formats.disk.entries import Entry, entries_behind
 from shapeopt.formats.model import Model
-from shapeopt.formats.replacement import INTERIM_SUFFIX, Move, Replacement
-from shapeopt.formats.shards import Layout, Shard, plan_shards
-from shapeopt.formats.validate import NOT_UTF8, is_utf8
+from shapeopt.formats.reading.load import load
+from shapeopt.formats.reading.validate import NOT_UTF8, is_utf8
+from shapeopt.formats.writing import serialize
+from shapeopt.formats.writing.replacement import INTERIM_SUFFIX, Move, Replacement
+from shapeopt.formats.writing.shards import Layout, Shard, plan_shards
 
 __all__ = ["Layout", "Staged", "check_writable", "copy_model", "stage", "write"]
 

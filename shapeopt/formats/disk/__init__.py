@@ -1,0 +1,1 @@
+"""Names in folders and bytes in files, for reading and writing alike."""

@@ -1,0 +1,1 @@
+"""From a lowered graph back to a proto."""

@@ -1,0 +1,1 @@
+"""From a file or a proto to a checked model."""

@@ -1,0 +1,1 @@
+"""From a model to its files, without harm to any other model."""
