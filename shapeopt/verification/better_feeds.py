@@ -14,10 +14,11 @@ from shapeopt.runtime.feeds.runner import Runner
 from shapeopt.runtime.feeds.search import Trial
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.session import Refused
-from shapeopt.verification.compare import is_floats
+from shapeopt.verification.compare import is_floats, peak
 from shapeopt.verification.empties import has_empty
 from shapeopt.verification.exercised import excess, is_void, needs_finite_values
 from shapeopt.verification.parts import Part, Parts
+from shapeopt.verification.reference import LEADING
 
 _EXPLOSIVE = 1000  # a result that shrinks so much with its feed was out of range, and is not just in small units
 _MOST_ALONE = 4  # inputs that are also changed one at a time
@@ -51,11 +52,11 @@ def with_better_feeds(trials: list[Trial], runner: Runner, parts: Parts, ranged:
         before, after = values(part, old), values(part, new)
         if is_void(before):
             return not is_void(after)
-        return is_floats(after) and not ails(part, new) and excess(before) > _EXPLOSIVE * max(after.max(), 0)
+        return is_floats(after) and not ails(part, new) and excess(before) > _EXPLOSIVE * peak(after)
 
     first = trials[0]
     outputs = list(parts.within(parts.marked.labelled(first.outputs)))
-    void = {part for part in outputs if all(is_void(values(part, trial)) for trial in trials[:2])}
+    void = {part for part in outputs if all(is_void(values(part, trial)) for trial in trials[:LEADING])}
     void = {part for part in void if needs_finite_values(part, runner.flow, first.feed)}
     if not (ailing := void | {part for part in outputs if excess(values(part, first))}):
         return trials

@@ -19,10 +19,9 @@ from shapeopt.verification.drift import drifts
 from shapeopt.verification.exercised import is_telling
 from shapeopt.verification.outcome import Drift
 from shapeopt.verification.parts import Part
-from shapeopt.verification.reference import Reference
+from shapeopt.verification.reference import LEADING, Reference
 
 _STANDS_OUT = 4
-_LEADING = 2  # feeds, which have ordinary sizes and values
 _UNBINDING = "the models differ on an empty tensor, where the original's result is not binding"
 _SOME_NOISE = 1e-3  # more may come of a flipped decision, and pinning that is stricter than excusing it
 
@@ -155,7 +154,7 @@ class CandidateCheck:
             if isinstance(result, Refused) or isinstance(want, Refused):
                 continue
             unbinding = cache(partial(empties.unbinding, reference, candidate, index))
-            is_leading = index < _LEADING and not (index and empties.has_empty(reference.feeds[index]))
+            is_leading = index < LEADING and not (index and empties.has_empty(reference.feeds[index]))
             for part in (part for part in reference.parts.within(want) if part.label in labels):
                 difference = reference.difference(index, part, result, engine, noise)
                 if not difference.fault:
@@ -163,7 +162,7 @@ class CandidateCheck:
                     largest = max(largest, self._accept(attempt, index, part, difference))
                 elif part.label in unbinding():
                     self.notes.append(_UNBINDING)
-                elif noise == MOST_NOISE and reference.is_chaotic(index, part):
+                elif noise == MOST_NOISE and reference.is_as_chaotic(index, part, result):
                     self._set_aside(index, part)
                     chaotic |= {part: self._located(difference.fault, engine, index)} if is_leading else {}
                 else:
@@ -188,7 +187,9 @@ class CandidateCheck:
 
     def _set_aside(self, index: int, part: Part) -> None:
         if part.label in self._base.runnable.watched:
-            self.notes.append(f"feed {index + 1} tells nothing of {part.label}: a rounding changes the original's own")
+            self.notes.append(
+                f"feed {index + 1} tells nothing of {part.label}: there, a rounding upsets the original too"
+            )
 
     def _may_refuse(self, attempt: _Attempt, index: int) -> bool:
         reference, candidate, _, engine = attempt

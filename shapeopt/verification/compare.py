@@ -46,6 +46,22 @@ def compare(
     return Difference("", largest, is_vague)
 
 
+def upsets(expected: Any, actual: Any, tolerance: Tolerance, mask: Array | None) -> set[tuple[str, str]]:
+    """Each tensor that differs, with the ways in which it does: in its values, and perhaps its shape or its NaNs."""
+    wanted, found = dict(leaves(expected)), dict(leaves(actual))
+    if wanted.keys() != found.keys():
+        return {("", "items")}
+    ways = set()
+    for place, want in wanted.items():
+        if _compare_arrays(want, got := found[place], tolerance, (), mask).fault:
+            ways.add((place, "values"))
+            if _kind(want) != _kind(got):
+                ways.add((place, "shape"))
+            elif is_floats(want) and (np.isfinite(want) != np.isfinite(got)).any():
+                ways.add((place, "finite"))
+    return ways
+
+
 def is_empty(value: object) -> bool:
     return isinstance(value, np.ndarray) and not value.size
 

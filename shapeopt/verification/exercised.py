@@ -8,10 +8,10 @@ from onnx import NodeProto
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.session import Values
-from shapeopt.verification.compare import is_empty, is_floats, leaves
+from shapeopt.verification.compare import is_empty, is_floats, leaves, peak
 from shapeopt.verification.parts import Part
 
-_HUGE, _SENTINEL = 1e6, 1e30  # masks and fill values are negative, or near the type's largest number
+_HUGE, _SENTINEL = 1e6, 1e30  # masks and fill values repeat themselves, or are near the largest float
 _ARITHMETIC = {"Add", "Div", "Max", "Min", "Mul", "Sub", "Sum"}
 
 
@@ -26,9 +26,11 @@ def is_telling(value: Any) -> bool:
 
 
 def excess(value: Any) -> float:
-    """The largest value, if it is far beyond what a model usually gives. Else 0."""
-    largest = float(value.max(initial=0, where=value < np.float64(_SENTINEL))) if is_floats(value) else 0.0
-    return largest if largest > _HUGE else 0.0
+    """The largest magnitude, if it is far beyond what a model usually gives. Else 0."""
+    if not is_floats(value) or peak(value) < _HUGE:
+        return 0.0
+    huge, counts = np.unique(np.abs(value[np.abs(value) >= _HUGE]), return_counts=True)
+    return peak(huge[(counts == 1) & (huge < _SENTINEL)])
 
 
 def needs_finite_values(part: Part, flow: Dataflow, feed: Values) -> bool:

@@ -13,11 +13,13 @@ from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification.compare import Difference, compare, is_floats, typical
+from shapeopt.verification.compare import Difference, compare, is_floats, typical, upsets
 from shapeopt.verification.nudges import nudged
 from shapeopt.verification.parts import PINNED, Part, Parts
 from shapeopt.verification.tolerance import Tolerance, Tolerances
 from shapeopt.verification.wide_sums import widened
+
+LEADING = 2  # feeds, which have ordinary sizes and values
 
 _FAR = Tolerance(rtol=0.1, atol=1e-4)
 _ZERO = 0.01  # of its usual tolerance is left to a tensor that is all zeros
@@ -37,7 +39,7 @@ class Reference:
     known: dict[Engine, list[Result]] = field(default_factory=dict)
     _alone: dict[int, "Reference"] = field(default_factory=dict)
     _digests: dict[str, Digest] = field(default_factory=dict)
-    _turns: dict[int, list[Result]] = field(default_factory=dict)
+    _turns: dict[tuple[int, int], list[Result]] = field(default_factory=dict)
 
     def results(self, engine: Engine) -> list[Result]:
         if engine not in self.known:
@@ -90,16 +92,20 @@ class Reference:
 
     def strays(self, index: int, part: Part, engine: Engine) -> bool:
         """Was the original seen to give a result on `engine` that is far from the one at home?"""
-        return engine in self.known and self._is_far(index, part, self.known[engine][index])
+        other = self.known[engine][index] if engine != self.home and engine in self.known else None
+        return isinstance(other, dict) and bool(self._upsets(index, part, other, _FAR))
 
-    def is_chaotic(self, index: int, part: Part) -> bool:
-        """Does the original's own noise take this part far away?"""
-        return any(self._is_far(index, part, other) for other in self._noisy(index, self.home))
+    def is_as_chaotic(self, index: int, part: Part, actual: Values) -> bool:
+        """Does the original's own noise take this part far away, in each way in which `actual` differs?"""
+        unexplained = self._upsets(index, part, actual, self._tolerance(index, part, 0.0))
+        for other in self._noisy(index, self.home):
+            if (far := self._upsets(index, part, other, _FAR)) and not (unexplained := unexplained - far):
+                return True
+        return False
 
-    def _is_far(self, index: int, part: Part, other: Result) -> bool:
-        if other is (own := self.at_home(index)) or isinstance(other, Refused):
-            return False
-        return bool(compare(own[part.label], other[part.label], _FAR, mask=part.mask(own)).fault)
+    def _upsets(self, index: int, part: Part, other: Values, tolerance: Tolerance) -> set[tuple[str, str]]:
+        own = self.at_home(index)
+        return upsets(own[part.label], other.get(part.label), tolerance, part.mask(own))
 
     def _tolerance(self, index: int, part: Part, most_noise: float) -> Tolerance:
         name, result = self.runnable.watched[part.label], self.at_home(index)
@@ -111,7 +117,7 @@ class Reference:
         scale = 0.0
         if part.number is not None and np.count_nonzero(values) < _FEW:  # they may all be small by chance
             whole = _scale(result[part.label])
-            scale = min(whole, max(_scale(part.values(each)) for each in self.taken()[:2]) or whole)
+            scale = min(whole, max(_scale(part.values(each)) for each in self.taken()[:LEADING]) or whole)
         if not values.any():
             scale = max(scale, _ZERO * _scale(part.values(self.taken()[0])))
         return replace(tolerance, atol=max(tolerance.atol, tolerance.rtol * scale))
@@ -120,9 +126,20 @@ class Reference:
         """The original's results with other kernels, with its inputs off by a few roundings, and with wider sums."""
         if self.settings.rtol is None and self.settings.atol is None:
             kernels = map(self.results, (self.home, replace(engine, optimized=True)))
-            for results in chain(kernels, map(self._nudged, range(_NUDGES)), self._with_wide_sums()):
-                if not isinstance(result := results[index], Refused):
+            count = LEADING if index < LEADING else len(self.feeds)  # the later feeds may be far larger
+            for results in chain(kernels, (self._turn(turn, count) for turn in range(_NUDGES + 1))):
+                if results and not isinstance(result := results[index], Refused):
                     yield result
+
+    def _turn(self, turn: int, count: int) -> list[Result]:
+        """Of the first `count` feeds. Each turn has its own session, in which random operators start over."""
+        if (turn, count) not in self._turns:
+            runnable, feeds = self.runnable if turn < _NUDGES else widened(self.runnable), self.feeds[:count]
+            if turn < _NUDGES:
+                rng = np.random.default_rng([self.settings.seed, turn])
+                feeds = [nudged(self.runnable.flow, feed, self.feeds[0], self.pins, rng) for feed in feeds]
+            self._turns[turn, count] = runnable.run(self.home, self.settings, feeds).results if runnable else []
+        return self._turns[turn, count]
 
     @cached_property
     def parts(self) -> Parts:
@@ -131,22 +148,6 @@ class Reference:
     @cached_property
     def tolerances(self) -> Tolerances:
         return Tolerances(self.runnable.flow, self.settings)
-
-    def _with_wide_sums(self) -> Iterator[list[Result]]:
-        """A generator, so that it runs only if the other noise explains too little."""
-        yield from self._wide_results
-
-    @cached_property
-    def _wide_results(self) -> list[list[Result]]:
-        return [wide.run(self.home, self.settings, self.feeds).results] if (wide := widened(self.runnable)) else []
-
-    def _nudged(self, turn: int) -> list[Result]:
-        """Each turn has a session of its own, in which random operators start from their seeds again."""
-        if turn not in self._turns:
-            rng = np.random.default_rng([self.settings.seed, turn])
-            feeds = [nudged(self.runnable.flow, feed, self.feeds[0], self.pins, rng) for feed in self.feeds]
-            self._turns[turn] = self.runnable.run(self.home, self.settings, feeds).results
-        return self._turns[turn]
 
 
 def _scale(values: Array) -> float:

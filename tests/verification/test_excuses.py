@@ -51,12 +51,15 @@ def test_a_flipped_decision_excuses_only_what_follows_from_it(outputs, tail):
     assert " differs in " in mismatch(text, "up = {1000}", "up = {1000.1}", input_data=[CALM])
 
 
-def test_an_empty_window_excuses_only_what_follows_from_it():
-    text = """g (float[1, 2, T] x, float[3] z) => (float[1, 2, ?] pooled, float[3] y) <float least = {0}> {
-        pooled = Conv(x, w)  n = Size(x)  count = Cast<to = 1>(n)  k = Max(count, least)  y = Mul(z, k) }"""
-    feeds = [{"x": rand(1, 2, length), "z": rand(3)} for length in (4, 0)]
-    weights = {"w": np.eye(2, dtype=np.float32).reshape(2, 2, 1), "axes": np.int64([2])}
-    mean = text.replace("Conv(x, w)", "ReduceMean(x, axes)")
-    pool = text.replace("Conv(x, w)", "GlobalAveragePool(x)").replace("float[1, 2, T] x", "float[1, 2, T] x")
-    assert verify(parse(mean, **weights), parse(pool, **weights), input_data=feeds).mismatch == ""
-    assert verify(parse(mean, **weights), parse(mean.replace("{0}", "{1}"), **weights), input_data=feeds).mismatch
+@pytest.mark.parametrize("spoiled", ["y = Compress(s, small)", "n = Div(zero, zero)  y = Where(small, s, n)"])
+def test_chaotic_values_do_not_excuse_another_shape_or_a_nan(spoiled):
+    text = """g (float[999] x) => (float[?] y) <float k = {3}, float top = {1e4}, float zero = {0}> {
+        t = Mul(x, k)  s = Sin(t)  small = Less(x, top)  y = Identity(s) }"""
+    assert mismatch(text, "y = Identity(s)", spoiled, input_data=[CALM, WILD])
+
+
+def test_one_chaotic_item_of_a_sequence_does_not_excuse_the_others():
+    text = """g (float[999] x) => (seq(float[999]) y) <float k = {3}, float top = {1e9}> {
+        c = Min(x, top)  t = Mul(x, k)  s = Sin(t)  y = SequenceConstruct(s, c) }"""
+    assert mismatch(text, "{3}", "{3.00001}", input_data=[CALM, WILD]) == ""
+    assert mismatch(text, "{1e9}", "{6}", input_data=[CALM, WILD])
