@@ -23,7 +23,7 @@ class BadInput(ShapeoptError):
 
 
 class CannotVerify(ShapeoptError):
-    """The original does not run, or a provider is missing, so nothing is known about the result."""
+    """The original does not run, no feed tells, or a provider is missing, so nothing is known about the result."""
 
     exit_status = 3
 
