@@ -60,6 +60,15 @@ def assert_agree(expected, actual, tolerance=1e-4):
             np.testing.assert_array_equal(got, want)
 
 
+def rewrite(model, options, pick=None):
+    """`pick` takes the place of `--tune`'s clock: given a rule and its alternatives at a site, it names one or None."""
+    if not pick:
+        return pipeline.rewrite(model, options)
+    choices = pipeline.rewrite(model, options, picks={}).choices.items()
+    picks = {key: name for key, each in choices if (name := pick(each.rule, each.alternatives))}
+    return pipeline.rewrite(model, options, picks=picks)
+
+
 class Rewrite:
     """Optimizes a model, and asserts that the result is valid, agrees with it, and is left alone by a second run.
 
@@ -71,12 +80,11 @@ class Rewrite:
         self.original = parse(model) if isinstance(model, str) else model
         options = RewriteOptions(**options)
         reference, _ = prepared(load(self.original), options)
-        self.result = pipeline.rewrite(reference, options)
-        if picks:
-            wanted = {(rule, name) for rule, names in picks.items() for name in np.atleast_1d(names)}
-            choices = pipeline.rewrite(reference, options, picks={}).choices.items()
-            by_key = {key: name for key, each in choices for name in each.alternatives if (each.rule, name) in wanted}
-            self.result = pipeline.rewrite(reference, options, picks=by_key)
+
+        def pick(rule, alternatives):
+            return next((name for name in reversed(alternatives) if name in np.atleast_1d(picks.get(rule, []))), None)
+
+        self.result = rewrite(reference, options, pick if picks else None)
         self.model = self.result.model.to_proto()
         self.ops = [node.op_type for node in all_nodes(self.model.graph) if node.op_type != "Constant"]
         self.fired = {firing.rule for firing in self.result.trace.firings}

@@ -1,6 +1,6 @@
-"""OpenVINO and OpenCV, in a child process because both crash on some models.
+"""OpenVINO, OpenCV and onnxruntime, in a child process because each crashes on some models.
 
-Each is used if it is installed, unless SHAPEOPT_TEST_ORT_ONLY is set.
+Each of the first two is used if it is installed, unless SHAPEOPT_TEST_ORT_ONLY is set.
 """
 
 import os
@@ -8,7 +8,7 @@ import pickle
 import signal
 import subprocess
 import sys
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 
 import numpy as np
@@ -34,7 +34,7 @@ def _outputs(model):
 
 
 def _fault(runtime, model, feed, expected, tolerance):
-    actual = _call(runtime, model.SerializeToString(), feed, _outputs(model))
+    actual = run(runtime, model.SerializeToString(), feed, _outputs(model))
     if isinstance(actual, str):
         return actual
     for want, got in zip(expected, actual):
@@ -53,9 +53,10 @@ def _child():
     return subprocess.Popen([sys.executable, "-P", __file__], **pipes)
 
 
-def _call(*request):
+def run(runtime, model, feed, outputs):
+    """The values of `outputs` in a serialized model, or the reason why there are none."""
     child = _child()
-    pickle.dump(request, child.stdin)
+    pickle.dump((runtime, model, feed, outputs), child.stdin)
     child.stdin.flush()
     try:
         return pickle.load(child.stdout)
@@ -90,6 +91,25 @@ def _in_opencv(model, feed, outputs):
     return list(net.forward(outputs))
 
 
+@lru_cache(4)
+def _session(model, optimized):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options, enable_fallback=False)
+
+
+_RUNNERS = {
+    "openvino": _in_openvino,
+    "cv2": _in_opencv,
+    "onnxruntime": lambda model, feed, outputs: _session(model, False).run(outputs, feed),
+    "onnxruntime, optimized": lambda model, feed, outputs: _session(model, True).run(outputs, feed),
+}
+
+
 def _serve():
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # both print
@@ -97,7 +117,7 @@ def _serve():
         runtime, *arguments = pickle.load(sys.stdin.buffer)
         signal.alarm(60)  # a hang is a crash
         try:
-            answer = {"openvino": _in_openvino, "cv2": _in_opencv}[runtime](*arguments)
+            answer = _RUNNERS[runtime](*arguments)
         except Exception as error:
             answer = " ".join(str(error).split())
         signal.alarm(0)

@@ -1,0 +1,130 @@
+"""Optimize an example with verification off, and say whether the result is the same model.
+
+What "the same" leaves free is in docs/architecture.md, and each freedom is named where it is granted.
+"""
+
+import copy
+import re
+import traceback
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import onnx
+import other_runtimes
+from checker.feeds import feeds
+from checker.noise import is_noise, noisy_outputs
+from helpers import rewrite
+
+import shapeopt
+from shapeopt.formats.reading.load import load
+from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.verification.compare import compare
+from shapeopt.verification.tolerance import Tolerance
+
+RUNTIME = "onnxruntime"
+RTOL = {"float16": 2e-2, "float32": 2e-5, "float64": 1e-10}
+NUDGE = {"float16": 1e-3, "float32": 4e-6, "float64": 1e-11}  # about what regrouping a long sum does to each term
+INEXACT = {rule.name for rule in shapeopt.rules() if not rule.exact}
+
+
+class Trial:
+    def __init__(self, example, model):
+        self.example, self.original = example, model
+        self.fired = set()
+
+    @cached_property
+    def result(self):
+        def pick(rule, alternatives):
+            others = alternatives[1:]  # the first leaves the site as it is
+            return others[(self.example.tuned - 1) % len(others)] if others and rule == self.example.rule else None
+
+        done = rewrite(load(self.original), RewriteOptions(**self.example.options), self.example.tuned and pick)
+        self.fired = {firing.rule for firing in done.trace.firings}
+        if done.is_unchanged:
+            return self.original
+        onnx.checker.check_model(result := done.model.to_proto(), full_check=True)
+        return result
+
+    def fault(self):
+        """What is wrong with the result, or None."""
+        try:
+            if self.result is self.original:
+                return None
+        except Exception:
+            return traceback.format_exc(-2) if self.expected else None
+        result = self.result.SerializeToString()
+        for name, expected in self.expected.items():
+            feed = self.feeds[name]
+            if (fault := self._difference(feed, expected, self._run(result, feed))) and self._is_promised(feed):
+                return f"on {name}, {fault}"
+        return None
+
+    @cached_property
+    def feeds(self):
+        return feeds(self.example)
+
+    @cached_property
+    def expected(self):
+        """The original's outputs for each feed that it accepts."""
+        original = self.original.SerializeToString()
+        results = {name: self._run(original, feed) for name, feed in self.feeds.items()}
+        return {name: outputs for name, outputs in results.items() if not isinstance(outputs, str)}
+
+    def _run(self, model, feed, runtime=RUNTIME):
+        return other_runtimes.run(runtime, model, feed, self.example.outputs)
+
+    def _difference(self, feed, expected, actual):
+        if isinstance(actual, str):
+            return f"the result fails where the original runs: {actual}"
+        noisy, tolerance = None, Tolerance(max(RTOL[self._precision], self.example.tolerance), atol=0)
+        for i, name in enumerate(self.example.outputs):
+            if compare(expected[i], actual[i], tolerance).fault:
+                noisy = noisy or list(noisy_outputs(self.original, feed, NUDGE[self._precision]))
+                excused = self._excused(expected[i], actual[i], [each[i] for each in noisy])
+                if fault := compare(expected[i], excused, tolerance).fault:
+                    return f"{name} {fault}"
+        return None
+
+    def _is_promised(self, feed):
+        """A window's spatial sizes are at least 1, and the operands of a Concat agree in size as ONNX says."""
+        if _has_empty_window(self.original, feed) or _has_empty_window(self.result, feed):
+            return False
+        inputs = [replace(each, shape=feed[each.name].shape) for each in self.example.inputs]
+        return replace(self.example, inputs=inputs).valid_model() is not None
+
+    @cached_property
+    def _precision(self):
+        """The narrowest float that the example computes in."""
+        named = re.findall(r"float16|float32|float\b", str(self.example).lower())
+        if "float16" in named:
+            return "float16"
+        return "float64" if self.example.T == "float64" and not named else "float32"
+
+    def _excused(self, expected, actual, noisy):
+        """`actual`, but with the original's elements wherever it is free to differ."""
+        noisy = [each for each in noisy if each.shape == expected.shape]
+        if (expected.dtype, expected.shape) != (actual.dtype, actual.shape) or not noisy:
+            return actual
+        is_free = is_noise(expected, actual, noisy)
+        if not self.fired.isdisjoint(INEXACT):  # a regrouped product may give an infinity where the original gave NaN
+            is_free |= np.isnan(expected) & np.isinf(actual)
+        return np.where(is_free, expected, actual)
+
+
+def _has_empty_window(model, feed):
+    for position, node in enumerate(model.graph.node):
+        if "Conv" in node.op_type or "Pool" in node.op_type:
+            before = copy.deepcopy(model)
+            del before.graph.node[position:], before.graph.output[:]
+            before.graph.output.add(name=node.input[0])
+            image = other_runtimes.run(RUNTIME, before.SerializeToString(), feed, node.input[:1])
+            if not isinstance(image, str) and 0 in image[0].shape[2:]:
+                return True
+    return False
+
+
+def report(trial, fault):
+    """A text that can be pasted among the examples, or given to `python -m checker --file`."""
+    lines = [*fault.splitlines(), f"fired: {', '.join(sorted(trial.fired))}"]
+    return "".join(f"# {line}\n" for line in lines) + f"{trial.example}\n"

@@ -1,0 +1,43 @@
+"""Every rule is right on its examples and on their variants. docs/checking-rules.md says what to do if this fails."""
+
+from itertools import islice
+
+import pytest
+from checker.example import FOLDER, examples, parse
+from checker.judge import Trial, report
+from checker.variations import variants
+
+import shapeopt
+
+VARIANTS = 40
+KNOWN_FAULTS = parse((FOLDER.parent / "known_faults.txt").read_text(encoding="utf-8"))
+EXAMPLES = [pytest.param(example, id=rule) for rule, some in examples().items() for example in some]
+
+
+def test_each_rule_has_an_example_and_each_example_a_rule():
+    assert {rule.name for rule in shapeopt.rules()} == examples().keys()
+
+
+@pytest.mark.recent_runtime
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_fires_its_rule(example):
+    trial = Trial(example, example.model())
+    assert not (fault := trial.fault()), report(trial, fault)
+    assert example.rule in trial.fired
+    assert trial.expected, "onnxruntime does not run the example"
+
+
+@pytest.mark.recent_runtime
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_the_variants_of_an_example_stay_the_same_model(example):
+    cases = islice(variants(example, seed=0, most_at_once=2), VARIANTS)
+    trials = (Trial(variant, model) for variant, model in cases if variant not in KNOWN_FAULTS)
+    if reports := [report(trial, fault) for trial in trials if (fault := trial.fault())]:
+        pytest.fail("\n".join(reports), pytrace=False)
+
+
+@pytest.mark.recent_runtime
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="once it passes, move it to the examples")
+@pytest.mark.parametrize("example", KNOWN_FAULTS, ids=lambda example: example.rule)
+def test_a_known_fault(example):
+    assert not Trial(example, example.model()).fault()
