@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Pad, Pool, Reduce, Window
-from shapeopt.ir.dim import Shape, product
+from shapeopt.ir.args import Pad, Pool, Reduce, Type, Window
+from shapeopt.ir.dim import Dim, Shape, product
 from shapeopt.ir.ops import FLOAT16, FLOAT32, FLOAT64, Op
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.ir.view import View, lattice
+from shapeopt.ir.view import Sub, View, lattice, strides_of
 from shapeopt.passes.patterns.match import scaled, traced
 from shapeopt.passes.patterns.maxima import require_poolable_values
 from shapeopt.passes.recognize.windows import Axis, Walk, Windows, regrouped, window_over
@@ -58,7 +58,8 @@ def _recognize(u: UOp, kinds: tuple[str, ...]) -> UOp | None:
     if kind not in kinds:
         return None
     if source.op is Op.CONCAT and u.arg.axes == (source.attrs["axis"],):
-        return _from_lanes(kind, source.src, u.shape)
+        is_stack = all(lane.shape[u.arg.axes[0]] == 1 for lane in source.src)
+        return _from_lanes(kind, source.src, u.shape) if is_stack else None
     x, view = traced(source)
     walk = None if x is source else Walk.of(view, u.arg.axes)
     return walk and _pool(kind, x, walk.forwards(), u.shape, lanes=0)
@@ -75,32 +76,63 @@ def _from_fold(u: UOp) -> UOp | None:
             lanes.append(node)
         else:
             return None
-    return _from_lanes(FOLDS[u.op], lanes, u.shape)
+    broadcasts = any(lane.shape != u.shape for lane in lanes)
+    return None if broadcasts else _from_lanes(FOLDS[u.op], lanes, u.shape)
 
 
 def _from_lanes(kind: str, lanes: Sequence[UOp], shape: Shape) -> UOp | None:
-    """Each lane holds one tap of every window."""
-    if not all(lane.op is Op.VIEW and lane.shape == shape for lane in lanes):
+    """Each lane holds one tap of every window.
+
+    They have `shape` whenever the model runs, though their sizes may be written otherwise: a Concat of `x[0::2]` and
+    `x[1::2]` fails unless the length is even.
+    """
+    if not all(lane.op is Op.VIEW for lane in lanes):
         return None
     sources, views = zip(*map(traced, lanes))
-    if len(set(sources)) > 1 or len({view.subs for view in views}) > 1:
+    if len(set(sources)) > 1 or len(set(map(_stepping, views))) > 1:
         return None
-    offsets = sorted((view.offset for view in views), key=dim.generic)
+    x, last = sources[0], max(views, key=lambda view: dim.generic(view.offset))  # the shortest: every tap fits it
+    offsets = sorted((_unclamped_offset(view, x.shape) for view in views), key=dim.generic)
     if len(set(offsets)) < len(offsets):
         raise Declined("a lane is repeated")
     if (taps := lattice(offsets)) is None:
         raise Declined("a lane is missing")
-    first: View = views[0]
-    kept = first.subs if first.axes is None else [sub for axis in first.axes for sub in axis]
-    return _pool(kind, sources[0], Walk(first.extent, offsets[0], kept, taps), shape, len(lanes))
+    walk = Walk(last.extent, offsets[0], _kept(last), taps)
+    if all(view.shape == shape for view in views):
+        return _pool(kind, x, walk, shape, len(lanes))
+    own = {view.shape: Walk(view.extent, view.offset, _kept(view), ()).windows(x.shape) for view in views}
+    alike = list(filter(None, (own.get(shape), *own.values())))
+    return _pool(kind, x, walk, shape, len(lanes), alike) if own.get(shape) else None
 
 
-def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, lanes: int) -> UOp | None:
-    """`lanes` is 0 for a reduction."""
-    found = map(walk.windows, walk.frames(x.shape))
+def _unclamped_offset(view: View, source: Shape) -> Dim:
+    """`x[1:]` starts at `min(1, size)`, which is 1 unless there is nothing to read."""
+    if isinstance(view.offset, int) or not (placed := view.index_map(source)):
+        return view.offset
+    numbers = map(dim.generic, placed.offsets)
+    starts = (n if start == dim.minimum(n, size) else start for n, start, size in zip(numbers, placed.offsets, source))
+    return dim.total(start * stride for start, stride in zip(starts, strides_of(source)))
+
+
+def _kept(view: View) -> Sequence[Sub]:
+    return view.subs if view.axes is None else [sub for axis in view.axes for sub in axis]
+
+
+def _stepping(view: View) -> Hashable:
+    """Two views of equal shapes that agree in this differ only in their offsets."""
+    return view.subs if view.axes is None else tuple(tuple(s.stride for s in a) + a[1:] for a in view.axes)
+
+
+def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, lanes: int, alike: Sequence[Windows] = ()) -> UOp | None:
+    """`lanes` is 0 for a reduction. `alike` has the positions in other terms, and first in those of `shape`."""
+    found = map(walk.windows, [x.shape] if alike else walk.frames(x.shape))
     windows = next((w for w in found if w and _is_pool(w, x, lanes > 0)), None)
     if windows is None:
         return None
+    alike = alike or [windows]
+    for axis, *others in zip(windows.axes, *(each.axes for each in alike)):
+        if axis.slides and not (axis.is_tiled or any(other.has_position for other in others)):
+            raise Declined("the image may be smaller than the window, where a pool would still give a value")
     if x.arena.dialect.opset < KERNELS[kind].get(x.dtype, 99):
         raise Declined(f"there is no kernel for a {kind.lower()} pool of {x.dtype}")
     if kind == "Sum" and local_facts(x).counted and math.prod(axis.kernel for axis in windows.axes).bit_count() > 1:
@@ -112,9 +144,10 @@ def _pool(kind: str, x: UOp, walk: Walk, shape: Shape, lanes: int) -> UOp | None
     image, window = window_over(regrouped(framed, groups), [_joined(windows.axes, group) for group in groups[2:]])
     if set(window.dilations) != {1} and x.arena.dialect.opset < (10 if kind in ("Max", "Min") else 19):
         raise Declined("the model's opset has no dilated pool of this kind")
-    order = windows.transposed([axis for group in groups for axis in group]).result_view(shape)
-    result = _apply(kind, image, window).view(order)
-    copies = any(axis.positions * axis.kernel != axis.size for axis in windows.axes)
+    order = alike[0].transposed([axis for group in groups for axis in group]).result_view(shape)
+    positions = tuple(product(alike[0].axes[axis].positions for axis in group) for group in groups[2:])
+    result = _apply(kind, image, window, positions).view(order)
+    copies = not all(axis.is_tiled for axis in windows.axes)
     if not (lanes or copies) and sum(axis.slides for axis in windows.axes) == 1 and kind in ("Sum", "Min"):
         return None  # more operators than the Reshape and the reduction
     return result
@@ -161,12 +194,13 @@ def _joined(axes: Sequence[Axis], group: Sequence[int]) -> Axis:
     return axes[group[0]] if len(group) == 1 else Axis(size, 0, size, stride=1, kernel=1, dilation=1)
 
 
-def _apply(kind: str, x: UOp, window: Window) -> UOp:
+def _apply(kind: str, x: UOp, window: Window, positions: Shape) -> UOp:
     if kind == "Min":
         is_padded = isinstance(x.arg, Pad) and x.src[1].uniform is not None
         negated = x.redo(x.src[0].apply(Op.NEG), x.constant(-x.src[1].uniform)) if is_padded else x.apply(Op.NEG)
-        return _apply("Max", negated, window).apply(Op.NEG)
-    pool = x.arena.make(Op.POOL, (x,), Pool("Max" if kind == "Max" else "Mean", window, whole=True))
+        return _apply("Max", negated, window, positions).apply(Op.NEG)
+    arg = Pool("Max" if kind == "Max" else "Mean", window, whole=True)
+    pool = x.arena.make(Op.POOL, (x,), arg, Type(x.dtype, x.shape[:2] + positions))
     if kind != "Max":
         return scaled(pool, math.prod(window.kernel)) if kind == "Sum" else pool
     pool = pad_into_window(pool) or pool

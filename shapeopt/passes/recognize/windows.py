@@ -40,6 +40,16 @@ class Axis(NamedTuple):
         return self.is_untouched and not dim.at_most(1, self.size)
 
     @property
+    def is_tiled(self) -> bool:
+        return self.positions * self.kernel == self.size
+
+    @property
+    def has_position(self) -> bool:
+        """Whether the window fits at least once, unless an input is empty."""
+        filled = dim.substitute(self.positions, lambda symbol: dim.symbol(symbol._replace(low=max(symbol.low, 1))))
+        return dim.at_most(1, filled)
+
+    @property
     def is_consumed(self) -> bool:
         return self.positions == 1 and self.kernel == self.size
 

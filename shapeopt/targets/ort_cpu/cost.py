@@ -68,6 +68,7 @@ def makes_slower_pool(trade: Trade, block: int, margin: float = MARGIN) -> bool:
         return False
     lanes = math.prod(window.kernel)
     taps, copies = lanes * elements(pool), pool.count * lanes != pool.src[0].count or window.is_padded
+    copies |= any(steps.moved(u.arg.steps) for u in trade.dead if isinstance(u.arg, Move))
     # A copy goes element by element if it steps along the last axis.
     is_last = window.kernel[-1] > 1 and not any(steps.moved(u.arg.steps) for u in made if isinstance(u.arg, Move))
     if all(u.op is not Op.REDUCE or u.src[0].op is Op.CONCAT for u in trade.proposal):
@@ -78,6 +79,7 @@ def makes_slower_pool(trade: Trade, block: int, margin: float = MARGIN) -> bool:
         per_tap, per_output = (0.35, 1.4) if spares_loop else (0.13, 0.4)
         copying = copies * (NODE + taps * (1 if is_last else 0.03))
         before = 2 * NODE + copying + per_tap * taps + per_output * elements(pool)
+    before += sum(nanoseconds(u, block) for u in trade.dead if u.op is Op.CONCAT)
     # The margin is for the work on the data: the number of nodes is known.
     launches = sum(NODE * len(operators(u)) for u in made)
     return launches + margin * (sum(nanoseconds(u, block) for u in made) - launches) > before

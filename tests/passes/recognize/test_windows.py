@@ -1,5 +1,6 @@
-from helpers import rand
-from passes.building import portable
+import pytest
+from helpers import Rewrite, rand
+from passes.building import END, Builder, portable
 from passes.cases import fires, stays, table
 
 SHAPE = "[N, 2, 4, 4]"
@@ -76,6 +77,64 @@ test_convolutions = table(
         weights={"w": rand(2, 4, 1, 1)},
     ),
 )
+
+
+def stacked(kind, starts, axis=0, opset=18, shape=("N", 48, "H", "W"), sources=None):
+    """Every second pixel from each of the `starts`, stacked and reduced."""
+    op = Builder(opset)
+    inputs = [op.input(shape) for _ in set(sources or [0])]
+    lanes = (op("Slice", inputs[n], at, [END, END], [2, 3], [2, 2]) for at, n in zip(starts, sources or [0] * 9))
+    stack = op("Concat", *(op("Unsqueeze", lane, [axis]) for lane in lanes), axis=axis)
+    result = op(f"Reduce{kind}", stack, [axis], keepdims=0)
+    return op.model(op("Div", result, 4.0) if kind == "Sum" else result)
+
+
+CORNERS = [[0, 0], [0, 1], [1, 0], [1, 1]]
+EVEN = [{"N": 2, "H": 4, "W": 6}, {"N": 0, "H": 2, "W": 2}]
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable", "gpu"])
+@pytest.mark.parametrize("shape", [("N", 48, 64, 64), ("N", 48, "H", "W")])
+@pytest.mark.parametrize(
+    ("kind", "order", "axis", "opset"),
+    [
+        ("Sum", (2, 3, 0, 1), 0, 20),
+        ("Mean", (0, 1, 2, 3), 4, 18),
+        ("Max", (3, 0, 2, 1), 2, 18),
+        ("Max", (1, 0, 3, 2), 1, 20),
+    ],
+)
+def test_stacked_slices_are_one_pool(target, shape, kind, order, axis, opset):
+    done = Rewrite(stacked(kind, [CORNERS[n] for n in order], axis, opset, shape), EVEN, target=target)
+    assert done.ops == ["MaxPool" if kind == "Max" else "AveragePool"]
+
+
+@pytest.mark.parametrize(
+    ("starts", "sources"), [(CORNERS[:3], None), ([*CORNERS[:3], [0, 1]], None), (CORNERS, [0, 0, 0, 1])]
+)
+def test_a_stack_with_a_missing_repeated_or_foreign_slice_is_no_pool(starts, sources):
+    assert "ReduceMax" in Rewrite(stacked("Max", starts, sources=sources), EVEN, target="gpu").ops
+
+
+@pytest.mark.parametrize(
+    "join", ["y = Max(a, b)", "c = Concat<axis = 3>(a, b); y = ReduceMax(c, $[3])"], ids=["broadcast", "side_by_side"]
+)
+def test_slices_that_need_not_be_equally_long_are_no_pool(join):
+    body = "a = Slice(x, $[0], $[END], $[3], $[2]); b = Slice(x, $[1], $[END], $[3], $[2]); " + join
+    done = portable("float[1, 2, 4, W] x", body, sizes=[{"W": 3}, {"W": 4}], target="gpu")
+    assert "MaxPool" not in done.ops
+
+
+def test_slices_that_may_all_be_empty_are_no_pool():
+    body = """a = Slice(x, $[0], $[-1], $[3], $[2]); b = Slice(x, $[1], $[END], $[3], $[2])
+        c = Unsqueeze(a, $[0]); d = Unsqueeze(b, $[0]); s = Concat<axis = 0>(c, d); y = ReduceMax(s, $[0])"""
+    assert "MaxPool" not in portable("float[1, 2, 4, W] x", body, sizes=[{"W": 1}, {"W": 5}], target="gpu").ops
+
+
+def test_blocks_of_a_crop_that_may_be_empty_are_no_pool():
+    body = """s = Shape(x); w = Gather(s, $[3]); h = Div(w, $[2]); e = Mul(h, $[2]); c = Slice(x, $[0], e, $[3])
+        t = Concat<axis = 0>($[1, 2, 4], h, $[2]); r = Reshape<allowzero = 1>(c, t); y = ReduceMax(r, $[4])"""
+    assert "MaxPool" not in portable("float[1, 2, 4, W] x", body, sizes=[{"W": 1}, {"W": 5}], target="gpu").ops
 
 
 def test_a_long_fold_is_one_pool():
