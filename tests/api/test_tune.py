@@ -83,6 +83,17 @@ def test_with_no_time_the_result_is_the_untuned_one(toy, model):
     assert "ran out" in shapeopt.as_text(result.report) and "quantize" not in shapeopt.as_text(result.report)
 
 
+@pytest.mark.parametrize("rows", [1, 50000])
+def test_a_file_without_picks_keeps_the_sizes_that_the_defaults_depend_on(tmp_path, rows):
+    model, file = parse("g (float[N, 8] x) => (float[N, 8] y) { y = Softplus(x) }"), tmp_path / "c.json"
+    flags = {"choices": file, "verify": False}
+    tuned = shapeopt.optimize(model, tune=True, tune_seconds=1e-9, test_shapes={"x": (rows, 8)}, **flags).model
+    stored = json.loads(file.read_text())
+    assert (stored["shapes"], stored["picks"]) == ({"x": [rows, 8]}, {})
+    assert shapeopt.optimize(model, **flags).model == tuned
+    assert (len(tuned.graph.node) == 1) == (rows == 1)
+
+
 def test_a_model_that_does_not_run_cannot_be_tuned_unless_it_has_no_choices(toy):
     unknown = parse(LAYER.replace("Neg", "my.Unknown"), domains=["my"], w=rand(512, 512))
     with pytest.raises(shapeopt.CannotVerify, match="Unknown"):
