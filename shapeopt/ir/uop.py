@@ -99,7 +99,8 @@ class UOp(Arithmetic):
             return None
         if (key := ("uniform", self)) not in self.arena.memo:
             flat = self.values.reshape(-1)
-            self.arena.memo[key] = flat[0].item() if (flat == flat[0]).all() else None
+            is_uniform = (flat == flat[0]).all() and (flat[0] or flat.tobytes() == flat[:1].tobytes() * flat.size)
+            self.arena.memo[key] = flat[0].item() if is_uniform else None
         return self.arena.memo[key]
 
     @property

@@ -285,6 +285,7 @@ def _layer(u: UOp, *given: Facts) -> Facts:
         x = _carried(u, _tame(u, *given) if u.attrs["epsilon"] > 0 else Facts(), given[:1])
     else:
         x = _carried(u, _tame(u, _times(*given[:2]), *given[2:]), given[:2], Exactness.ZEROS)
+        x = x._replace(low=0) if u.op is not Op.GEMM and all(each.low >= 0 for each in given) else x
     exactness = Exactness.ZEROS if is_layer(u) else x.exactness
     is_biased = exactness is Exactness.ZEROS and any(map(is_trained_bias, u.src[2:3]))
     return x._replace(fill=0, exactness=Exactness.NONE if is_biased else exactness)

@@ -48,7 +48,7 @@ FUSED = {
 def need_of_operands(u: UOp) -> Need:
     """What `u` itself needs of its operands, apart from its bodies."""
     if isinstance(u.arg, Node):
-        return _need_of_opaque(u.arg)
+        return max(_need_of_opaque(u.arg), need_at_step(u))
     if op_type(u) in PERIODIC or u.op is Op.MOD:
         return Need.BITS if _is_large_phase(u.src[0]) else Need.EXACT
     if _is_difference(u) or getattr(u.arg, "kind", "") == "LogSum":
@@ -59,11 +59,12 @@ def need_of_operands(u: UOp) -> Need:
 @memoized
 def need_at_step(u: UOp) -> Need:
     """For an elementwise function that jumps, or whose slope has no bound."""
-    if u.op in COMPARISONS or (u.op is Op.CAST and not is_float(u)) or (u.op is Op.MAP and op_type(u) in STEEP):
+    name = op_type(u)  # an operand of unknown rank leaves the same operator a NODE
+    if u.op in COMPARISONS or (u.op is Op.CAST and not is_float(u)) or name in STEEP:
         return Need.EXACT
-    is_root = u.op is Op.POW and u.src[1].uniform not in range(1, 9)
-    is_quotient = u.op is Op.DIV and not u.src[1].is_constant
-    return Need.ZEROS if is_root or is_quotient or u.op in (Op.LOG, Op.SQRT, Op.RECIPROCAL) else Need.NOTHING
+    is_root = name == Op.POW and u.src[1].uniform not in range(1, 9)
+    is_quotient = name == Op.DIV and not u.src[1].is_constant
+    return Need.ZEROS if is_root or is_quotient or name in (Op.LOG, Op.SQRT, Op.RECIPROCAL) else Need.NOTHING
 
 
 def is_fused(node: Node) -> bool:

@@ -14,6 +14,8 @@ from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.rounding.constants import is_spectrum, is_stencil, is_trained, peak, weight_of
 from shapeopt.rewrite.rounding.magnifiers import MOST_GAIN, Need, factor_of, is_fused, need_at_step, need_of_operands
+from shapeopt.rewrite.rounding.signs import may_change_signs, signed_values
+from shapeopt.rewrite.rounding.spectra import magnifies_faint_bins
 from shapeopt.rewrite.rounding.sums import reshapes_sum
 
 MOST_GAIN_AFTER_CANCELLING = 2
@@ -62,6 +64,12 @@ class Sensitivity:
                 shifted.add(u)
         return set(toposort(shifted, sources=operands))
 
+    @cached_property
+    def _signed(self) -> set[UOp]:
+        """`--exact` keeps the zeros of the outputs too. Those of a body may reach a division if anything is needed."""
+        is_exact = any(not u.arena.finite_inputs for u in self._graph.outputs[:1])
+        return signed_values(self._graph, with_outputs=is_exact or bool(self._outputs()))
+
     def __getitem__(self, u: UOp) -> Need:
         return self._needs.get(u, Need.NOTHING)
 
@@ -71,6 +79,8 @@ class Sensitivity:
 
     def objection(self, roots: Collection[UOp], trade: Trade, is_exact: bool) -> str | None:
         """Why `trade` may not replace `roots`, if it may not. `is_exact` says that its rule regroups nothing."""
+        if may_change_signs(trade, is_exact) and not self._signed.isdisjoint(roots):
+            return "it may change the sign of a zero, which a division or --exact would show"
         if is_exact:
             if reshapes_sum(trade) and any(self[root] is Need.BITS for root in roots):
                 return "a kernel for another shape may round otherwise, and every bit of it counts"
@@ -99,13 +109,23 @@ class Sensitivity:
             is_stencil(u) and local_facts(u).exactness is Exactness.ALL for u in trade.dead
         ):
             return "its terms cancel exactly where its input is flat"
-        loses_zeros = given is Exactness.ALL and _loses_zeros(roots, trade)
+        loses_zeros = given is Exactness.ALL and self._loses_zeros(roots, trade)
         if need is Need.EXACT or (need is Need.ZEROS and loses_zeros):
             return "it may be exact, and an operator after it would magnify one rounding"
         most = MOST_GAIN_AFTER_CANCELLING if loses_zeros else MOST_GAIN
         if any(local_facts(root).exactness is Exactness.ALL and self._gain(root, GAIN_DEPTH) > most for root in roots):
             return "it may be exact, and a large factor after it would magnify one rounding"
         return None
+
+    def _loses_zeros(self, roots: Collection[UOp], trade: Trade) -> bool:
+        """Whether terms that cancel exactly on one side may not on the other."""
+
+        def is_needed_elsewhere(u: UOp) -> bool:
+            return bool((self._users.escapes(u) and self._outputs()) or (isinstance(u.arg, Node) and _need_inside(u)))
+
+        if all(map(is_spectrum, roots)):
+            return any(magnifies_faint_bins(root, self._users, is_needed_elsewhere) for root in roots)
+        return not _is_fusion(trade) and any(_rounds(u) and _may_cancel_exactly(u) for u in (*trade.dead, *trade.born))
 
     def _gain(self, u: UOp, depth: int) -> float:
         """The largest factor by which the constants after `u` multiply an error in it."""
@@ -149,13 +169,6 @@ def _only_splits_sum(trade: Trade) -> bool:
 
 def _is_fusion(trade: Trade) -> bool:
     return any(isinstance(u.arg, Node) and is_fused(u.arg) for u in trade.born)
-
-
-def _loses_zeros(roots: Collection[UOp], trade: Trade) -> bool:
-    """Whether terms that cancel exactly on one side may not on the other."""
-    if _is_fusion(trade) or all(map(is_spectrum, roots)):  # only silence gives a spectrum zeros in every kernel
-        return False
-    return any(_rounds(u) and _may_cancel_exactly(u) for u in (*trade.dead, *trade.born))
 
 
 def _may_cancel_exactly(u: UOp) -> bool:

@@ -47,6 +47,21 @@ def test_a_front_end_keeps_silence_silent(after):
     np.testing.assert_array_equal(run(done.model, silence), run(done.original, silence))
 
 
+@pytest.mark.parametrize(
+    "after",
+    [
+        "p = ReduceL2<axes = [-1]>(s); q = Add(p, $1e-12); y = Div(s, q)",
+        "a = Gather<axis = 3>(s, $0); b = Gather<axis = 3>(s, $1); q = Div(b, a); y = Atan(q)",
+        POWER + "q = Add(p, $1e-9); y = Pow(q, $-0.5)",
+        POWER + "y = Pow(p, $0.15)",
+        POWER + "m = MatMul(p, mel); c = Add(m, $1e-20); y = Log(c)",
+        "p = ReduceL2<axes = [-1]>(s); c = Max(p, $1e-9); y = Log(c)",
+    ],
+)
+def test_a_spectrum_whose_faint_bins_are_magnified_stays(after):
+    assert "STFT" in stft(400, 160, after).ops
+
+
 def test_a_spectrum_whose_signs_are_read_stays():
     assert "STFT" in stft(400, 160, "y = Less(s, $0.0)").ops
 
