@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from shapeopt.ir import dim
-from shapeopt.ir.dim import Dim, Symbol
+from shapeopt.ir.dim import Dim, Shape, Symbol
 
 
 @dataclass
@@ -83,6 +83,18 @@ class ImpliedSizes:
         """The branches learn anew, or a definition of theirs could close a cycle with this graph's."""
         self.learned = True
         self._here.branches.clear()
+
+    def is_zero_only_with(self, size: Dim, shape: Shape) -> bool:
+        """Whether a tensor of `shape` is empty whenever `size` is 0."""
+        if dim.at_most(1, size) or size in shape or dim.divide(dim.product(shape), size) is not None:
+            return True
+        before = self._here, self.learned, self.listening
+        self._here, self.listening = self._here.new_child(), True
+        for length in shape:
+            self.at_least(length, 1)
+        size = self.resolved(size)
+        self._here, self.learned, self.listening = before
+        return dim.at_most(1, size)
 
     def known_before(self, size: Dim, time: int) -> bool:
         return all(self._born[s.serial] < time for s in dim.symbols(size))

@@ -43,7 +43,7 @@ def test_exact_rewrites_a_maximum_of_integers(rule, body):
 @pytest.mark.parametrize("source", ["z = Log(x)", "z = Div($-1.0, x)", "e = Pow(x, $-1.0); z = Neg(e)"])
 def test_infinities_that_the_graph_makes(rule, body, source):
     result = portable(IMAGE, f"{source}; {body}", feeds=images(0)[:2], tolerance=0)
-    assert rule not in result.fired and "-inf" in result.refusals[rule]
+    assert rule not in result.fired and "the graph may" in result.refusals[rule]
 
 
 @pytest.mark.parametrize(
@@ -63,3 +63,16 @@ def test_exact_keeps_the_order_in_which_a_reduction_meets_a_nan():
     body = "t = Transpose<perm = [2, 0, 1]>(x); r = Relu(t); y = ReduceMax<keepdims = 0>(r, $[0, 1])"
     assert "Transpose" not in portable("float[3, 4, 5] x", body).ops
     assert "Transpose" in portable("float[3, 4, 5] x", body, exact=True).ops
+
+
+@pytest.mark.parametrize(("rule", "body"), [*MAXIMA, TWICE])
+def test_a_nan_that_the_graph_makes(rule, body):
+    result = portable(IMAGE, f"z = Sqrt(x); {body}", feeds=images(-1), tolerance=0)
+    assert rule not in result.fired and "NaN" in result.refusals[rule]
+
+
+@pytest.mark.parametrize(("rule", "body"), MAXIMA)
+def test_a_narrowing_cast_makes_an_infinity(rule, body):
+    casts = "h = Cast<to = 10>(s); z = Cast<to = 1>(h); "
+    assert rule not in portable(IMAGE, "s = Neg(x); " + casts + body, feeds=images(1e9)[:2], tolerance=0).fired
+    assert rule in portable(IMAGE, "s = Tanh(x); " + casts + body).fired

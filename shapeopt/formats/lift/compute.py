@@ -77,8 +77,9 @@ def reduction(call: Call) -> UOp:
 
 
 def _spatial(call: Call) -> dim.Shape:
+    """A pool fails on an empty image. A convolution does only if its result would be empty."""
     require(call.x.rank > 2 and 0 not in call.x.shape)
-    for size in call.x.shape[2:]:
+    for size in call.x.shape[2:] if "Pool" in call.node.op_type else ():
         call.implied.at_least(size, 1)
     return call.x.shape[2:]
 
@@ -137,7 +138,10 @@ def conv(call: Call) -> UOp:
     padding = call.attrs.get("output_padding") or (0,) * len(window.kernel)
     require(not window.auto_pad and "output_shape" not in call.attrs and len(padding) == len(window.kernel))
     call.agree(x.shape[1], weight.shape[0])
-    return call.arena.make(Op.CONV_TRANSPOSE, sources, Conv(window, group, padding))
+    result = call.arena.make(Op.CONV_TRANSPOSE, sources, Conv(window, group, padding))
+    for size in result.shape[2:]:
+        call.implied.at_least(size, 1)
+    return result
 
 
 @lifts("MatMul", "Gemm")

@@ -8,6 +8,7 @@ from shapeopt.formats.lift.call import Call, axes_of, known, require
 from shapeopt.formats.lift.compute import convolved, window_of
 from shapeopt.formats.lift.guess import PartialShape
 from shapeopt.formats.lift.movement import resize_scales
+from shapeopt.formats.lift.zero_sizes import doubtful_axes
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.equations import einsum_labels
@@ -32,6 +33,8 @@ def _reshape(call: Call, _: PartialShape | None) -> Shapes:
     target = _partly_known(known(call.input(1)))
     copied, is_literal = dict(enumerate(call.x.type.shape or ())), call.attrs.get("allowzero")
     sizes = [copied.get(axis) if size == 0 and not is_literal else size for axis, size in enumerate(target)]
+    for axis in doubtful_axes(call, sizes):
+        sizes[axis] = None
     return {0: [size if size is not None and dim.at_most(0, size) else None for size in sizes]}
 
 

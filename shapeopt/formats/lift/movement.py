@@ -12,6 +12,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from shapeopt.formats.lift.call import Call, axes_of, known, lifts, require, require_broadcastable
+from shapeopt.formats.lift.zero_sizes import doubtful_axes
 from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Attrs, Node, Pad, Ramp, Type
 from shapeopt.ir.dim import Dim, Shape, at_most, product
@@ -55,6 +56,7 @@ def reshape(call: Call) -> UOp:
     if not literal:
         require(0 not in target[x.rank :])
         target = [x.shape[axis] if size == 0 else size for axis, size in enumerate(target)]
+        require(not doubtful_axes(call, target))
     free = target.index(-1) if -1 in target else None
     if free is not None:
         others = product(size for size in target if size != -1)

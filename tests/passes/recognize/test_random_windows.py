@@ -27,7 +27,9 @@ def assert_pooled(seed, spelling, dynamic):
     pool = "MaxPool" if kind in ("Max", "Min") else "AveragePool"
     # Blocks along one axis that is not an image's are a plain reduction, and as fast as a pool.
     is_plain = len(image.slides) == 1 and (image.slides[0].stride, 1) == image.slides[0][1:4:2]
-    assert computing == [pool] or (is_plain and computing == [f"Reduce{kind}"]), result.refusals
+    # Blocks along three dynamic axes may fit with a size of 0 too, which then copies the input's.
+    is_doubtful = dynamic and spelling == "blocks" and len(image.slides) == 3
+    assert computing == [pool] or ((is_plain or is_doubtful) and computing == [f"Reduce{kind}"]), result.refusals
 
 
 @pytest.mark.parametrize("seed", range(16))

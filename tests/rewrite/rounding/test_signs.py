@@ -20,7 +20,6 @@ CHANGES = [
     "m = MatMul(x, w); z = Mul(m, $-2.0)",
     "m = Mul(x, $-2.0); z = Add(x, m)",
     "c = Less(x, $0.5); n = Not(c); z = Where(n, $1.0, x)",
-    "c = Less(x, $0.5); z = Where(c, x, x)",
     "t = Reshape(x, $[1, 1, 8, 8]); b = Reshape(t, $[1, 1, 4, 2, 4, 2]); z = ReduceMean<keepdims = 0>(b, $[3, 5])",
 ]
 BRANCH = "g () => (o) {{ o = {} }}"

@@ -52,7 +52,7 @@ def test_a_front_end_keeps_silence_silent(after):
     [
         "p = ReduceL2<axes = [-1]>(s); q = Add(p, $1e-12); y = Div(s, q)",
         "a = Gather<axis = 3>(s, $0); b = Gather<axis = 3>(s, $1); q = Div(b, a); y = Atan(q)",
-        POWER + "q = Add(p, $1e-9); y = Pow(q, $-0.5)",
+        POWER + "c = Add(p, $1e-9); y = Pow(c, $-0.5)",
         POWER + "y = Pow(p, $0.15)",
         POWER + "m = MatMul(p, mel); c = Add(m, $1e-20); y = Log(c)",
         "p = ReduceL2<axes = [-1]>(s); c = Max(p, $1e-9); y = Log(c)",
