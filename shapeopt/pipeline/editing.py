@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
+
+from onnx import AttributeProto, helper
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph, with_bodies
 from shapeopt.ir.uop import UOp
+
+
+def attributes(node: Node) -> dict[str, Any]:
+    return dict(node.attrs) | {
+        a.name: helper.get_attribute_value(a) for a in map(AttributeProto.FromString, node.encoded)
+    }
 
 
 def edited(graph: Graph, change: Callable[[UOp, UOp], UOp]) -> Graph:

@@ -1,6 +1,5 @@
 """An excuse covers only the tensor that earned it."""
 
-import numpy as np
 import pytest
 from helpers import parse, rand
 from runtime.checking import mismatch, verify

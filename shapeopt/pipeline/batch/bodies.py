@@ -13,7 +13,8 @@ from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
-from shapeopt.pipeline.batch.independent_axes import Links, attributes, without_axis
+from shapeopt.pipeline.batch.independent_axes import Links, without_axis
+from shapeopt.pipeline.editing import attributes
 
 
 class Wire(NamedTuple):

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from onnx import AttributeProto, helper
-
 from shapeopt.formats.edits.batch_axes import RECURRENT
 from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Move, Node
 from shapeopt.ir.equations import einsum_labels
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.pipeline.editing import attributes
 
 Links = dict[int, int]  # from such an axis of one source, to the result's
 
@@ -79,10 +78,6 @@ def _step_links(step: steps.Step) -> Links:
 def output_axis(node: Node, index: int, axis: int) -> int:
     """Where an output has the axis that the links speak of. A recurrent layer's last states have no time axis."""
     return axis - (node.op_type in RECURRENT and index > 0 and axis > 0)
-
-
-def attributes(node: Node) -> dict[str, Any]:
-    return {a.name: helper.get_attribute_value(a) for a in map(AttributeProto.FromString, node.encoded)}
 
 
 def _node_links(u: UOp, node: Node) -> dict[int, Links] | None:

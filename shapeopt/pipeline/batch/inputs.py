@@ -14,9 +14,9 @@ from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.uop import UOp
 from shapeopt.pipeline.batch.bodies import dependents
-from shapeopt.pipeline.batch.independent_axes import attributes
 from shapeopt.pipeline.batch.places import Place, SamplesLost, find_places
 from shapeopt.pipeline.batch.views import with_room_for_samples
+from shapeopt.pipeline.editing import attributes
 
 
 class Followed(NamedTuple):

@@ -15,8 +15,9 @@ from shapeopt.ir.graph import Graph
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.pipeline.batch import bodies
-from shapeopt.pipeline.batch.independent_axes import attributes, operator_links, output_axis
+from shapeopt.pipeline.batch.independent_axes import operator_links, output_axis
 from shapeopt.pipeline.batch.places import Place, SamplesLost
+from shapeopt.pipeline.editing import attributes
 
 BROADCASTING = ELEMENTWISE | {Op.MATMUL, Op.GEMM}
 
