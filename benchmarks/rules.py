@@ -1,0 +1,80 @@
+"""What each rule of the `cpu` target gains on the models that it fires on: NAME.onnx, each with a feed NAME.0.npz.
+
+python benchmarks/rules.py FOLDER ... [--rule NAME ...] [--enough 1.05]
+
+A gain is the time without the rule over the time with it. Where only `--tune` takes a rule, all its sites are taken.
+"""
+
+import argparse
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from latency import latencies
+
+from shapeopt import pipeline
+from shapeopt.formats.load import load
+from shapeopt.formats.model import Model
+from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.rewrite.registry import RULES
+from shapeopt.rewrite.target import TARGETS, Target
+
+TARGET_RULES = [
+    rule.name for rule in RULES.values() if rule.target is not Target and issubclass(TARGETS["cpu"], rule.target)
+]
+Pair = Callable[[], tuple[pipeline.Rewritten, pipeline.Rewritten]]  # the model without a rule, and with it
+
+
+def pairs(model: Model, options: RewriteOptions) -> Iterator[tuple[str, Pair]]:
+    default = pipeline.rewrite(model, options)
+
+    def skipped(rule: str) -> tuple[pipeline.Rewritten, pipeline.Rewritten]:
+        return pipeline.rewrite(model, replace(options, skip=[rule])), default
+
+    def picked(picks: dict[str, str]) -> tuple[pipeline.Rewritten, pipeline.Rewritten]:
+        return default, pipeline.rewrite(model, options, picks=picks)
+
+    fired = {firing.rule for firing in default.trace.firings}
+    for rule in (name for name in TARGET_RULES if RULES[name].contrib == options.contrib):
+        sites = {key: each for key, each in default.choices.items() if each.rule == rule and each.for_clock}
+        if rule in fired:
+            yield rule, partial(skipped, rule)
+        elif sites:
+            yield rule, partial(picked, {key: each.for_clock[0] for key, each in sites.items()})
+
+
+def gain(pair: Pair, feed: dict[str, np.ndarray], seconds: float) -> float:
+    without, with_it = (result.model.to_proto().SerializeToString() for result in pair())
+    times = latencies({"without": without, "with": with_it}, feed, seconds)
+    return times["without"] / times["with"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folders", type=Path, nargs="+")
+    parser.add_argument("--rule", action="append", choices=TARGET_RULES, metavar="NAME", help="time only this rule")
+    parser.add_argument("--enough", type=float, default=np.inf, help="stop timing a rule once it has gained this much")
+    parser.add_argument("--seconds", type=float, default=1, help="time spent timing each rule on each model")
+    parser.add_argument("--contrib", action="store_true", help="time the rules of --contrib instead")
+    args = parser.parse_args()
+    wanted = args.rule or [name for name in TARGET_RULES if RULES[name].contrib == args.contrib]
+    gains: dict[str, dict[str, float]] = defaultdict(dict)
+    untimed: dict[str, list[str]] = defaultdict(list)
+    paths = (path for folder in args.folders for path in folder.glob("*.onnx"))
+    for path in sorted(paths, key=lambda path: path.stat().st_size):
+        for rule, pair in pairs(load(path), RewriteOptions(contrib=args.contrib)):
+            if max(gains[rule].values(), default=0) >= args.enough:
+                untimed[rule].append(path.stem)
+            elif rule in wanted:
+                gains[rule][path.stem] = gain(pair, dict(np.load(path.with_suffix(".0.npz"))), args.seconds)
+    print("| Rule | Gains | Also fires on |\n|---|---|---|")
+    for rule in sorted(wanted, key=lambda rule: -max(gains[rule].values(), default=0)):
+        timed = (f"{name} {ratio:.2f}" for name, ratio in sorted(gains[rule].items(), key=lambda item: -item[1]))
+        print(f"| `{rule}` | {', '.join(timed)} | {', '.join(untimed[rule])} |")
+
+
+if __name__ == "__main__":
+    main()
