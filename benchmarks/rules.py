@@ -16,8 +16,8 @@ import numpy as np
 from latency import latencies
 
 from shapeopt import pipeline
-from shapeopt.formats.load import load
 from shapeopt.formats.model import Model
+from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.registry import RULES
 from shapeopt.rewrite.target import TARGETS, Target

@@ -128,7 +128,6 @@ def test_another_opset_keeps_results_weights_and_notes(optimize, old, new):
 @pytest.mark.parametrize(
     ("node", "old", "new", "reason"),
     [
-        ("Hardmax<axis = 1>(x)", 13, 12, "all the axes after its own"),
         ("Resize(x, scales)", 10, 11, "may shrink"),
         ("AveragePool<kernel_shape = [2], dilations = [2]>(x)", 19, 18, "dilations"),
     ],

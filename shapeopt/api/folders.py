@@ -21,7 +21,7 @@ from shapeopt.formats.disk.entries import Entry, entries_behind, is_inside
 from shapeopt.formats.reading.external import is_within_reach
 from shapeopt.formats.writing import save
 from shapeopt.formats.writing.readers import Reader, Readers, data_of, is_named_as_model, reader_at, readers_in
-from shapeopt.formats.writing.replacement import Move
+from shapeopt.formats.writing.replacement import Rename
 from shapeopt.formats.writing.shards import has_same_bytes
 from shapeopt.report.data import Report
 
@@ -45,13 +45,13 @@ class Tree:
     @staticmethod
     def of(paths: Sequence[PathLike], out_dir: PathLike) -> Tree:
         given, folder = [Path(path) for path in paths], Path(out_dir)
-        models: list[Move] = []
-        others: dict[Move, Path] = {}  # and the folder that each was found in
+        models: list[Rename] = []
+        others: dict[Rename, Path] = {}  # and the folder that each was found in
         for path, place in zip(given, _places(given)):
             if not path.is_dir():
-                models.append(Move(path, folder / place))
+                models.append(Rename(path, folder / place))
                 continue
-            files = [Move(file, folder / place / file.relative_to(path)) for file in _files_below(path, folder)]
+            files = [Rename(file, folder / place / file.relative_to(path)) for file in _files_below(path, folder)]
             if not any(is_named_as_model(file.source) for file in files):
                 raise BadInput(f"{path}: holds no .onnx file")
             # In place, a file that a linked folder shows twice is written once.
@@ -92,7 +92,7 @@ class Tree:
 class _Planner:
     """Finds out which model reads which file, and from that what is shared and what is copied."""
 
-    def __init__(self, folder: Path, models: list[Move], others: dict[Move, Path]) -> None:
+    def __init__(self, folder: Path, models: list[Rename], others: dict[Rename, Path]) -> None:
         self._folder, self._others = folder, others
         found = {file.source: reader for file in (*models, *others) if (reader := reader_at(file.source))}
         self._data = {entry for reader in found.values() for file in reader.data for entry in entries_behind(file)}
@@ -137,7 +137,7 @@ class _Planner:
             list(dict.fromkeys(superseded)),
         )
 
-    def _why_not_copied(self, file: Move) -> str:
+    def _why_not_copied(self, file: Rename) -> str:
         source, target = file
         if not source.exists():
             return "it is a link to a missing file"

@@ -11,21 +11,21 @@ from shapeopt.pipeline.requested import prepared
 from shapeopt.runtime.settings import VerifySettings
 
 
-class Reference(NamedTuple):
+class PreparedModel(NamedTuple):
     model: Model
     fixed_axes: list[str]
     batch_axes: list[str]
     as_read: Model  # it, before its batch was changed
 
 
-def reference_for(loaded: Model, options: Options, progress: Progress, *, checks: bool) -> Reference:
+def reference_for(loaded: Model, options: Options, progress: Progress, *, checks: bool) -> PreparedModel:
     """With `checks`, a batch that was changed is verified against the original, sample by sample."""
     model, fixed_axes = prepared(loaded, options)
     if not (batch := rebatched(model, options)):
-        return Reference(model, fixed_axes, [], model)
+        return PreparedModel(model, fixed_axes, [], model)
     if checks:
         _check_samples(batch, options, lambda step: progress(f"verifying sample by sample: {step}"))
-    return Reference(batch.model, fixed_axes, batch.axes, model)
+    return PreparedModel(batch.model, fixed_axes, batch.axes, model)
 
 
 def _check_samples(batch: Rebatched, options: Options, progress: Progress) -> None:

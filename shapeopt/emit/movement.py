@@ -6,7 +6,7 @@ import numpy as np
 
 from shapeopt.emit.sizes import SizeBuilder
 from shapeopt.ir.args import AsRead, Type
-from shapeopt.ir.operators import is_fill
+from shapeopt.ir.operators import is_fill, opaque_type
 from shapeopt.ir.steps import (
     DepthToSpace,
     Expand,
@@ -20,7 +20,6 @@ from shapeopt.ir.steps import (
     Transpose,
 )
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.match import standard_type
 
 
 def write_step(sizes: SizeBuilder, x: UOp, step: Step, read: AsRead | None = None) -> UOp:
@@ -63,8 +62,7 @@ def _is_at_hand(sizes: SizeBuilder, step: Reshape | Expand) -> bool:
 
 
 def _ends_group_norm(x: UOp) -> bool:
-    """pnnx knows a group norm only if the Reshape after it has its whole shape, and no 0 that copies a size."""
-    return x.arena.dialect.for_converters and standard_type(x) == "InstanceNormalization"
+    return x.arena.dialect.whole_group_norm_shapes and opaque_type(x) == "InstanceNormalization"
 
 
 def _reshape(sizes: SizeBuilder, x: UOp, step: Reshape, read: AsRead | None) -> UOp:

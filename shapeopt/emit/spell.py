@@ -20,13 +20,13 @@ from shapeopt.ir.steps import Spelling
 from shapeopt.ir.uop import SMALL_BYTES, Arena, UOp
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.driver import Claim
-from shapeopt.rewrite.registry import Local, Rule
+from shapeopt.rewrite.registry import Rule
 from shapeopt.rewrite.stages import lower
 
 DROP_AXES = lower.declare("drop_reduced_axes", "A reduction drops its axes itself, where that spares a Reshape.")
 SKIP_RESHAPE = lower.declare("reshape_from_source", "A Reshape of a Reshape starts from the first one's source.")
 # Rules by which a target has a node written anew, and which nodes each wants.
-RESPELLINGS: list[tuple[Rule[Local], Callable[[UOp, AsRead], bool]]] = []
+RESPELLINGS: list[tuple[Rule, Callable[[UOp, AsRead], bool]]] = []
 
 # A Shape node on another result could keep a runtime from fusing it with its reader.
 READABLE = {"Reshape", "Slice", "Expand", "Concat", "Range", "Pad", "Resize", "Tile", "ConstantOfShape"}

@@ -39,7 +39,7 @@ class Arithmetic:
     def __rtruediv__(self, number: float) -> Self:
         return self.constant(number) / self
 
-    def __pow__(self, other: Self | float) -> Self:
+    def __pow__(self, other: Self | float, /) -> Self:
         return self.apply(Op.POW, other)
 
     def __matmul__(self, other: Self) -> Self:
@@ -62,6 +62,10 @@ class Arithmetic:
 
     def relu(self) -> Self:
         return self.apply(Op.RELU)
+
+    def map(self, op_type: str, **attrs: Hashable) -> Self:
+        """An elementwise operator that has no Op of its own."""
+        return self.apply(Op.MAP, op_type=op_type, **attrs)
 
     def cast(self, dtype: DType) -> Self:
         return self.apply(Op.CAST, to=dtype)

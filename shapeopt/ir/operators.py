@@ -42,6 +42,13 @@ def operators(u: UOp) -> list[str]:
     return [str(op_type(u))]
 
 
+def opaque_type(u: UOp) -> str | None:
+    """The operator, where `u` is the one result of a standard one that has no Op of its own."""
+    if isinstance(u.arg, Node):
+        return u.arg.op_type if not u.arg.domain and len(u.arg.outputs) == 1 else None
+    return u.attrs["op_type"] if u.op is Op.MAP else None
+
+
 def written_operators(u: UOp) -> list[str]:
     """Those that the written model has for `u`, apart from any that compute sizes."""
     if u.as_read and u.as_read.operands is not None:
@@ -65,7 +72,7 @@ def is_fill(x: UOp, step: Step) -> bool:
 
 def _parts(u: UOp) -> list[str]:
     if u.op is Op.HARD_SWISH:
-        return ["Add", "Clip", "Mul", "Div"] if u.arena.dialect.for_converters else ["HardSigmoid", "Mul"]
+        return ["Add", "Clip", "Mul", "Div"] if u.arena.dialect.hard_swish_by_clip else ["HardSigmoid", "Mul"]
     if u.op is Op.GELU:
         inside = (
             ["Div", "Erf"] if u.attrs.get("approximate", "none") == "none" else ["Pow", "Mul", "Add", "Mul", "Tanh"]

@@ -23,7 +23,10 @@ class Dialect(NamedTuple):
     allowzero: bool
     fuses_norms: bool = False  # the runtime fuses a spelled-out norm, if it has every parameter
     only_2d_pools: bool = False  # a pool along one axis gets a height of 1
-    for_converters: bool = False  # channel shuffles and hard-swishes are written as exporters write them
+    hard_swish_by_clip: bool = False  # before opset 14 it is Add, Clip, Mul and Div, which OpenVINO fuses
+    shuffles_by_gather: bool = True  # ncnn has no Gather
+    whole_group_norm_shapes: bool = False  # pnnx knows no group norm whose last Reshape copies a size by a 0
+    shares_residual_sizes: bool = True  # with equal names, onnxruntime fuses an Add into a slow norm unless it is a Sum
 
 
 @dataclass(frozen=True)
@@ -286,7 +289,7 @@ class Gather(Step):
         return indices.reshape(-1) if self.joined else indices
 
     def is_safe(self, dialect: Dialect) -> bool:
-        return not (dialect.for_converters and self.joined and len(self.taps) > 1)  # ncnn has no Gather
+        return dialect.shuffles_by_gather or not (self.joined and len(self.taps) > 1)
 
     def _view(self) -> View:
         start = self.start + (self.source[self.axis] if self.start < 0 else 0)

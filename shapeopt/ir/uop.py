@@ -197,6 +197,8 @@ class Arena:
         self.dialect, self.evaluate = dialect, evaluate
         self.memo: dict[Hashable, Any] = {}  # for answers that are costly to find
         self.inputs: set[UOp] = set()  # the parameters that the user feeds
+        self.misinferred: set[int] = set()  # the serials of the sizes for which onnx infers a wrong number
+        self.derivations: dict[UOp, tuple[Any, ...]] = {}  # the key and the sources of each derived constant
         self.finite_inputs = True  # whether rules may take those to hold no infinity and no NaN
         self.keeps_quantize_groups = True  # whether the reader of a dequantized value is lifted as a NODE
         self._interned: dict[Hashable, UOp] = {}
@@ -232,6 +234,7 @@ class Arena:
                 src[0].dtype if dtype is None else dtype, sizes, compute, [s.arg_as(Tensor) for s in src]
             )
             found = self._interned[key] = self.const(tensor)
+            self.derivations.setdefault(found, key)
         return found
 
     def sizes(self, values: Iterable[Dim], shape: tuple[int, ...] | None = None, dtype: DType = INT64) -> UOp:

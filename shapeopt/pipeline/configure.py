@@ -5,7 +5,6 @@ from __future__ import annotations
 import difflib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from shapeopt import passes, targets  # noqa: F401 (importing them registers their rules)
 from shapeopt.emit import sizes
@@ -22,11 +21,11 @@ from shapeopt.ir.graph import Graph
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Arena, UOp
 from shapeopt.rewrite import stages
-from shapeopt.rewrite.driver import Limits, Rewriter
+from shapeopt.rewrite.context import Context
+from shapeopt.rewrite.driver import Rewriter
 from shapeopt.rewrite.growth import allowance
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.registry import RULES, Rule
-from shapeopt.rewrite.size_readings import SIZE_OPERATORS
 from shapeopt.rewrite.target import TARGETS, Target
 from shapeopt.rewrite.trace import Site
 
@@ -42,9 +41,11 @@ def lift_model(
 ) -> tuple[Graph, Rewriter]:
     """The graph of `model`, and a rewriter that has folded its sizes and is ready for the rest."""
     growth = allowance(model.weight_bytes, options.max_fold_size)
-    limits = Limits(growth, limit, options.max_rank, frozenset(options.forbid_ops), left_out, picks)
-    target = _target(options)
-    start = partial(Rewriter, _arena(model, target, options), target, _chosen_rules(target, options), limits)
+    target, forbidden = _target(options), frozenset(options.forbid_ops)
+    may_read_sizes = READ_SIZES not in options.skip or forbidden.isdisjoint(sizes.OPERATORS)
+    enabled = _chosen_rules(target, options)
+    context = Context(target, enabled, growth, limit, options.max_rank, forbidden, may_read_sizes, left_out, picks)
+    start = partial(Rewriter, _arena(model, target, options), context)
     profile = size_profile(model.proto.graph, options.test_shapes)
     return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names, profile)
 
@@ -54,7 +55,7 @@ def lift_to_edit(model: Model, keep: Sequence[str], skip: Sequence[str] = ()) ->
     options = RewriteOptions(target="portable", skip=skip)
     arena = _arena(model, target := _target(options), options)
     arena.keeps_quantize_groups = False
-    start = partial(Rewriter, arena, target, _chosen_rules(target, options), Limits(0))
+    start = partial(Rewriter, arena, Context(target, _chosen_rules(target, options)))
     return lift(model, start, stages.fold, keep, False, size_profile(model.proto.graph, {}))[0], arena
 
 
@@ -77,18 +78,16 @@ def _arena(model: Model, target: Target, options: RewriteOptions) -> Arena:
     has_allowzero = any(attribute.i for node in reshapes for attribute in node.attribute)
     arena = Arena(target.dialect(opset_versions(model.proto).get("", 0), has_allowzero), evaluate)
     arena.finite_inputs = not options.exact
-    if READ_SIZES in options.skip:
-        arena.memo[SIZE_OPERATORS] = sizes.OPERATORS
     return arena
 
 
-def _chosen_rules(target: Target, options: RewriteOptions) -> Callable[[Rule[Any]], bool]:
+def _chosen_rules(target: Target, options: RewriteOptions) -> Callable[[Rule], bool]:
     names = {*RULES, *(rule.stage for rule in RULES.values())}
     for name in set(options.skip) - names:
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
         raise BadInput(f"--skip: there is no rule {name!r}{hint}")
 
-    def is_chosen(rule: Rule[Any]) -> bool:
+    def is_chosen(rule: Rule) -> bool:
         is_wanted = (rule.exact or not options.exact) and (options.contrib or not rule.contrib)
         return is_wanted and isinstance(target, rule.target) and {rule.name, rule.stage}.isdisjoint(options.skip)
 

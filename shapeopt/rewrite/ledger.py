@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from shapeopt.ir import steps
 from shapeopt.ir.args import Move
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.graph import toposort
+from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import LEAVES
-from shapeopt.ir.uop import Arena, UOp
+from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import cost
-from shapeopt.rewrite.size_readings import SIZE_OPERATORS, has_misinferred, readings
+from shapeopt.rewrite.size_readings import has_misinferred, readings
 
 Proposal = dict[UOp, UOp]
 
@@ -25,10 +25,12 @@ class Trade:
     """The effect of a proposal."""
 
     proposal: Proposal
-    born: list[UOp]
-    dead: list[UOp]
-    bypassed: bool  # an inner value stays alive for its other users
-    changes: Counter[UOp]
+    born: Sequence[UOp] = ()
+    dead: Sequence[UOp] = ()
+    bypassed: bool = False  # an inner value stays alive for its other users
+    changes: Mapping[UOp, int] = field(default_factory=dict)  # of the use counts
+    users: Users | None = None  # known for a regional rule
+    adds: Collection[str] = ()  # operators that no UOp stands for
 
     @cached_property
     def saving(self) -> int:
@@ -40,14 +42,15 @@ class Trade:
 
     @property
     def adds_hazards(self) -> bool:
-        return not _hazards(self.born) <= _hazards(self.dead) or has_misinferred(self._arena, self._new_sizes())
+        arena = next(iter(self.proposal)).arena
+        is_misread = arena.misinferred and has_misinferred(arena, self.new_sizes)
+        return bool(is_misread) or not _hazards(self.born) <= _hazards(self.dead)
 
     @property
     def new_operators(self) -> set[str]:
         sides = self.born, self.dead
         added, removed = (Counter(name for u in side for name in written_operators(u)) for side in sides)
-        for_sizes: set[str] = self._arena.memo.get(SIZE_OPERATORS, set())
-        return set(added - removed) | (for_sizes if for_sizes and list(self._new_sizes()) else set())
+        return {*(added - removed), *self.adds}
 
     @property
     def new_rank(self) -> int:
@@ -56,13 +59,10 @@ class Trade:
         return added if added > removed else 0
 
     @property
-    def _arena(self) -> Arena:
-        return next(iter(self.proposal)).arena
-
-    def _new_sizes(self) -> Iterator[Dim]:
+    def new_sizes(self) -> list[Dim]:
         """Those that it has to read while the model runs, in a way that it does not also remove."""
         removed = readings(self.dead)
-        yield from (size for part, sizes in readings(self.born).items() if part not in removed for size in sizes)
+        return [size for part, sizes in readings(self.born).items() if part not in removed for size in sizes]
 
 
 def _renames(u: UOp, needed: set[UOp]) -> bool:
@@ -90,7 +90,7 @@ class Ledger:
             u = further
         return u
 
-    def weigh(self, proposal: Proposal) -> Trade:
+    def weigh(self, proposal: Proposal, users: Users | None = None) -> Trade:
         def sources(u: UOp) -> list[UOp]:
             return [self.resolve(source, proposal) for source in u.src]
 
@@ -109,9 +109,8 @@ class Ledger:
                     dead.append(source)
         gone, fresh = set(dead), set(born)
         bypassed = any(u.op not in LEAVES and not _renames(u, needed) for u in touched - gone - needed)
-        return Trade(
-            proposal, [u for u in born if u not in gone], [u for u in dead if u not in fresh], bypassed, changes
-        )
+        born, dead = [u for u in born if u not in gone], [u for u in dead if u not in fresh]
+        return Trade(proposal, born, dead, bypassed, changes, users)
 
     def settle(self, trade: Trade) -> None:
         for u, change in trade.changes.items():

@@ -3,93 +3,100 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
+from typing import Any, Concatenate, NamedTuple, TypedDict, TypeVar, Unpack
 
 from shapeopt.ir.graph import Users
+from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import Op
+from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.target import Target
 
+REWRITTEN = "rewritten"
+
 
 class Alternative(NamedTuple):
-    """One of the spellings that a rule offers for a site."""
+    """A replacement with what its rule knows about it. The first that keeps the promise and pays is the default."""
 
-    name: str
-    propose: Callable[[], Proposal]
-    keeps_promise: bool = True  # otherwise only the clock picks it
-    is_measured: bool = False  # it is known to win here, for a reason that the target's cost does not see
+    proposal: Proposal | Callable[[], Proposal]  # a function is called only if the alternative may be taken
+    name: str = REWRITTEN  # in choices files
+    keeps_promise: bool = True
+    pays: bool = True  # by a guess, which `--tune` does not trust
 
 
-Local = Callable[[UOp], UOp | None]
-Regional = Callable[[UOp, Users], Iterator[Proposal]]
-Offering = Callable[[UOp, Users], Iterator[Alternative]]
-Apply = TypeVar("Apply", Local, Regional, Offering)
+Local = TypeVar("Local", bound=Callable[[UOp], UOp | Alternative | None])
+Regional = TypeVar("Regional", bound=Callable[Concatenate[UOp, Users, ...], Iterator[Proposal | Alternative]])
 
 
 @dataclass(frozen=True)
-class Rule(Generic[Apply]):
+class Rule:
     name: str
     doc: str
     stage: str
-    roots: tuple[Op, ...]
-    apply: Apply
+    apply: Callable[..., Any]
+    roots: tuple[Op, ...] = ()
+    op_types: tuple[str, ...] = ()  # those that it takes of the operators that have no Op of their own
+    types: Collection[DType] = ()  # of the root, if not all
+    since: int = 0  # the least opset
     exact: bool = True  # it keeps the arithmetic and its order
-    must_pay: bool = False  # it is kept only if the cost falls
+    keeps_zeros: bool = True  # otherwise the rounding of its neighbours gets into an element that is exactly 0
     outermost: bool = False  # it waits for the root of a tree of one operator
+    must_pay: bool = False  # it is kept only if the cost falls
+    pays: Callable[[UOp], bool] | None = None  # a guess from the root, as in an Alternative
     target: type[Target] = Target  # it is for this one and its subclasses. Each of its sites is then a choice
     contrib: bool = False  # it needs `--contrib`
-    keeps_promise: bool = True  # otherwise only the clock picks it
-    keeps_zeros: bool = True  # otherwise the rounding of its neighbours gets into an element that is exactly 0
-    uncovers: bool = False  # earlier stages may find more to do in what it writes
-    has_alternatives: bool = False
+
+    def takes(self, root: UOp) -> bool:
+        if self.op_types and root.op in (Op.NODE, Op.MAP) and opaque_type(root) not in self.op_types:
+            return False
+        return not self.types or (root.is_typed and root.dtype in self.types)
 
 
 class Flags(TypedDict, total=False):
+    types: Collection[DType]
+    since: int
     exact: bool
-    must_pay: bool
+    keeps_zeros: bool
     outermost: bool
+    must_pay: bool
+    pays: Callable[[UOp], bool]
     target: type[Target]
     contrib: bool
-    keeps_promise: bool
-    keeps_zeros: bool
-    uncovers: bool
 
 
-RULES: dict[str, Rule[Any]] = {}
+RULES: dict[str, Rule] = {}
 
 
 class Stage:
-    """Rules that sweep the graph together."""
+    """Rules that sweep the graph together. A root is an Op, or the ONNX name of an operator that has none."""
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.local: list[Rule[Any]] = []
-        self.regional: list[Rule[Any]] = []
+        self.local: list[Rule] = []
+        self.regional: list[Rule] = []
 
-    def rule(self, *roots: Op, **flags: Unpack[Flags]) -> Callable[[Local], Local]:
+    def rule(self, *roots: Op | str, **flags: Unpack[Flags]) -> Callable[[Local], Local]:
         """Register a function from a UOp to an equal one, or to None."""
-        return lambda apply: self._register(self.local, apply, roots, **flags)
+        return lambda apply: self._register(self.local, apply, roots, flags)
 
-    def regional_rule(self, *roots: Op, **flags: Unpack[Flags]) -> Callable[[Regional], Regional]:
-        """Register a function that proposes to replace several UOps at once. The first that is accepted stands."""
-        flags.setdefault("must_pay", True)
-        return lambda apply: self._register(self.regional, apply, roots, **flags)
+    def regional_rule(self, *roots: Op | str, **flags: Unpack[Flags]) -> Callable[[Regional], Regional]:
+        """Register a function that sees the users of each value, and the `target` if it has such a parameter.
 
-    def choice(self, *roots: Op, **flags: Unpack[Flags]) -> Callable[[Offering], Offering]:
-        """Register a function that offers all its alternatives for a site, so that the chooser can pick."""
-        return lambda apply: self._register(self.regional, apply, roots, has_alternatives=True, **flags)
+        It yields proposals, of which the first that is accepted stands, or all its alternatives for one choice.
+        """
+        return lambda apply: self._register(self.regional, apply, roots, flags)
 
-    def declare(self, name: str, doc: str, **flags: Unpack[Flags]) -> Rule[Local]:
+    def declare(self, name: str, doc: str, **flags: Unpack[Flags]) -> Rule:
         """Register a rule that its owner carries out, because it acts where there is no UOp to match."""
-        rule: Rule[Local] = Rule(name, doc, self.name, (), lambda _: None, **flags)
-        RULES[name] = rule
-        return rule
+        RULES[name] = Rule(name, doc, self.name, lambda _: None, **flags)
+        return RULES[name]
 
-    def _register(self, rules: list[Rule[Any]], apply: Apply, roots: tuple[Op, ...], **flags: Any) -> Apply:
-        rule = Rule(apply.__name__, inspect.getdoc(apply) or "", self.name, roots, apply, **flags)
-        rules.append(rule)
-        RULES[rule.name] = rule
+    def _register(self, rules: list[Rule], apply: Any, roots: tuple[Op | str, ...], flags: Flags) -> Any:
+        op_types = tuple(root for root in roots if not isinstance(root, Op))
+        ops = (*(root for root in roots if isinstance(root, Op)), *((Op.NODE, Op.MAP) if op_types else ()))
+        rules.append(Rule(apply.__name__, inspect.getdoc(apply) or "", self.name, apply, ops, op_types, **flags))
+        RULES[apply.__name__] = rules[-1]
         return apply

@@ -14,10 +14,6 @@ from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Arena, UOp
 
-# Keys of an arena's memo.
-MISINFERRED = "misinferred"  # the serials of those symbols
-SIZE_OPERATORS = "size operators"  # those that a new reading is taken to add
-
 
 def readings(values: Iterable[UOp]) -> dict[Hashable, Shape]:
     """Each part of `values` that needs sizes as an operand, with the sizes that it may need."""
@@ -38,11 +34,11 @@ def readings(values: Iterable[UOp]) -> dict[Hashable, Shape]:
 
 
 def note_misinferred(arena: Arena, sizes: Iterable[Dim]) -> None:
-    arena.memo.setdefault(MISINFERRED, set()).update(_serials(sizes))
+    arena.misinferred.update(_serials(sizes))
 
 
 def has_misinferred(arena: Arena, sizes: Iterable[Dim]) -> bool:
-    return MISINFERRED in arena.memo and not _serials(sizes).isdisjoint(arena.memo[MISINFERRED])
+    return bool(arena.misinferred) and not _serials(sizes).isdisjoint(arena.misinferred)
 
 
 def _serials(sizes: Iterable[Dim]) -> set[int]:

@@ -1,5 +1,6 @@
 """What the rules did, and what they declined to do."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ class Site(NamedTuple):
 class Firing(NamedTuple):
     rule: str
     origins: tuple[Origin, ...]
-    removed: list[UOp]
-    added: list[UOp]
+    removed: Sequence[UOp]
+    added: Sequence[UOp]
     result: Type
     site: Site
 
@@ -35,6 +36,9 @@ class Trace:
     firings: list[Firing] = field(default_factory=list)  # a firing's number is its position, from 1
     refusals: dict[tuple[str, UOp], Refusal] = field(default_factory=dict)
     caps: list[str] = field(default_factory=list)  # the limits on repetition that were reached
+
+    def refuse(self, rule: str, root: UOp, reason: str) -> None:
+        self.refusals[rule, root] = Refusal(rule, root.origins, reason)
 
     def note_cap(self, cap: str) -> None:
         if cap not in self.caps:

@@ -26,7 +26,7 @@ _HAS_BODIES = {"If", "Loop", "Scan"}  # their time is that of the nodes inside t
 _MOST_RUNS = 20  # in a profile, which takes longer to read than the runs of a small model
 
 
-class Kernel(NamedTuple):
+class TimedKernel(NamedTuple):
     """A node as onnxruntime runs it, after its own fusions."""
 
     name: str
@@ -38,11 +38,11 @@ class Kernel(NamedTuple):
 class Profile(NamedTuple):
     load_seconds: float
     run_seconds: list[float]
-    kernels: list[Kernel]  # in the order in which they ran
+    kernels: list[TimedKernel]  # in the order in which they ran
     placement: dict[str, int]
 
 
-def kernels_in(events: Sequence[Event]) -> list[Kernel]:
+def kernels_in(events: Sequence[Event]) -> list[TimedKernel]:
     """The first run, which allocates and may compile, is left out."""
     starts = sorted(event["ts"] for event in events if event["name"] == "model_run")[1:]
     seconds: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(starts))
@@ -52,7 +52,7 @@ def kernels_in(events: Sequence[Event]) -> list[Kernel]:
         if name != event["name"] and (run := bisect.bisect(starts, event["ts"])):
             seconds[key := (name, event["args"]["op_name"])][run - 1] += event["dur"] / 1e6
             shapes[key] = [event["args"].get(side) for side in ("input_type_shape", "output_type_shape")]
-    return [Kernel(*key, str(shapes[key]), times) for key, times in seconds.items() if key[1] not in _HAS_BODIES]
+    return [TimedKernel(*key, str(shapes[key]), times) for key, times in seconds.items() if key[1] not in _HAS_BODIES]
 
 
 def undisturbed(seconds: Sequence[float]) -> float:

@@ -13,14 +13,14 @@ from shapeopt.runtime import edits, isolation, providers
 from shapeopt.runtime.benchmark import Benchmark, Estimate, Timing
 from shapeopt.runtime.feeds import given
 from shapeopt.runtime.feeds.runner import running
-from shapeopt.runtime.feeds.search import Search
+from shapeopt.runtime.feeds.search import FeedSearch
 from shapeopt.runtime.inputs import inputs_of, shapes_of
 from shapeopt.runtime.interface import interface_change
 from shapeopt.runtime.refusals import cannot_run
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.stopwatch import Kernel, Stopwatch
+from shapeopt.runtime.stopwatch import Stopwatch, TimedKernel
 
 # Two sessions of one model differ in speed more than two runs of one session, so each sample is a fresh session.
 SAMPLES = 5
@@ -70,7 +70,7 @@ def estimate(samples: Sequence[float]) -> Estimate:
     return Estimate(math.exp(middle), math.exp(middle - margin), math.exp(middle + margin))
 
 
-def operator_times(kernels: Sequence[Kernel]) -> dict[str, float]:
+def operator_times(kernels: Sequence[TimedKernel]) -> dict[str, float]:
     """Milliseconds by operator, the largest first: the median of the runs."""
     alike: dict[str, list[list[float]]] = defaultdict(list)
     for kernel in kernels:
@@ -84,7 +84,7 @@ def timed_feed(
 ) -> Values:
     feeds = given.read_feeds(settings, inputs_of(runnable.model.proto))
     with running(runnable, engine, settings, progress) as runner:
-        search = Search(runner, settings)
+        search = FeedSearch(runner, settings)
         return (search.complete(feeds[0]) if feeds else search.typical()).feed
 
 

@@ -14,7 +14,7 @@ from shapeopt.rewrite.cost import nbytes, traffic
 from shapeopt.schedule.storage import Storage, bodies, is_alias
 
 
-class Figures(NamedTuple):
+class Totals(NamedTuple):
     """At typical sizes. Every body counts once, however often it runs."""
 
     kernels: int
@@ -22,14 +22,14 @@ class Figures(NamedTuple):
     peak_bytes: int  # inputs, outputs and the values between them, but no weights
 
 
-def figures(graph: Graph, repeated: Iterable[UOp] = ()) -> Figures:
+def figures(graph: Graph, repeated: Iterable[UOp] = ()) -> Totals:
     """Each of `repeated` is computed once more than `graph` says."""
     kernels, moved, peak = _without_inputs(graph)
     again = [u for u in repeated if not (is_alias(u) or all(x.op in (Op.CONST, Op.SIZES, Op.ABSENT) for x in u.src))]
-    return Figures(kernels + len(again), moved + sum(map(traffic, again)), peak + sum(map(nbytes, graph.params)))
+    return Totals(kernels + len(again), moved + sum(map(traffic, again)), peak + sum(map(nbytes, graph.params)))
 
 
-def _without_inputs(graph: Graph) -> Figures:
+def _without_inputs(graph: Graph) -> Totals:
     storage = Storage(graph)
     kernels, moved = len(storage.launches), sum(map(storage.traffic, storage.launches))
     held = list(_held_bytes(graph, storage))
@@ -40,7 +40,7 @@ def _without_inputs(graph: Graph) -> Figures:
             # The results of an If are those of its branch, and take no memory beside them.
             own = sum(map(nbytes, storage.results(launch))) if launch.arg_as(Node).op_type == "If" else 0
             held[time] += max(0, *(body.peak_bytes - own for body in inner))
-    return Figures(kernels, moved, max(held))
+    return Totals(kernels, moved, max(held))
 
 
 def _held_bytes(graph: Graph, storage: Storage) -> Iterable[int]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from shapeopt.rewrite.choices import UNCHANGED
 from shapeopt.runtime.session import Refused
-from shapeopt.tuning.trials import OutOfTime, Picks, Site, Trial, TrialRunner
+from shapeopt.tuning.trials import OpenChoice, OutOfTime, Picks, Trial, TrialRunner
 from shapeopt.tuning.usage import Effect, Place
 
 # Shares of the model's time.
@@ -26,7 +26,7 @@ _NOISE = 0.04
 _CLOSE = 0.15  # a move that loses by more has clearly lost
 
 
-class Move(NamedTuple):
+class Pick(NamedTuple):
     key: str
     alternative: str
 
@@ -38,10 +38,10 @@ class Search:
         self.best = self._base = untuned  # the round's trials are compared with the second
         self._best_gain = 0.0  # in this round
         self._speedup = self._base_speedup = 1.0
-        self._closed: set[Move] = set()
-        self._reopened: set[Move] = set()
+        self._closed: set[Pick] = set()
+        self._reopened: set[Pick] = set()
         self._losses: Counter[str] = Counter()
-        self.timed: dict[Move, Effect] = {}
+        self.timed: dict[Pick, Effect] = {}
         self.sites = dict(untuned.sites)  # all that were met
         self.ran_out = False
 
@@ -57,7 +57,7 @@ class Search:
         """Whether it found a better result, whose sites may have further moves."""
         self._base, self._best_gain = self.best, _LEAST_PROGRESS * self.best.seconds
         self._base_speedup = self._speedup
-        found: dict[Move, Effect] = {}
+        found: dict[Pick, Effect] = {}
         while batch := self._next_batch(for_clock):
             if not self._runner.has_time_for(trials=2 if any(map(self._wins, found.values())) else 1):
                 self.ran_out = True
@@ -72,14 +72,14 @@ class Search:
             self._review(found)
         return self.best is not self._base
 
-    def _next_batch(self, for_clock: bool) -> list[Move]:
+    def _next_batch(self, for_clock: bool) -> list[Pick]:
         """The costliest sites first. Sites of one rule change together, as a chain needs; other neighbours wait."""
-        base, moves = self._base, list[tuple[float, Move]]()
+        base, moves = self._base, list[tuple[float, Pick]]()
         for key, site in base.sites.items():
             names = (
                 name for name in site.alternatives if name != site.picked and (name in site.for_clock) == for_clock
             )
-            untried = next((move for name in names if (move := Move(key, name)) not in self._closed), None)
+            untried = next((move for name in names if (move := Pick(key, name)) not in self._closed), None)
             share = self._runner.seconds_at(base, site) / base.seconds / 2 ** self._losses[key]
             if untried and share >= _LEAST_SITE:
                 moves.append((share, untried))
@@ -92,7 +92,7 @@ class Search:
                 return batch
         return []
 
-    def _apart(self, moves: Iterable[Move], reach: Callable[[list[Place]], Iterable[Place]]) -> list[Move]:
+    def _apart(self, moves: Iterable[Pick], reach: Callable[[list[Place]], Iterable[Place]]) -> list[Pick]:
         """Each that is out of the reach of the earlier ones of other rules."""
         rules: dict[Place, set[str]] = defaultdict(set)
         kept = []
@@ -104,7 +104,7 @@ class Search:
                     rules[place].add(site.rule)
         return kept
 
-    def _try(self, moves: Iterable[Move]) -> dict[Move, Effect]:
+    def _try(self, moves: Iterable[Pick]) -> dict[Pick, Effect]:
         """Time the round's base with these moves, and keep the result if it is the best."""
         picks = dict(moves)
         rules = Counter(self._base.sites[key].rule for key in picks)
@@ -121,21 +121,21 @@ class Search:
                 self.best, self._best_gain = trial, gain
                 self._speedup = self._base_speedup / max(1 - gain / self._base.seconds, _LEAST_GAIN)
         self._runner.keep_only(self._untuned, self.best)
-        found = {Move(key, picks[key]): effect for key, effect in effects.items() if key in picks}
+        found = {Pick(key, picks[key]): effect for key, effect in effects.items() if key in picks}
         self.timed |= found
         return found
 
     def _wins(self, effect: Effect) -> bool:
         return effect.gain > max(_NOISE * effect.before, _LEAST_GAIN * self._base.seconds)
 
-    def _affordable(self, winners: Mapping[Move, Effect]) -> list[Move]:
+    def _affordable(self, winners: Mapping[Pick, Effect]) -> list[Pick]:
         """One move for each site, within the memory: again and again, the step that gains most for each byte."""
         ranked = sorted(winners, key=lambda move: -winners[move].gain)
         fitting = self._apart(ranked, lambda places: places)
         room, nothing = float(self._most_bytes - self._base.nbytes), Effect(0, 0, 0)
-        chosen: dict[str, Move] = {}
+        chosen: dict[str, Pick] = {}
 
-        def step(move: Move) -> tuple[float, float]:
+        def step(move: Pick) -> tuple[float, float]:
             old, new = winners[chosen[move.key]] if move.key in chosen else nothing, winners[move]
             return new.gain - old.gain, new.extra_bytes - old.extra_bytes
 
@@ -145,7 +145,7 @@ class Search:
             room -= steps[move][1]
         return list(chosen.values())
 
-    def _join(self, moves: list[Move]) -> None:
+    def _join(self, moves: list[Pick]) -> None:
         """Time the moves together, and once more without those that then lose or do not fit."""
         for _ in range(2):
             if not moves or self._picks_with(moves) == self.best.picks or not self._runner.has_time_for(trials=1):
@@ -158,10 +158,10 @@ class Search:
                 return
             moves = holding
 
-    def _picks_with(self, moves: Iterable[Move]) -> Picks:
+    def _picks_with(self, moves: Iterable[Pick]) -> Picks:
         return {**self._base.picks, **dict(moves)}
 
-    def _review(self, found: Mapping[Move, Effect]) -> None:
+    def _review(self, found: Mapping[Pick, Effect]) -> None:
         """A site's best move gets one more try if it came close, and now has other neighbours. A winner stays."""
         taken = {key for key, name in self.best.picks.items() if name != self._base.picks.get(key)}
         around = self._runner.layout.around
@@ -171,16 +171,16 @@ class Search:
             is_close = -effect.gain < _CLOSE * effect.before and not changed.isdisjoint(around(site.places))
             if move.key in taken:
                 if self._wins(effect):
-                    self._closed.add(Move(move.key, site.picked))
-                    self._closed.update(Move(key, UNCHANGED) for key in self._uncovered_at(site))
+                    self._closed.add(Pick(move.key, site.picked))
+                    self._closed.update(Pick(key, UNCHANGED) for key in self._uncovered_at(site))
             elif (is_close or self._wins(effect)) and self.best.nbytes + effect.extra_bytes <= self._most_bytes:
                 self._reopen([move])
 
-    def _uncovered_at(self, site: Site) -> list[str]:
+    def _uncovered_at(self, site: OpenChoice) -> list[str]:
         new = ((key, each) for key, each in self.best.sites.items() if key not in self._base.sites)
         return [key for key, each in new if not set(each.places).isdisjoint(site.places)]
 
-    def _reopen(self, moves: Iterable[Move]) -> None:
+    def _reopen(self, moves: Iterable[Pick]) -> None:
         fresh = set(moves) - self._reopened
         self._reopened |= fresh
         self._closed -= fresh

@@ -27,7 +27,7 @@ from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Refused
 from shapeopt.runtime.stopwatch import Stopwatch, undisturbed
 from shapeopt.runtime.timing import SAMPLES, estimate
-from shapeopt.tuning.usage import Effect, Layout, Place, Tagged, Usages, loaded_constants, places_of
+from shapeopt.tuning.usage import Effect, Neighbourhood, Place, Tagged, Usages, loaded_constants, places_of
 
 Answer = TypeVar("Answer")
 Picks = Mapping[str, str]
@@ -45,7 +45,7 @@ class OutOfTime(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class OpenChoice:
     """A choice without its UOps, which would keep an arena alive."""
 
     rule: str
@@ -58,10 +58,10 @@ class Site:
     cost: float  # its share of the model's, by estimate
 
     @staticmethod
-    def of(choice: Choice, rewritten: pipeline.Rewritten, total_cost: int) -> Site:
+    def of(choice: Choice, rewritten: pipeline.Rewritten, total_cost: int) -> OpenChoice:
         places, share = places_of(choice.origins, rewritten), sum(map(cost, choice.roots)) / max(total_cost, 1)
         names = choice.rule, choice.default, choice.picked
-        return Site(*names, choice.alternatives, choice.for_clock, len(choice.roots), places, share)
+        return OpenChoice(*names, choice.alternatives, choice.for_clock, len(choice.roots), places, share)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Trial:
     """One result, built and profiled."""
 
     picks: Picks
-    sites: dict[str, Site]
+    sites: dict[str, OpenChoice]
     usages: Usages
     seconds: float  # of one run
     load_seconds: float
@@ -84,7 +84,7 @@ class TrialRunner:
     def __init__(
         self, original: Model, options: RewriteOptions, stopwatch: Stopwatch, folder: Path, deadline: float
     ) -> None:
-        self.layout, self.trials = Layout(original), 0
+        self.layout, self.trials = Neighbourhood(original), 0
         # Other providers return before their kernels end, or run the whole graph as one.
         self.sees_kernels = stopwatch.engine.provider == providers.CPU
         self._options, self._stopwatch, self._folder, self._deadline = options, stopwatch, folder, deadline
@@ -104,7 +104,7 @@ class TrialRunner:
         start = time.monotonic()
         rewritten = pipeline.rewrite(self.layout.model, self._options, picks=picks)
         total_cost = sum(cost(u) for graph in rewritten.after.nested() for u in graph.order)
-        sites = {key: Site.of(choice, rewritten, total_cost) for key, choice in rewritten.choices.items()}
+        sites = {key: OpenChoice.of(choice, rewritten, total_cost) for key, choice in rewritten.choices.items()}
         tagged, usages = Tagged(rewritten), loaded_constants(rewritten)
         del rewritten
         path = self.write(tagged.model)
@@ -122,7 +122,7 @@ class TrialRunner:
         for folder in set(self._folder.iterdir()) - {trial.path.parent for trial in trials}:
             shutil.rmtree(folder)
 
-    def seconds_at(self, trial: Trial, site: Site) -> float:
+    def seconds_at(self, trial: Trial, site: OpenChoice) -> float:
         if not self.sees_kernels:
             return site.cost * trial.seconds
         return sum(trial.usages[place].seconds for place in site.places if place in trial.usages)

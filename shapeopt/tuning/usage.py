@@ -19,9 +19,9 @@ from shapeopt.ir.uop import Origin, UOp
 from shapeopt.pipeline import Rewritten
 from shapeopt.report.labels import node_names
 from shapeopt.rewrite.cost import nbytes
-from shapeopt.runtime.stopwatch import Kernel, undisturbed
+from shapeopt.runtime.stopwatch import TimedKernel, undisturbed
 
-Place = str  # a node of the original, by the name that `Layout` gives it
+Place = str  # a node of the original, by the name that `Neighbourhood` gives it
 NOWHERE: Place = ""
 
 _TAG = re.compile(r"<\d+>")
@@ -56,7 +56,7 @@ class Effect(NamedTuple):
         return self.before - self.after
 
 
-class Layout:
+class Neighbourhood:
     """The original, with a name of its own for every node, and which nodes are neighbours."""
 
     def __init__(self, original: Model) -> None:
@@ -158,7 +158,7 @@ class Tagged:
             self._places[node.name] = places_of(origins, rewritten)
             self._makers |= dict.fromkeys(filter(None, node.output), node)
 
-    def book(self, kernels: Sequence[Kernel], usages: dict[Place, Usage]) -> None:
+    def book(self, kernels: Sequence[TimedKernel], usages: dict[Place, Usage]) -> None:
         """A kernel of unknown descent goes with the one before it, and a ReorderInput with the one after."""
         found = [self._descent(kernel) for kernel in kernels]
         for index in reversed(range(len(kernels) - 1)):
@@ -170,7 +170,7 @@ class Tagged:
             for place in (places := own or places):
                 usages[place].kernels.setdefault(kind, []).append(undisturbed(kernel.seconds) / len(places))
 
-    def _descent(self, kernel: Kernel) -> list[Place]:
+    def _descent(self, kernel: TimedKernel) -> list[Place]:
         """A fused node is named after one of its nodes, and a blocked one after its result."""
         if _BLOCKED in (stem := kernel.name):
             while stem and stem not in self._makers:

@@ -11,7 +11,7 @@ from shapeopt.runtime import edits
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.feeds import given
 from shapeopt.runtime.feeds.runner import Progress, running
-from shapeopt.runtime.feeds.search import Search, Trial
+from shapeopt.runtime.feeds.search import Attempt, FeedSearch
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.refusals import cannot_run, unknown_operator
 from shapeopt.runtime.runnable import Runnable
@@ -31,7 +31,7 @@ class Baseline:
     runnable: Runnable
     engine: Engine
     settings: VerifySettings
-    trials: list[Trial]
+    trials: list[Attempt]
     foreign: Sequence[cut.CutNode]
     """The nodes that were cut out."""
     stand_ins: dict[str, ValueInfoProto]
@@ -108,11 +108,11 @@ def _lacking(foreign: Sequence[cut.CutNode]) -> str:
 
 def _trials(
     runnable: Runnable, feeds: Sequence[Values], engine: Engine, settings: VerifySettings, progress: Progress
-) -> list[Trial]:
+) -> list[Attempt]:
     parts = Parts(runnable)
     watching, conditions = branches.watched(parts.marked)
     with running(watching, engine, settings, progress) as runner:
-        search = Search(runner, settings)
+        search = FeedSearch(runner, settings)
         if feeds:
             return [search.complete(feed) for feed in feeds]
         return with_better_feeds(search.generate(conditions), runner, parts, settings.input_ranges)

@@ -11,7 +11,7 @@ import numpy as np
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.feeds.hints import Hint, as_read, hint
 from shapeopt.runtime.feeds.runner import Runner
-from shapeopt.runtime.feeds.search import Trial
+from shapeopt.runtime.feeds.search import Attempt
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.session import Refused
 from shapeopt.verification.compare import is_floats, peak
@@ -39,16 +39,16 @@ _CALMER = [_Rescaling(0.1), _Rescaling(0.01)]
 _ONE_SIDED = [_Rescaling(factor, one_sided=True) for factor in (0.1, 1, 1e2, 1e4, 1e6, 1e-3, 1e-6, -1, -1e2, -1e4)]
 
 
-def with_better_feeds(trials: list[Trial], runner: Runner, parts: Parts, ranged: Collection[str]) -> list[Trial]:
+def with_better_feeds(trials: list[Attempt], runner: Runner, parts: Parts, ranged: Collection[str]) -> list[Attempt]:
     """`trials`, behind the better ones that were found. The inputs `ranged` keep their values."""
 
-    def values(part: Part, trial: Trial) -> Any:
+    def values(part: Part, trial: Attempt) -> Any:
         return part.values(parts.marked.labelled(trial.outputs))
 
-    def ails(part: Part, trial: Trial) -> bool:
+    def ails(part: Part, trial: Attempt) -> bool:
         return is_void(values(part, trial)) or bool(excess(values(part, trial)))
 
-    def is_cured(part: Part, old: Trial, new: Trial) -> bool:
+    def is_cured(part: Part, old: Attempt, new: Attempt) -> bool:
         before, after = values(part, old), values(part, new)
         if is_void(before):
             return not is_void(after)
@@ -60,7 +60,7 @@ def with_better_feeds(trials: list[Trial], runner: Runner, parts: Parts, ranged:
     void = {part for part in void if needs_finite_values(part, runner.flow, first.feed)}
     if not (ailing := void | {part for part in outputs if excess(values(part, first))}):
         return trials
-    better, deadline = list[Trial](), time.monotonic() + _PATIENCE
+    better, deadline = list[Attempt](), time.monotonic() + _PATIENCE
     for names, rescaling in product(_groups(runner, first, ranged), _CALMER + _ONE_SIDED * bool(void)):
         if not ailing or time.monotonic() > deadline:
             break
@@ -77,20 +77,20 @@ def with_better_feeds(trials: list[Trial], runner: Runner, parts: Parts, ranged:
     return better + trials
 
 
-def _is_ordinary(trial: Trial) -> bool:
+def _is_ordinary(trial: Attempt) -> bool:
     return not (trial.delicate or has_empty(trial.feed))
 
 
-def _groups(runner: Runner, trial: Trial, ranged: Collection[str]) -> list[list[str]]:
+def _groups(runner: Runner, trial: Attempt, ranged: Collection[str]) -> list[list[str]]:
     """The float inputs whose values are ours to choose: all together, then each alone."""
     specs = (spec for spec in inputs_of(runner.flow.model.proto) if is_floats(trial.feed.get(spec.name)))
     free = [s.name for s in specs if s.name not in ranged and hint(as_read(s, runner.flow), runner.flow) == Hint()]
     return [free] * bool(free) + [[name] for name in free if 1 < len(free) <= _MOST_ALONE]
 
 
-def _rescaled(trial: Trial, names: Sequence[str], rescaling: _Rescaling, runner: Runner) -> Trial | None:
+def _rescaled(trial: Attempt, names: Sequence[str], rescaling: _Rescaling, runner: Runner) -> Attempt | None:
     feed = trial.feed | {name: rescaling.of(trial.feed[name]) for name in names}
     try:
-        return Trial(feed, runner.run(feed))
+        return Attempt(feed, runner.run(feed))
     except Refused:
         return None

@@ -34,11 +34,11 @@ def toy(monkeypatch):
         product = u.arena.make(Op.MATMUL, (x.reshape((1, *x.shape)).expand((times, *x.shape)), w))
         return {u: product.reduce("Max", [0]).reshape(u.shape)}
 
-    @stages.lower.choice(Op.MATMUL, target=Toy)
+    @stages.lower.regional_rule(Op.MATMUL, target=Toy)
     def repeat(u, users):
         """The same product, several times."""
-        yield Alternative("default", lambda: repeated(u, Toy.default), is_measured=True)
-        yield Alternative("other", lambda: repeated(u, Toy.other), keeps_promise=False)
+        yield Alternative(lambda: repeated(u, Toy.default), "default")
+        yield Alternative(lambda: repeated(u, Toy.other), "other", keeps_promise=False)
 
     yield Toy
     del RULES["repeat"], TARGETS["toy"]

@@ -8,10 +8,11 @@ from ir.graphs import names, new_input
 
 from shapeopt.ir.args import Body, Node
 from shapeopt.ir.graph import Graph
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import INT64, Op
 from shapeopt.ir.uop import Declined, Origin
 from shapeopt.rewrite import registry
-from shapeopt.rewrite.driver import Limits, Rewriter
+from shapeopt.rewrite.context import Context
+from shapeopt.rewrite.driver import Rewriter
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.target import Target
 
@@ -28,7 +29,7 @@ def x():
 
 
 def rewrite(stage, x, *outputs, enabled=lambda rule: True, growth=0, **limits):
-    rewriter = Rewriter(x.arena, Target(RewriteOptions()), enabled, Limits(growth, **limits))
+    rewriter = Rewriter(x.arena, Context(Target(RewriteOptions()), enabled, growth, **limits))
     return rewriter.exhaust([stage], Graph((x,), outputs)), rewriter.trace
 
 
@@ -52,7 +53,7 @@ def expand_abs(u):
 
 def test_a_deep_chain_takes_one_sweep(stage, x):
     stage.rule(Op.NEG)(cancel_negations)
-    rewriter = Rewriter(x.arena, Target(RewriteOptions()), lambda rule: True, Limits(0))
+    rewriter = Rewriter(x.arena, Context(Target(RewriteOptions()), lambda rule: True))
     assert names(rewriter.run(stage, Graph((x,), (negated(x, 3001),))).order) == ["Neg"]
     assert len(rewriter.trace.firings) == 1500
 
@@ -61,7 +62,7 @@ def test_the_same_graph_comes_back_if_nothing_fires(stage, x):
     stage.rule(Op.NEG)(cancel_negations)
     graph = Graph((x,), (negated(x, 2),))
     assert (
-        Rewriter(x.arena, Target(RewriteOptions()), lambda rule: rule.name != "cancel_negations", Limits(0)).run(
+        Rewriter(x.arena, Context(Target(RewriteOptions()), lambda rule: rule.name != "cancel_negations")).run(
             stage, graph
         )
         is graph
@@ -135,7 +136,7 @@ def test_steps_that_the_opset_lacks_are_refused(stage):
 
 def test_an_outermost_rule_waits_for_the_root(stage, x):
     seen = []
-    stage.rule(Op.NEG, outermost=True)(seen.append)
+    stage.rule(Op.NEG, outermost=True)(lambda u: seen.append(u))
     rewrite(stage, x, negated(x, 3))
     assert seen == [negated(x, 3)]
 
@@ -159,3 +160,22 @@ def test_bodies_are_swept_and_lose_the_captures_that_they_do_not_need(stage, x):
     (result,) = rewrite(stage, x, *holder)[0].outputs
     swept = result.arg.bodies[0].graph
     assert (result.src, swept.captures, swept.outputs) == ((x,), (kept,), (kept.apply(Op.ADD, ones),))
+
+
+def test_a_rule_gets_only_its_types_and_opsets(stage, x):
+    for flags, fires in [({"types": [x.dtype], "since": 1}, True), ({"types": [INT64]}, False), ({"since": 99}, False)]:
+        stage.local.clear()
+        stage.rule(Op.NEG, **flags)(cancel_negations)
+        assert bool(rewrite(stage, x, negated(x, 2))[1].firings) == fires
+
+
+def test_an_eager_rule_meets_the_same_conditions(stage, x):
+    stage.rule(Op.ABS)(expand_abs)
+    for forbidden, result in [(set(), Op.SQRT), ({"Mul"}, Op.ABS)]:
+        rewriter = Rewriter(x.arena, Context(Target(RewriteOptions()), lambda rule: True, forbidden=forbidden))
+        assert rewriter.eagerly(stage, abs(-x)).op is result
+
+
+def test_a_local_rule_that_loses_zeros_is_kept_from_a_log(stage, x):
+    stage.rule(Op.NEG, keeps_zeros=False)(cancel_negations)
+    assert rewrite(stage, x, negated(x, 2))[1].firings and not rewrite(stage, x, negated(x, 2).log())[1].firings

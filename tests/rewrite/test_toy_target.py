@@ -1,4 +1,4 @@
-"""A target can be added from outside the package: here one whose Mul or whose Add is slow."""
+"""A target can be added from outside the package: here one whose Div is slow."""
 
 import pytest
 from helpers import parse
@@ -11,7 +11,7 @@ from shapeopt.rewrite import stages
 from shapeopt.rewrite.choices import UNCHANGED
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.registry import RULES, Alternative
-from shapeopt.rewrite.target import TARGETS, Target
+from shapeopt.rewrite.target import TARGETS, Limit, Target
 
 HALVED = "g (float[N] x) => (float[N] y) <float half = {0.5}> { a = Div(x, half)  t = Tanh(a)  y = Div(t, half) }"
 
@@ -22,20 +22,16 @@ def toy(monkeypatch):
 
     class Toy(Target):
         name = "toy"
-        may_add = True
+        may_add = adding_pays = True
 
-        def cost(self, u):
-            return self.times.get(u.op, 0)
-
-    @stages.lower.choice(Op.DIV, target=Toy)
-    def double(u, users):
+    @stages.lower.regional_rule(Op.DIV, target=Toy)
+    def double(u, users, target):
         """x / 0.5 is x + x, and x * 2."""
         x = u.src[0]
         if u.src[1].uniform == 0.5:
-            yield Alternative("add", lambda: {u: x.apply(Op.ADD, x)}, keeps_promise=Toy.may_add)
-            yield Alternative("multiply", lambda: {u: x.apply(Op.MUL, 2)})
+            yield Alternative({u: x + x}, "add", keeps_promise=target.may_add, pays=target.adding_pays)
+            yield Alternative(lambda: {u: x * 2}, "multiply")
 
-    Toy.times = {Op.DIV: 9, Op.ADD: 1, Op.MUL: 2}
     yield Toy
     del RULES["double"], TARGETS["toy"]
 
@@ -45,11 +41,17 @@ def operators(model):
 
 
 @pytest.mark.parametrize(
-    ("times", "expected"),
-    [({}, "Add Tanh Add"), ({Op.ADD: 3}, "Mul Tanh Mul"), ({Op.DIV: 0}, "Div Tanh Div")],
+    ("changes", "expected"),
+    [
+        ({}, "Add Tanh Add"),
+        ({"adding_pays": False}, "Mul Tanh Mul"),
+        ({"limits": [Limit("toy 1", "no Add", {Op.ADD}, bool)]}, "Mul Tanh Mul"),
+        ({"limits": [Limit("toy 1", "only a Div", {Op.ADD, Op.MUL}, bool)]}, "Div Tanh Div"),
+    ],
 )
-def test_the_targets_cost_picks(toy, times, expected):
-    toy.times |= times
+def test_the_first_alternative_that_pays_and_hits_no_limit_is_taken(toy, changes, expected):
+    for name, value in changes.items():
+        setattr(toy, name, value)
     assert operators(shapeopt.optimize(parse(HALVED), target="toy", strict=True).model) == expected
 
 
@@ -57,10 +59,11 @@ def test_no_other_target_gets_its_rule(toy):
     assert "double" not in shapeopt.optimize(parse(HALVED), verify=False).report.rules
 
 
-def test_what_breaks_the_promise_is_taken_only_when_it_is_picked(toy):
-    toy.may_add = False
+@pytest.mark.parametrize("doubt", ["may_add", "adding_pays"])
+def test_what_breaks_the_promise_or_may_lose_is_taken_only_when_it_is_picked(toy, doubt):
+    setattr(toy, doubt, False)
     model, options = load(parse(HALVED)), RewriteOptions(target="toy")
-    ((key, choice),) = pipeline.rewrite(model, options).choices.items()
+    ((key, choice),) = pipeline.rewrite(model, options, picks={}).choices.items()
     assert (choice.picked, choice.alternatives, len(choice.roots)) == ("multiply", [UNCHANGED, "add", "multiply"], 2)
     assert operators(pipeline.rewrite(model, options, picks={key: "add"}).model.proto) == "Add Tanh Add"
 
@@ -75,9 +78,9 @@ def test_a_cap_on_rounds_is_reported(monkeypatch):
     "wrong", [lambda x: x.narrow(0, 0, 1), lambda x: x.reshape((1, 4)), lambda x: x.apply(Op.IS_NAN)]
 )
 def test_a_replacement_of_another_type_is_refused(toy, wrong):
-    @stages.lower.choice(Op.TANH, target=toy)
+    @stages.lower.regional_rule(Op.TANH, target=toy)
     def retype(u, users):
-        yield Alternative("wrong", lambda: {u: wrong(u.src[0])}, is_measured=True)
+        yield {u: wrong(u.src[0])}
 
     try:
         result = pipeline.rewrite(

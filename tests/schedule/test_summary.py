@@ -14,7 +14,7 @@ from shapeopt.formats.reading.load import load
 from shapeopt.ir.ops import Op
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.schedule.listing import kernel_listing
-from shapeopt.schedule.summary import Figures, figures
+from shapeopt.schedule.summary import Totals, figures
 
 ROW = 4 * 6 * 4  # the bytes of a float[4,6]
 FREE = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
@@ -77,26 +77,26 @@ def test_bytes_after_rewriting_agree_with_a_profile_at_typical_sizes(name, tmp_p
 
 def test_a_value_is_freed_after_its_last_reader():
     graph = graph_of("(float[4,6] x) => (y) { a = Exp(x)  b = Neg(a)  c = Abs(b)  y = Tanh(c) }")
-    assert figures(graph) == Figures(4, 8 * ROW, 3 * ROW)
+    assert figures(graph) == Totals(4, 8 * ROW, 3 * ROW)
 
 
 def test_a_reshape_is_free_and_keeps_its_source_alive():
     graph = graph_of("(float[4,6] x) => (y, z) { a = Exp(x)  y = Reshape(a, flat)  b = Neg(a)  z = Abs(b) }")
-    assert figures(graph) == Figures(3, 6 * ROW, 4 * ROW)
+    assert figures(graph) == Totals(3, 6 * ROW, 4 * ROW)
 
 
 def test_weights_are_read_but_are_no_activations():
-    assert figures(graph_of("(float[4,6] x) => (y) { y = MatMul(x, dense) }")) == Figures(1, 2 * ROW + 64, ROW + 64)
+    assert figures(graph_of("(float[4,6] x) => (y) { y = MatMul(x, dense) }")) == Totals(1, 2 * ROW + 64, ROW + 64)
 
 
 def test_a_graph_without_kernels():
-    assert figures(graph_of("(float[4,6] x) => (y) { y = Identity(x) }")) == Figures(0, 0, ROW)
+    assert figures(graph_of("(float[4,6] x) => (y) { y = Identity(x) }")) == Totals(0, 0, ROW)
 
 
 def test_every_body_counts_and_the_larger_one_sets_the_peak():
     inner = 3 * 2 * ROW + (2 + 3) * ROW
-    assert figures(graph_of(CASES["branches"], n=4, m=6)) == Figures(8, 7 * ROW + 1 + inner, 4 * ROW + 1)
+    assert figures(graph_of(CASES["branches"], n=4, m=6)) == Totals(8, 7 * ROW + 1 + inner, 4 * ROW + 1)
 
 
 def test_a_deep_chain():
-    assert figures(long_chain(5000, lambda u: u.apply(Op.NEG))) == Figures(5000, 10000 * ROW, 3 * ROW)
+    assert figures(long_chain(5000, lambda u: u.apply(Op.NEG))) == Totals(5000, 10000 * ROW, 3 * ROW)

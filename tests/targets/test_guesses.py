@@ -27,6 +27,8 @@ DOUBTED = {
         DOUBLED + "c = Concat<axis = 1>(up, skip); y = Conv(c, w)",
         w=rand(16, 8, 1, 1),
     ),
+    "mish_from_one_exp": model("float[N, 8] x", "y = Mish(x)"),
+    "split_slow_transpose": model("float[2, 3, 4, 5] x", "y = Transpose<perm = [3, 2, 1, 0]>(x)"),
     "gate_in_blocks": model("float[N, 3, 20, 20] x", GATE, w=rand(16, 3, 1, 1), excite=rand(16, 16, 1, 1)),
     "normalize_channels_in_blocks": model(
         "float[N, 3, 4, 4] x", NORM, w=rand(128, 3, 1, 1), scale=rand(128), shift=rand(128, seed=1)
@@ -60,4 +62,4 @@ def test_the_clock_may_pick_other_divisors_unless_they_are_given(target):
     done = Rewrite(tall, picks={"split_reduction": "2 to 4 pieces"}, stable=False, target=target)
     assert [4, 4096, 16] in [onnx.numpy_helper.to_array(tensor).tolist() for tensor in done.model.graph.initializer]
     given = pipeline.rewrite(load(tall), RewriteOptions(target=target, split_divisors=(8, 8)), picks={})
-    assert not any(choice.for_clock for choice in given.choices.values())
+    assert not any("pieces" in name for choice in given.choices.values() for name in choice.alternatives)

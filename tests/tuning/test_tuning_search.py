@@ -6,13 +6,13 @@ from helpers import parse
 from shapeopt.formats.reading.load import load
 from shapeopt.runtime.session import Refused
 from shapeopt.tuning.search import Search
-from shapeopt.tuning.trials import Site, Trial, TrialRunner
-from shapeopt.tuning.usage import Layout, Usage, total_seconds
+from shapeopt.tuning.trials import OpenChoice, Trial, TrialRunner
+from shapeopt.tuning.usage import Neighbourhood, Usage, total_seconds
 
 
 def chain(length):
     nodes = "  ".join(f"t{index + 1} = Relu(t{index})" for index in range(length))
-    return Layout(load(parse(f"g (float[1] t0) => (float[1] t{length}) {{ {nodes} }}")))
+    return Neighbourhood(load(parse(f"g (float[1] t0) => (float[1] t{length}) {{ {nodes} }}")))
 
 
 class MadeUp(TrialRunner):
@@ -39,7 +39,7 @@ class MadeUp(TrialRunner):
             tolls = sum(other != "fast" for other in names[max(index - 1, 0) : index + 2]) * (name == "fast")
             usages[place] = Usage(nbytes, {name: [seconds * slowness], "toll": [self.toll * slowness] * tolls})
             share = layer["plain"][0] / 100
-            sites[str(index)] = Site("rule", "plain", name, list(layer), list(layer)[1:], 1, [place], share)
+            sites[str(index)] = OpenChoice("rule", "plain", name, list(layer), list(layer)[1:], 1, [place], share)
         return Trial(picks, sites, usages, total_seconds(usages), 0, None)
 
 

@@ -10,7 +10,7 @@ from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.stopwatch import Stopwatch
 from shapeopt.tuning import sizes
-from shapeopt.tuning.usage import Layout, Tagged, loaded_constants
+from shapeopt.tuning.usage import Neighbourhood, Tagged, loaded_constants
 
 CONVS = """g (float[1, 256, H, W] x) => (float[1, 256, H, W] y) {
     a = Conv<pads = [1, 1, 1, 1]>(x, v)  r = Relu(a)  b = Conv<pads = [1, 1, 1, 1]>(r, w)  y = Relu(b) }"""
@@ -18,7 +18,7 @@ CONVS = """g (float[1, 256, H, W] x) => (float[1, 256, H, W] y) {
 
 @pytest.fixture
 def layout():
-    return Layout(load(parse(CONVS, v=rand(256, 256, 3, 3), w=rand(256, 256, 3, 3) / 2)))
+    return Neighbourhood(load(parse(CONVS, v=rand(256, 256, 3, 3), w=rand(256, 256, 3, 3) / 2)))
 
 
 def test_a_fused_kernel_is_put_down_to_its_convolution(layout):

@@ -18,7 +18,7 @@ MOST_GROWTH, FREE_BYTES = 0.018, 1024  # for what a runtime could infer for itse
 SIZED_BY_OPERANDS = {"Reshape", "Expand", "ConstantOfShape"}
 
 
-class Result(NamedTuple):
+class NodeOutput(NamedTuple):
     """One output of a written node."""
 
     graph: GraphProto
@@ -32,13 +32,13 @@ class Descriptions:
     def __init__(self, original: Model, sizes: SizeNames) -> None:
         self.original, self.sizes = original, sizes
         self.declared = declarations(original.proto.graph)
-        self.results: list[Result] = []
+        self.results: list[NodeOutput] = []
 
     def write(self, model: Model) -> None:
         """Describe every result, or, where the file would grow too much, those that a runtime cannot infer."""
         old = _stored_bytes(self.original)
         room = old + max(old * MOST_GROWTH, FREE_BYTES) - _stored_bytes(model)
-        spare: list[Result] = []
+        spare: list[NodeOutput] = []
         # onnxruntime holds a buffer for the next tensor of the same named sizes, which volumes cannot afford.
         sums = _sums_over_planes(self.results)
         residuals = _residual_terms(self.results)
@@ -53,14 +53,14 @@ class Descriptions:
             for result in spare:
                 self._describe(result)
 
-    def _bytes(self, results: Sequence[Result]) -> int:
+    def _bytes(self, results: Sequence[NodeOutput]) -> int:
         return sum(len(r.name) + self.sizes.type_proto(r.type, r.name).ByteSize() + 6 for r in results if _is_typed(r))
 
-    def _notes(self, result: Result) -> ValueInfoProto | None:
+    def _notes(self, result: NodeOutput) -> ValueInfoProto | None:
         old = self.declared.get(result.old_name)
         return old if old and (old.doc_string or old.metadata_props) else None
 
-    def _describe(self, result: Result, batch_of: str | None = None, *, has_own_names: bool = False) -> int:
+    def _describe(self, result: NodeOutput, batch_of: str | None = None, *, has_own_names: bool = False) -> int:
         """Returns the bytes that it took.
 
         A dynamic batch is named after the tensor `batch_of`. `has_own_names` names the nameless sizes after this one.
@@ -83,23 +83,23 @@ class Descriptions:
         return value.ByteSize() + 2
 
 
-def _must_be_named(result: Result) -> bool:
+def _must_be_named(result: NodeOutput) -> bool:
     """An Add is fused into the Conv of an image only if their sizes are named."""
     node = result.producer.arg_as(Node)
     return bool(node.identity) or (node.op_type in ("Conv", "Add") and len(result.type.shape or ()) == 4)
 
 
-def _residual_terms(results: Sequence[Result]) -> set[UOp]:
+def _residual_terms(results: Sequence[NodeOutput]) -> set[UOp]:
     """The terms of each Add of two sequences, in a model for converters.
 
     A quantizer's shape inference would give their sizes equal names, and onnxruntime then fuse a slower norm.
     """
     adds = (u for result in results if (u := result.producer).arg_as(Node).op_type == "Add")
     residuals = (u for u in adds if all(len(x.type.shape or ()) == 3 for x in u.src))
-    return {x for u in residuals if u.arena.dialect.for_converters for x in u.src}
+    return {x for u in residuals if not u.arena.dialect.shares_residual_sizes for x in u.src}
 
 
-def _sums_over_planes(results: Sequence[Result]) -> dict[UOp, str]:
+def _sums_over_planes(results: Sequence[NodeOutput]) -> dict[UOp, str]:
     """The Convs over planes and the Adds of them, each with the name of the sum that it ends in."""
     terms: set[UOp] = set()
     for u in (result.producer for result in results):
@@ -120,11 +120,11 @@ def _convolves_planes(u: UOp) -> bool:
     return is_gathered and [len(x.type.shape or ()) for x in image.src] == [3, 2]
 
 
-def _is_typed(result: Result) -> bool:
+def _is_typed(result: NodeOutput) -> bool:
     return result.type.dtype is not None and result.type.shape is not None
 
 
-def _is_inferable(result: Result) -> bool:
+def _is_inferable(result: NodeOutput) -> bool:
     """Runtimes hand sizes on from an operator's inputs, but neither compute with them nor follow size operands."""
     node, sources = result.producer.arg_as(Node), result.producer.src
     if node.identity or (node.op_type in SIZED_BY_OPERANDS and sources[-1].op is not Op.CONST):

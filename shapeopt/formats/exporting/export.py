@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
-from shapeopt.formats.exporting.descriptions import Descriptions, Result
+from shapeopt.formats.exporting.descriptions import Descriptions, NodeOutput
 from shapeopt.formats.exporting.names import Names, SizeNames
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_graphs, given_names
@@ -142,7 +142,7 @@ class Emitter:
         if value:
             written.names[value] = name
         if name not in declared:
-            self.descriptions.results.append(Result(written.proto, name, old_name, type, producer))
+            self.descriptions.results.append(NodeOutput(written.proto, name, old_name, type, producer))
         return name
 
     def _constant(self, written: WrittenGraph, u: UOp) -> str:

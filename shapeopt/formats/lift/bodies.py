@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from onnx import GraphProto
 
 from shapeopt.formats.lift.call import Call
-from shapeopt.formats.lift.guess import Guess, declared
+from shapeopt.formats.lift.guess import PartialType, declared
 from shapeopt.formats.lift.scope import Path
 from shapeopt.ir import dim
 from shapeopt.ir.args import Body
@@ -17,22 +17,22 @@ from shapeopt.ir.graph import Graph
 from shapeopt.ir.uop import UOp
 
 Lifted = tuple[Graph, list[UOp]]  # a body, and what it captures
-LiftBody = Callable[[int, Sequence[Guess]], Lifted]
+LiftBody = Callable[[int, Sequence[PartialType]], Lifted]
 
 
 def body_path(call: Call, path: Path, index: int) -> Path:
     return (*path, *call.node.output, index)
 
 
-def lift_bodies(call: Call, path: Path, lift_body: LiftBody) -> tuple[list[Guess], list[Body], list[UOp]]:
+def lift_bodies(call: Call, path: Path, lift_body: LiftBody) -> tuple[list[PartialType], list[Body], list[UOp]]:
     """A node's result types, its bodies, and what they capture."""
     node, start = call.node, call.implied.now
     protos = [body.block.proto for body in node.bodies]
 
-    def results(graph: Graph, proto: GraphProto) -> list[Guess]:
+    def results(graph: Graph, proto: GraphProto) -> list[PartialType]:
         """As they are seen from outside, where the body's own symbols mean nothing."""
         return [
-            Guess(
+            PartialType(
                 guess.dtype if u.type.dtype is None else u.dtype,
                 u.type.shape and tuple(size if call.implied.known_before(size, start) else None for size in u.shape),
                 guess.container,
@@ -53,7 +53,7 @@ def lift_bodies(call: Call, path: Path, lift_body: LiftBody) -> tuple[list[Guess
     return guesses, bodies, [u for _, captured in lifted for u in captured]
 
 
-def _either(call: Call, path: Path, first: Guess, second: Guess) -> Guess:
+def _either(call: Call, path: Path, first: PartialType, second: PartialType) -> PartialType:
     """The sizes that a result has in both branches, though each branch may know them by another name."""
     if first.shape is None or second.shape is None or len(first.shape) != len(second.shape):
         return first.join(second)
@@ -71,13 +71,13 @@ def _either(call: Call, path: Path, first: Guess, second: Guess) -> Guess:
     return first._replace(shape=tuple(map(shared, first.shape, second.shape)), typical=tuple(max(n, 1) for n in larger))
 
 
-def _without_shapes(proto: GraphProto) -> list[Guess]:
+def _without_shapes(proto: GraphProto) -> list[PartialType]:
     return [declared(value.type)._replace(shape=None) for value in proto.input]
 
 
 def _lift_loop(
-    call: Call, proto: GraphProto, lift_body: LiftBody, results: Callable[[Graph, GraphProto], list[Guess]]
-) -> tuple[Lifted, list[Guess]]:
+    call: Call, proto: GraphProto, lift_body: LiftBody, results: Callable[[Graph, GraphProto], list[PartialType]]
+) -> tuple[Lifted, list[PartialType]]:
     """Suppose that the carried values keep their first shapes, and suppose less until the body bears it out."""
     is_loop = call.node.op_type == "Loop"
     carried = slice(2 * is_loop, len(proto.input) - call.attrs.get("num_scan_inputs", 0))
@@ -85,7 +85,7 @@ def _lift_loop(
     while True:
         lifted = lift_body(0, inputs)
         outputs = results(lifted[0], proto)[is_loop:]
-        joined = list(map(Guess.join, inputs[carried], outputs))
+        joined = list(map(PartialType.join, inputs[carried], outputs))
         if [guess.shape for guess in joined] == [guess.shape for guess in inputs[carried]]:
             break
         inputs[carried] = joined
@@ -95,7 +95,7 @@ def _lift_loop(
     return lifted, finals + [_stacked(call, index, a, declared(b.type)) for index, (a, b) in enumerate(elements)]
 
 
-def _first_iteration(call: Call, proto: GraphProto, carried: slice) -> list[Guess]:
+def _first_iteration(call: Call, proto: GraphProto, carried: slice) -> list[PartialType]:
     inputs = _without_shapes(proto)
     for index, (u, guess) in enumerate(zip(call.inputs, inputs)):
         shape = u.type.shape
@@ -105,18 +105,18 @@ def _first_iteration(call: Call, proto: GraphProto, carried: slice) -> list[Gues
             axis = _scan_axis(call, "scan_input_axes", index - carried.stop) % len(shape)
             shape = shape[:axis] + shape[axis + 1 :]
         if not guess.container:
-            inputs[index] = Guess(u.type.dtype if guess.dtype is None else guess.dtype, shape)
+            inputs[index] = PartialType(u.type.dtype if guess.dtype is None else guess.dtype, shape)
     return inputs
 
 
-def _stacked(call: Call, index: int, element: Guess, declaration: Guess) -> Guess:
+def _stacked(call: Call, index: int, element: PartialType, declaration: PartialType) -> PartialType:
     """After no iterations a runtime has only the body's declaration to go by, so both must say the same."""
     agreed = element.join(declaration).shape
     if agreed is None:
-        return Guess(element.dtype)
+        return PartialType(element.dtype)
     sizes: list[Dim | None] = list(agreed)
     sizes.insert(_scan_axis(call, "scan_output_axes", index) % (len(sizes) + 1), None)
-    return Guess(element.dtype, sizes)
+    return PartialType(element.dtype, sizes)
 
 
 def _scan_axis(call: Call, name: str, index: int) -> int:

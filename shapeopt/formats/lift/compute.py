@@ -38,9 +38,7 @@ def elementwise(call: Call) -> UOp:
 @lifts("Cast", "CastLike")
 def cast(call: Call) -> UOp:
     like = call.input(1)
-    return call.x.apply(
-        Op.CAST, to=like.dtype if like else helper.tensor_dtype_to_np_dtype(known(call.attrs.get("to")))
-    )
+    return call.x.cast(like.dtype if like else helper.tensor_dtype_to_np_dtype(known(call.attrs.get("to"))))
 
 
 @lifts("Clip")
@@ -150,7 +148,7 @@ def matmul(call: Call) -> UOp:
     if call.node.op_type == "MatMul":
         require(a.rank and b.rank)
         require_broadcastable(a.shape[:-2], b.shape[:-2])
-        result = a.apply(Op.MATMUL, b)
+        result = a @ b
     else:
         require(a.rank == b.rank == 2)
         attrs = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0} | call.attrs

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from shapeopt.formats.lift.call import Call, known, require
-from shapeopt.formats.lift.guess import Guess
+from shapeopt.formats.lift.guess import PartialType
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.ops import INT32, Op, result_shape
 from shapeopt.ir.uop import NO_ATTRS, UOp
 
-Types = dict[int, Guess]  # by the result's position
+Types = dict[int, PartialType]  # by the result's position
 Typer = Callable[[Call], Types]
 
 
@@ -21,33 +21,33 @@ def _typed(call: Call, index: int) -> UOp:
 
 
 def _like_input(call: Call) -> Types:
-    return {0: Guess(*call.x.type)}
+    return {0: PartialType(*call.x.type)}
 
 
 def _norm(call: Call) -> Types:
-    return {0: Guess(_typed(call, 1).dtype, call.x.type.shape)}
+    return {0: PartialType(_typed(call, 1).dtype, call.x.type.shape)}
 
 
 def _skip_norm(call: Call) -> Types:
-    return dict.fromkeys((0, 3), Guess(*call.x.type))
+    return dict.fromkeys((0, 3), PartialType(*call.x.type))
 
 
 def _embed_norm(call: Call) -> Types:
     ids, words = _typed(call, 0), _typed(call, 2)
-    embedded = Guess(words.dtype, (*ids.shape, *words.shape[1:]))
-    return {0: embedded, 1: Guess(INT32, ids.shape[:1]), 2: embedded}
+    embedded = PartialType(words.dtype, (*ids.shape, *words.shape[1:]))
+    return {0: embedded, 1: PartialType(INT32, ids.shape[:1]), 2: embedded}
 
 
 def _matmul_n_bits(call: Call) -> Types:
     x = _typed(call, 0)
-    return {0: Guess(x.dtype, (*x.shape[:-1], call.attrs.get("N")))}
+    return {0: PartialType(x.dtype, (*x.shape[:-1], call.attrs.get("N")))}
 
 
 def _quantized_matmul(call: Call) -> Types:
     """The result has the type of the scales."""
     a, b = _typed(call, 0), _typed(call, 1)
     require(a.rank and b.rank)
-    return {0: Guess(_typed(call, 2).dtype, result_shape(Op.MATMUL, (a.shape, b.shape), NO_ATTRS))}
+    return {0: PartialType(_typed(call, 2).dtype, result_shape(Op.MATMUL, (a.shape, b.shape), NO_ATTRS))}
 
 
 def _fused_matmul(call: Call) -> Types:
@@ -55,7 +55,7 @@ def _fused_matmul(call: Call) -> Types:
     require(min(a.rank, b.rank) > 1 and not call.attrs.get("transBatchA") and not call.attrs.get("transBatchB"))
     flips = call.attrs.get("transA"), call.attrs.get("transB")
     shapes = tuple(x.shape[:-2] + x.shape[:-3:-1] if flip else x.shape for x, flip in zip((a, b), flips))
-    return {0: Guess(a.dtype, result_shape(Op.MATMUL, shapes, NO_ATTRS))}
+    return {0: PartialType(a.dtype, result_shape(Op.MATMUL, shapes, NO_ATTRS))}
 
 
 def _gather_quantized(call: Call) -> Types:
@@ -63,26 +63,26 @@ def _gather_quantized(call: Call) -> Types:
     data, indices, scales = (_typed(call, index) for index in range(3))
     require(call.attrs.get("gather_axis", 0) == 0 and data.rank > 1)
     packing = 8 // call.attrs.get("bits", 4) if data.dtype.name == "uint8" else 1
-    return {0: Guess(scales.dtype, (*indices.shape, *data.shape[1:-1], data.shape[-1] * packing))}
+    return {0: PartialType(scales.dtype, (*indices.shape, *data.shape[1:-1], data.shape[-1] * packing))}
 
 
 def _dequantize(call: Call) -> Types:
-    return {0: Guess(_typed(call, 1).dtype, call.x.type.shape)}
+    return {0: PartialType(_typed(call, 1).dtype, call.x.type.shape)}
 
 
 def _quantize(call: Call) -> Types:
-    return {0: Guess(_typed(call, 2).dtype, call.x.type.shape)}
+    return {0: PartialType(_typed(call, 2).dtype, call.x.type.shape)}
 
 
 def _attention(call: Call) -> Types:
     query = _typed(call, 0)
     require(query.rank == 3)
-    types = {0: Guess(query.dtype, (*query.shape[:2], _attended_width(call, query.shape[2])))}
+    types = {0: PartialType(query.dtype, (*query.shape[:2], _attended_width(call, query.shape[2])))}
     if call.node.op_type == "MultiHeadAttention" and call.input(6) and not call.input(8):  # else it shares a buffer
         for index in (1, 2):
             new, past = _typed(call, index), _typed(call, index + 5)
             if (new.rank, past.rank) == (3, 4):
-                types[index] = Guess(past.dtype, (*past.shape[:2], past.shape[2] + new.shape[1], past.shape[3]))
+                types[index] = PartialType(past.dtype, (*past.shape[:2], past.shape[2] + new.shape[1], past.shape[3]))
     return types
 
 

@@ -11,13 +11,13 @@ from shapeopt.formats.lift import quantized, sequences
 from shapeopt.formats.lift.bodies import Lifted, body_path, lift_bodies
 from shapeopt.formats.lift.branches import Branches, decide
 from shapeopt.formats.lift.call import Call
-from shapeopt.formats.lift.guess import Guess
+from shapeopt.formats.lift.guess import PartialType
 from shapeopt.formats.lift.infer import Inference
 from shapeopt.formats.lift.known import MERGE_DUPLICATES, adopt, lift_known
 from shapeopt.formats.lift.opaque import lift_opaque
 from shapeopt.formats.lift.parameters import input_types, sparse_types
 from shapeopt.formats.lift.scope import Scope
-from shapeopt.formats.lift.statements import Block, Reader
+from shapeopt.formats.lift.statements import Block, GraphReader
 from shapeopt.formats.model import Model
 from shapeopt.formats.profile import Profile
 from shapeopt.ir.graph import Graph
@@ -48,7 +48,7 @@ def lift(
     What a later operator implies can sharpen an earlier size, so lifting repeats while it learns.
     """
     idle, inference = start(), Inference(model.proto)
-    reader = Reader(model, idle.arena, keeps_dead=not idle.enabled(DROP_DEAD))
+    reader = GraphReader(model, idle.arena, keeps_dead=not idle.enabled(DROP_DEAD))
     main = reader.block(model.proto.graph, tuple(keep))
 
     def attempt(
@@ -89,7 +89,7 @@ class Lifter:
         scope = Scope(self.rewriter.arena, implied, {})
         return self._graph(block, scope, input_types(block.proto, implied, trust_names, profile), opening)
 
-    def _graph(self, block: Block, scope: Scope, inputs: Sequence[Guess], opening: int | None = None) -> Graph:
+    def _graph(self, block: Block, scope: Scope, inputs: Sequence[PartialType], opening: int | None = None) -> Graph:
         types = {value.name: guess for value, guess in zip(block.proto.input, inputs)}
         params = tuple(scope.parameter(name, guess) for name, guess in (types | sparse_types(block.proto)).items())
         if not scope.parent:
@@ -124,7 +124,7 @@ class Lifter:
         if not adopt(call, results, self.rewriter, scope.seen):
             return self._opaque(call, scope, like=results, is_unique=True)
         if call.node.op_type == "Identity":
-            scope.note(results[0], Guess(container=scope.containers.get(call.x)))
+            scope.note(results[0], PartialType(container=scope.containers.get(call.x)))
         return [self._folded(result, call) for result in results]
 
     def _folded(self, result: UOp, call: Call) -> UOp:
@@ -155,12 +155,12 @@ class Lifter:
                 call, scope, self.fold, *lift_bodies(call, scope.path, lift_body), may_merge=may_merge
             )
         else:
-            guesses = [Guess(*u.type) for u in like] or self.inference.results(call, scope.containers)
+            guesses = [PartialType(*u.type) for u in like] or self.inference.results(call, scope.containers)
             results = lift_opaque(call, scope, self.fold, guesses, may_merge=may_merge, is_unique=is_unique)
         sequences.follow(call, results, self.elements)
         return results
 
-    def _body(self, call: Call, scope: Scope, fired: int, index: int, inputs: Sequence[Guess]) -> Lifted:
+    def _body(self, call: Call, scope: Scope, fired: int, index: int, inputs: Sequence[PartialType]) -> Lifted:
         """A body, and the values that it captures. Only the branches of an If learn, each for itself."""
         node, implied = call.node, scope.implied
         if index == 0:  # a loop's body may be lifted again, and then only that counts

@@ -13,7 +13,7 @@ from shapeopt.ir.tensor import DType
 PartialShape = Sequence[Dim | None]
 
 
-class Guess(NamedTuple):
+class PartialType(NamedTuple):
     """A type in which any part may be unknown."""
 
     dtype: DType | None = None
@@ -22,24 +22,24 @@ class Guess(NamedTuple):
     typical: tuple[int, ...] = ()  # what its sizes probably are, if anything hints at that
     is_misinferred: bool = False  # onnx has a number for one of its unknown sizes, which may be wrong
 
-    def join(self, other: Guess) -> Guess:
+    def join(self, other: PartialType) -> PartialType:
         """What is true of a value that is either."""
         if self.shape is None or other.shape is None or len(self.shape) != len(other.shape):
             return self._replace(shape=None)
         return self._replace(shape=tuple(a if a == b else None for a, b in zip(self.shape, other.shape)))
 
 
-def declared(proto: TypeProto, sizes: dict[str, Dim] | None = None) -> Guess:
+def declared(proto: TypeProto, sizes: dict[str, Dim] | None = None) -> PartialType:
     """Of the named sizes, only those in `sizes` are believed."""
     if proto.WhichOneof("value") != "tensor_type":
-        return Guess(container=_without_shapes(proto) if proto.WhichOneof("value") else None)
+        return PartialType(container=_without_shapes(proto) if proto.WhichOneof("value") else None)
     tensor = proto.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
     shape = tuple(
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else (sizes or {}).get(d.dim_param)
         for d in tensor.shape.dim
     )
-    return Guess(dtype, shape if tensor.HasField("shape") else None)
+    return PartialType(dtype, shape if tensor.HasField("shape") else None)
 
 
 def _without_shapes(proto: TypeProto) -> TypeProto:

@@ -10,7 +10,7 @@ from onnx import ModelProto, TypeProto, checker, defs, helper, numpy_helper, sha
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.contrib import CONTRIB
 from shapeopt.formats.lift.corrections import CORRECTIONS, miscounts_windows
-from shapeopt.formats.lift.guess import Guess, declared
+from shapeopt.formats.lift.guess import PartialType, declared
 from shapeopt.formats.lift.statements import domain_of
 from shapeopt.formats.walk import declarations
 from shapeopt.ir import dim
@@ -28,7 +28,7 @@ class Inference:
         self.model = model
         self.functions = {(domain_of(function.domain), function.name) for function in model.functions}
 
-    def results(self, call: Call, containers: dict[UOp, TypeProto]) -> list[Guess]:
+    def results(self, call: Call, containers: dict[UOp, TypeProto]) -> list[PartialType]:
         node = call.node
         if not node.operator.schema:
             return self._without_schema(call)
@@ -45,37 +45,39 @@ class Inference:
                 ]
         return guesses
 
-    def _without_schema(self, call: Call) -> list[Guess]:
+    def _without_schema(self, call: Call) -> list[PartialType]:
         node, domain = call.node, domain_of(call.node.proto.domain)
-        types: dict[int, Guess] = {}
+        types: dict[int, PartialType] = {}
         if node.op_type in CONTRIB.get(domain, ()) and (domain, node.op_type) not in self.functions:
             with contextlib.suppress(Declined):
                 types = CONTRIB[domain][node.op_type](call)
-        return [types.get(index) or Guess(self._element_types.get(name)) for index, name in enumerate(node.output)]
+        return [
+            types.get(index) or PartialType(self._element_types.get(name)) for index, name in enumerate(node.output)
+        ]
 
     @cached_property
     def _element_types(self) -> dict[str, DType | None]:
         """Unlike a declared shape, a declared element type is true: runtimes refuse a model in which it is not."""
         return {name: declared(value.type).dtype for name, value in declarations(self.model.graph).items()}
 
-    def _ask_onnx(self, call: Call, schema: defs.OpSchema, containers: dict[UOp, TypeProto]) -> list[Guess]:
+    def _ask_onnx(self, call: Call, schema: defs.OpSchema, containers: dict[UOp, TypeProto]) -> list[PartialType]:
         """In places onnx reads a symbolic size as 0. So a number counts only if other sizes give it too."""
         given = {name: u for name, u in zip(call.node.input, call.inputs) if name}
         if not all(u.type.dtype is not None or u in containers for u in given.values()):
-            return [Guess()] * len(call.node.output)
+            return [PartialType()] * len(call.node.output)
         data = {name: numpy_helper.from_array(u.values) for name, u in given.items() if _is_small_constant(u)}
         symbols: dict[str, Dim] = {
             size.key: size for u in given.values() for size in u.type.shape or () if isinstance(size, dim.Poly)
         }
 
-        def ask(stand_in: int | None) -> list[Guess]:
+        def ask(stand_in: int | None) -> list[PartialType]:
             types = {name: containers.get(u) or _type_proto(u, stand_in) for name, u in given.items()}
             found: dict[str, TypeProto] = {}
             with contextlib.suppress(*FAILURES):
                 found = shape_inference.infer_node_outputs(
                     schema, call.node.proto, types, data, None, list(self.model.opset_import), self.model.ir_version
                 )
-            return [declared(found[name], symbols) if name in found else Guess() for name in call.node.output]
+            return [declared(found[name], symbols) if name in found else PartialType() for name in call.node.output]
 
         guesses = ask(None)
         numbers = {size for guess in guesses for size in guess.shape or () if isinstance(size, int)}
@@ -84,7 +86,7 @@ class Inference:
         return guesses
 
 
-def _without_refuted(guess: Guess, check: Guess) -> Guess:
+def _without_refuted(guess: PartialType, check: PartialType) -> PartialType:
     if guess.shape is None:
         return guess
     others = check.shape if check.shape and len(check.shape) == len(guess.shape) else [None] * len(guess.shape)

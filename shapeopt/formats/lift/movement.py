@@ -264,7 +264,7 @@ def gather(call: Call) -> UOp:
         needed = max(max(positions) + 1, -min(positions))
         require(not at_most(call.x.shape[axis], needed - 1))
         call.implied.at_least(call.x.shape[axis], needed)
-    return call.x.apply(Op.GATHER, indices, axis=axis)
+    return call.x.gather(indices, axis=axis)
 
 
 @lifts("Pad")

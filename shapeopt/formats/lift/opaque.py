@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 
 from shapeopt.formats.lift.call import Call
-from shapeopt.formats.lift.guess import Guess
+from shapeopt.formats.lift.guess import PartialType
 from shapeopt.formats.lift.movement import fill_value, note_inferred_size
 from shapeopt.formats.lift.scope import Scope
 from shapeopt.ir.args import Attrs, Body, Node
@@ -28,7 +28,7 @@ def lift_opaque(
     call: Call,
     scope: Scope,
     fold: Callable[[UOp], UOp],
-    guesses: Sequence[Guess],
+    guesses: Sequence[PartialType],
     bodies: Sequence[Body] = (),
     captured: Sequence[UOp] = (),
     *,
@@ -40,7 +40,7 @@ def lift_opaque(
     if twin in scope.made and may_merge(scope.made[twin][0]):
         return scope.made[twin]
     guesses = list(map(_untangled, guesses))
-    outputs = zip(node.output, itertools.chain(guesses, itertools.repeat(Guess())))
+    outputs = zip(node.output, itertools.chain(guesses, itertools.repeat(PartialType())))
     arg = Node(
         node.op_type,
         tuple(scope.type_of(name, guess, node.op_type) if name else None for name, guess in outputs),
@@ -82,7 +82,7 @@ def _given(call: Call) -> Attrs:
     return call.attrs if call.node.op_type in READ_BY_RULES else NO_ATTRS
 
 
-def _untangled(guess: Guess) -> Guess:
+def _untangled(guess: PartialType) -> PartialType:
     """A size that is too long to follow is read from its tensor."""
     if guess.shape is None:
         return guess

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from onnx import GraphProto, ValueInfoProto, helper
 
-from shapeopt.formats.lift.guess import Guess, declared
+from shapeopt.formats.lift.guess import PartialType, declared
 from shapeopt.formats.profile import Profile
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.implied import ImpliedSizes
 
 
-def input_types(graph: GraphProto, implied: ImpliedSizes, trust_names: bool, profile: Profile) -> list[Guess]:
+def input_types(graph: GraphProto, implied: ImpliedSizes, trust_names: bool, profile: Profile) -> list[PartialType]:
     """Each dynamic axis has a symbol of its own, unless names are trusted."""
     return [_input_type(value, implied, trust_names, profile) for value in graph.input]
 
 
-def _input_type(value: ValueInfoProto, implied: ImpliedSizes, trust_names: bool, profile: Profile) -> Guess:
+def _input_type(value: ValueInfoProto, implied: ImpliedSizes, trust_names: bool, profile: Profile) -> PartialType:
     guess, axes = declared(value.type), value.type.tensor_type.shape.dim
 
     def symbol(axis: int) -> Dim:
@@ -28,11 +28,11 @@ def _input_type(value: ValueInfoProto, implied: ImpliedSizes, trust_names: bool,
     return guess._replace(shape=[symbol(axis) if size is None else size for axis, size in enumerate(guess.shape)])
 
 
-def sparse_types(graph: GraphProto) -> dict[str, Guess]:
+def sparse_types(graph: GraphProto) -> dict[str, PartialType]:
     """Sparse initializers are parameters, so no rule makes them dense. One that is an input is only a default."""
     inputs = {value.name for value in graph.input}
     return {
-        sparse.values.name: Guess(helper.tensor_dtype_to_np_dtype(sparse.values.data_type), tuple(sparse.dims))
+        sparse.values.name: PartialType(helper.tensor_dtype_to_np_dtype(sparse.values.data_type), tuple(sparse.dims))
         for sparse in graph.sparse_initializer
         if sparse.values.name not in inputs
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from onnx import TypeProto
 
-from shapeopt.formats.lift.guess import Guess
+from shapeopt.formats.lift.guess import PartialType
 from shapeopt.ir import dim
 from shapeopt.ir.args import Sizes, Type
 from shapeopt.ir.dim import Dim
@@ -67,13 +67,13 @@ class Scope:
                 self.containers[self.captures[outer]] = self.containers[outer]
         return self.captures[outer]
 
-    def parameter(self, name: str, guess: Guess) -> UOp:
+    def parameter(self, name: str, guess: PartialType) -> UOp:
         param = self.values[name] = self.arena.param(self.type_of(name, guess))
         param.name = name
         self.note(param, guess)
         return param
 
-    def type_of(self, name: str, guess: Guess, maker: str = "") -> Type:
+    def type_of(self, name: str, guess: PartialType, maker: str = "") -> Type:
         """Each size that is not known becomes a symbol, named after the operator that makes it or else its tensor."""
         if guess.shape is None:
             return Type(guess.dtype)
@@ -85,7 +85,7 @@ class Scope:
         )
         return Type(guess.dtype, tuple(shape))
 
-    def note(self, value: UOp, guess: Guess) -> None:
+    def note(self, value: UOp, guess: PartialType) -> None:
         """Remember what a Type has no room for: a container's contents, and where new symbols can be read."""
         if guess.container:
             self.containers[value] = guess.container

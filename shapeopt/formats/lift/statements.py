@@ -77,7 +77,7 @@ def opset_versions(model: ModelProto) -> dict[str, int]:
     return {domain_of(entry.domain): entry.version for entry in model.opset_import}
 
 
-class Reader:
+class GraphReader:
     def __init__(self, model: Model, arena: Arena, *, keeps_dead: bool) -> None:
         self.model, self.arena, self.keeps_dead = model, arena, keeps_dead
         self.dropped: list[Origin] = []

@@ -16,7 +16,7 @@ from shapeopt.formats.writing.readers import Reader, Readers, reader_at, readers
 INTERIM_SUFFIX = ".interim"  # of a data file while its real name is still taken
 
 
-class Move(NamedTuple):
+class Rename(NamedTuple):
     source: Path
     target: Path
 
@@ -73,7 +73,7 @@ class Replacement:
             if cause := self.obstacle(location):
                 raise BadInput(f"{self.output}: its data file {location} {cause}: name another with --external-data")
 
-    def carry_out(self, moves: Sequence[Move], locations: Sequence[str]) -> None:
+    def carry_out(self, moves: Sequence[Rename], locations: Sequence[str]) -> None:
         """Rename files in the order given, which must leave a whole model at the output after each step.
 
         The data of the last of those models is at `locations`, and any other that is no longer read goes.
@@ -97,7 +97,7 @@ class Replacement:
             self._finish([move for move in moves if move.source.exists()])
             raise
 
-    def _prepare(self, move: Move) -> None:
+    def _prepare(self, move: Rename) -> None:
         move.target.parent.mkdir(parents=True, exist_ok=True)
         if self.is_in_place:  # the only copy of the model is about to go, so the new one must outlive a power cut
             with move.source.open("r+b") as file:
@@ -105,7 +105,7 @@ class Replacement:
         if predecessor := next(filter(Path.exists, (move.target, self.output)), None):
             shutil.copymode(predecessor, move.source)
 
-    def _finish(self, moves: Iterable[Move]) -> None:
+    def _finish(self, moves: Iterable[Rename]) -> None:
         for move in moves:
             move.source.replace(move.target)
             self._moved.append(move.target)

@@ -20,7 +20,7 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.reading.load import load
 from shapeopt.formats.reading.validate import NOT_UTF8, is_utf8
 from shapeopt.formats.writing import serialize
-from shapeopt.formats.writing.replacement import INTERIM_SUFFIX, Move, Replacement
+from shapeopt.formats.writing.replacement import INTERIM_SUFFIX, Rename, Replacement
 from shapeopt.formats.writing.shards import Layout, Shard, plan_shards
 
 __all__ = ["Layout", "Staged", "check_writable", "copy_model", "stage", "write"]
@@ -113,21 +113,21 @@ class Staged:
             if taken:
                 moves += self._write_interim(taken)
                 moves += map(self._move, taken)
-            replacement.carry_out([*moves, Move(self.path, self._output)], [shard.location for shard in self.shards])
+            replacement.carry_out([*moves, Rename(self.path, self._output)], [shard.location for shard in self.shards])
 
-    def _move(self, shard: Shard) -> Move:
-        return Move(self.path.parent / shard.location, self._output.parent / shard.location)
+    def _move(self, shard: Shard) -> Rename:
+        return Rename(self.path.parent / shard.location, self._output.parent / shard.location)
 
-    def _write_interim(self, taken: list[Shard]) -> list[Move]:
+    def _write_interim(self, taken: list[Shard]) -> list[Rename]:
         """Two files cannot be replaced at once, so a model with copies of the `taken` shards stands in meanwhile."""
         folder, output = self.path.parent.parent, self._output
         copies = [replace(shard, location=shard.location + INTERIM_SUFFIX) for shard in taken]
-        moves = [Move(folder / str(index), output.parent / copy.location) for index, copy in enumerate(copies)]
+        moves = [Rename(folder / str(index), output.parent / copy.location) for index, copy in enumerate(copies)]
         for shard, move in zip(taken, moves):
             shutil.copyfile(self._move(shard).source, move.source)
         others = [shard for shard in self.shards if shard not in taken]
         serialize.write(folder / "interim", serialize.with_external_weights(self._model, [*others, *copies]))
-        return [*moves, Move(folder / "interim", output)]
+        return [*moves, Rename(folder / "interim", output)]
 
 
 def _replacement(model: Model, output: Path, layout: Layout) -> Replacement:

@@ -15,16 +15,16 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.affine import Affine, affine_of
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import along, either_order, is_wide_float
+from shapeopt.passes.patterns.match import WIDE_FLOATS, along, either_order
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
 
 
-@algebra.regional_rule(Op.ADD, Op.SUB, exact=False)
+@algebra.regional_rule(Op.ADD, Op.SUB, types=WIDE_FLOATS, exact=False, must_pay=True)
 def add_weights(u: UOp, users: Users) -> Iterator[Proposal]:
     """The sum of two products of one value is one product: two heads, a 3x3 and a 1x1 Conv, a Conv and a scale."""
-    for whole, part in either_order(u, u.op) if is_wide_float(u) and u.src[0].shape == u.src[1].shape else ():
+    for whole, part in either_order(u, u.op) if u.src[0].shape == u.src[1].shape else ():
         if not (linear := Linear.ending_in(whole, users)) or linear.product.op is Op.CONV_TRANSPOSE:
             continue
         signs = (1, 1) if u.op is Op.ADD else (1, -1) if whole is u.src[0] else (-1, 1)
@@ -33,10 +33,10 @@ def add_weights(u: UOp, users: Users) -> Iterator[Proposal]:
             yield {u: _sum(linear, other, corner, signs).build()}
 
 
-@algebra.regional_rule(Op.MATMUL, Op.GEMM, Op.CONV, exact=False)
+@algebra.regional_rule(Op.MATMUL, Op.GEMM, Op.CONV, types=WIDE_FLOATS, exact=False, must_pay=True)
 def multiply_weights(u: UOp, users: Users) -> Iterator[Proposal]:
     """A pointwise product of a product, with nothing between them, is one product if that is less work."""
-    outer = Linear.of(u, users) if is_wide_float(u) else None
+    outer = Linear.of(u, users)
     inner = outer and outer.is_pointwise and users.only(outer.x) and Linear.ending_in(outer.x, users)
     if not outer or not inner or inner.product.op is Op.CONV_TRANSPOSE or inner.axis != outer.axis:
         return

@@ -29,5 +29,5 @@ def combine_small_operands(u: UOp) -> UOp | None:
             return inner.then(outer).build()
     for x, other in either_order(u, Op.ADD) if is_wide_float(u) else ():
         if (affine := _longest_affine(other)) and affine.x is x and affine.scale and not local_facts(x).counted:
-            return affine._replace(scale=folded(affine.scale.apply(Op.ADD, 1))).build()
+            return affine._replace(scale=folded(affine.scale + 1)).build()
     return None

@@ -21,7 +21,7 @@ from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
 
 
-@algebra.regional_rule(*AFFINE, exact=False)
+@algebra.regional_rule(*AFFINE, exact=False, must_pay=True)
 def fold_into_consumers(u: UOp, users: Users) -> Iterator[Proposal]:
     """A constant scale or shift goes into the weights after it, if all that read it can take it."""
     if not (affine := affine_of(u)) or (affine.shift and not is_moderate_shift(affine.shift)):
@@ -38,9 +38,9 @@ def fold_into_consumers(u: UOp, users: Users) -> Iterator[Proposal]:
             yield proposal
     # Padding keeps a shift out of a Conv, but the scale can still go in: x * a + b = (x + b / a) * a.
     if whole is not affine and whole.scale and whole.shift and np.abs(whole.scale.values).min() > 0:
-        shift = folded(whole.shift.apply(Op.DIV, whole.scale))
+        shift = folded(whole.shift / whole.scale)
         if is_moderate_shift(shift):
-            yield absorbed(u, Affine(whole.x.apply(Op.ADD, shift), whole.scale), users, FURTHEST) or {}
+            yield absorbed(u, Affine(whole.x + shift, whole.scale), users, FURTHEST) or {}
 
 
 def absorbed(u: UOp, affine: Affine, users: Users, depth: int) -> Proposal | None:

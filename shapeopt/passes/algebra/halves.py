@@ -18,10 +18,10 @@ from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
 
 
-@algebra.regional_rule(Op.MUL, Op.DIV, Op.BATCH_NORM, exact=False)
+@algebra.regional_rule(Op.MUL, Op.DIV, Op.BATCH_NORM, types=[FLOAT16], exact=False, must_pay=True)
 def fold_in_float16(u: UOp, users: Users) -> Iterator[Proposal]:
     """In float16, a scale or a BatchNormalization goes into the layer right before it, or a scale into the next."""
-    if u.dtype != FLOAT16 or u.is_constant or not (found := _affine(u)):
+    if u.is_constant or not (found := _affine(u)):
         return
     x, scale, shift = found
     if (linear := Linear.ending_in(x, users)) and (factors := along(scale, u, linear.axis)):

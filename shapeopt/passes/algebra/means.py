@@ -11,7 +11,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import either_order, is_broadcast_along, is_wide_float
+from shapeopt.passes.patterns.match import WIDE_FLOATS, either_order, is_broadcast_along
 from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import peak
@@ -20,11 +20,11 @@ from shapeopt.rewrite.rounding.sums import LONGEST
 from shapeopt.rewrite.stages import algebra
 
 
-@algebra.regional_rule(Op.REDUCE, exact=False)
+@algebra.regional_rule(Op.REDUCE, types=WIDE_FLOATS, exact=False, must_pay=True)
 def average_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
     """The mean over positions of a pointwise product, as before a classifier, is the product of the mean."""
     reduction, x = u.arg_as(Reduce), u.src[0]
-    if reduction.kind != "Mean" or not is_wide_float(u) or not all(dim.at_most(1, x.shape[a]) for a in reduction.axes):
+    if reduction.kind != "Mean" or not all(dim.at_most(1, x.shape[a]) for a in reduction.axes):
         return
     for term, residual in ((x, None), *either_order(x, Op.ADD)):
         linear = Linear.ending_in(term, users)
@@ -35,14 +35,14 @@ def average_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
             if local_facts(linear.x).exactness is Exactness.ALL and not dim.at_most(length, LONGEST):
                 raise Declined("the rounding of a long sum over a flat input would go through the weights")
             mean = replace(linear, x=u.redo(linear.x)).build()
-            yield {u: mean.apply(Op.ADD, u.redo(residual)) if residual else mean}
+            yield {u: mean + u.redo(residual) if residual else mean}
 
 
-@algebra.regional_rule(Op.REDUCE, exact=False)
+@algebra.regional_rule(Op.REDUCE, types=WIDE_FLOATS, exact=False, must_pay=True)
 def attend_before_product(u: UOp, users: Users) -> Iterator[Proposal]:
     """A sum with a Softmax for weights is a mean too, so it comes before a pointwise product."""
     reduction, terms = u.arg_as(Reduce), u.src[0]
-    if reduction.kind != "Sum" or not is_wide_float(u):
+    if reduction.kind != "Sum":
         return
     for values, weights in either_order(terms, Op.MUL):
         linear = Linear.ending_in(values, users)

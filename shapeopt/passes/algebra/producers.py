@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Node, Pool, Reduce
+from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import NORMS, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns import guards
@@ -18,7 +19,6 @@ from shapeopt.passes.patterns.match import (
     along,
     folded,
     is_broadcast_along,
-    standard_type,
     through,
     without_leading_ones,
 )
@@ -37,7 +37,7 @@ def fold_into_producer(u: UOp) -> UOp | None:
     x = scaled_for_free(affine.x, affine.scale) if affine.scale else affine.x
     if not x or not affine.shift:
         return x
-    return _shifted(x, affine.shift, FURTHEST) or (x.apply(Op.ADD, affine.shift) if affine.scale else None)
+    return _shifted(x, affine.shift, FURTHEST) or (x + affine.shift if affine.scale else None)
 
 
 @algebra.rule(*AFFINE, exact=False, must_pay=True)
@@ -102,11 +102,11 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
         return u.redo(*done, *u.src[len(done) :]) if len(done) == len(operands) else None
 
     if u.op is Op.CONST:
-        return folded(u.apply(Op.MUL, scale.reshape(()) if scale.count == 1 else without_leading_ones(scale)))
+        return folded(u * (scale.reshape(()) if scale.count == 1 else without_leading_ones(scale)))
     if not _broadcasts_to(scale, u) or _has_extreme_constant(u):
         return None
     if u.is_constant:  # the runtime computes it as it loads the model
-        return u.apply(Op.MUL, scale.reshape(())) if scale.count == 1 else None
+        return u * scale.reshape(()) if scale.count == 1 else None
     if linear := Linear.of(u):
         vector = along(scale.reshape(()) if scale.count == 1 else scale, u, linear.axis)
         if vector and linear.bias and not is_trained(linear.weight):
@@ -128,13 +128,13 @@ def _scaled(u: UOp, scale: UOp, depth: int, absorb: Absorb) -> UOp | None:
             for index in sorted((0, 1), key=lambda index: u.src[index].op is not Op.CONST):
                 if u.src[0] is not u.src[1] and (new := absorb(u.src[index], scale, depth)):
                     return u.redo(*(new if i == index else x for i, x in enumerate(u.src)))
-        case Op.NODE if standard_type(u) == "GatherElements" and scale.count == 1:
+        case Op.NODE if opaque_type(u) == "GatherElements" and scale.count == 1:
             source = absorb(u.src[0], scale.reshape(()), depth) if u.src[0].is_typed else None
             return source and u.arena.node(u.arg_as(Node), (source, u.src[1]))[0]
         case Op.DIV:
             return each(u.src[0])
         case op if op in NORMS and (vector := _parameter(u, scale)):
-            parameters = (p if p.op is Op.ABSENT else folded(p.apply(Op.MUL, vector)) for p in u.src[1:3])
+            parameters = (p if p.op is Op.ABSENT else folded(p * vector) for p in u.src[1:3])
             return u.redo(u.src[0], *parameters, *u.src[3:])
     return each(u.src[0]) if _commutes(u, scale) else None
 
@@ -178,7 +178,7 @@ def _shifted(u: UOp, shift: UOp, depth: int) -> UOp | None:
             guards.require_unabsorbed(linear.bias, None, vector)
         result = linear.shift_outputs(vector).build()
     elif u.op in NORMS and u.op is not Op.RMS_NORM and (vector := _parameter(u, shift)):
-        bias = vector if u.src[2].op is Op.ABSENT else folded(u.src[2].apply(Op.ADD, vector))
+        bias = vector if u.src[2].op is Op.ABSENT else folded(u.src[2] + vector)
         result = u.redo(*u.src[:2], bias, *u.src[3:])
     elif u.op is Op.VIEW and depth and (before := _before_view(u, shift)):
         source = _shifted(u.src[0], before, depth - 1)
@@ -187,5 +187,5 @@ def _shifted(u: UOp, shift: UOp, depth: int) -> UOp | None:
         if local_facts(affine.x).exactness is Exactness.ALL:
             guards.require_small_offset(affine.shift, None)
             guards.require_unabsorbed(affine.shift, None, shift)
-        result = affine.x.apply(Op.ADD, folded(affine.shift.apply(Op.ADD, shift)))
+        result = affine.x + folded(affine.shift + shift)
     return result and result.from_nodes_of(u)

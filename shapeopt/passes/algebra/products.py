@@ -6,16 +6,16 @@ from shapeopt.ir.args import Move
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.patterns.match import either_order, is_wide_float
+from shapeopt.passes.patterns.match import WIDE_FLOATS, either_order
 from shapeopt.rewrite.stages import algebra
 
 PLAIN_GEMM = {"alpha": 1.0, "beta": 1.0, "transA": 0, "transB": 0}
 
 
-@algebra.rule(Op.ADD, exact=False, must_pay=True)
+@algebra.rule(Op.ADD, types=[FLOAT32], exact=False, must_pay=True)
 def matmul_as_gemm(u: UOp) -> UOp | None:
     """A product of matrices and its bias are one Gemm, unless the bias widens the result."""
-    for product, bias in either_order(u, Op.ADD) if u.dtype == FLOAT32 else ():
+    for product, bias in either_order(u, Op.ADD):
         if product.shape != u.shape or bias.op is not Op.CONST:
             continue
         if product.op is Op.MATMUL and all(x.rank == 2 for x in product.src):
@@ -25,14 +25,10 @@ def matmul_as_gemm(u: UOp) -> UOp | None:
     return None
 
 
-@algebra.rule(Op.MATMUL, Op.GEMM, must_pay=True)
+@algebra.rule(Op.MATMUL, Op.GEMM, types=WIDE_FLOATS, must_pay=True)
 def transpose_in_gemm(u: UOp) -> UOp | None:
     """Gemm transposes a matrix as it reads it."""
-    if (
-        not is_wide_float(u)
-        or any(x.rank != 2 for x in u.src[:2])
-        or (u.op is Op.MATMUL and u.arena.dialect.opset < 11)
-    ):
+    if any(x.rank != 2 for x in u.src[:2]) or (u.op is Op.MATMUL and u.arena.dialect.opset < 11):
         return None
     attrs, operands = dict(u.attrs or PLAIN_GEMM), list(u.src[:2])
     for index, flag in enumerate(("transA", "transB")):

@@ -9,20 +9,21 @@ from functools import reduce
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Pool, Type
 from shapeopt.ir.graph import Users
+from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import is_wide_float, standard_type
+from shapeopt.passes.patterns.match import WIDE_FLOATS
 from shapeopt.passes.patterns.resizes import resized_sizes
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
 
 
-@algebra.rule(Op.POOL, exact=False, must_pay=True)
+@algebra.rule(Op.POOL, types=WIDE_FLOATS, exact=False, must_pay=True)
 def pool_before_product(u: UOp) -> UOp | None:
     """An AveragePool after a pointwise Conv, as between the blocks of a DenseNet, comes before it."""
     pool, linear = u.arg_as(Pool), Linear.of(u.src[0])
-    if pool.kind != "Mean" or not linear or not linear.conv or not linear.is_pointwise or not is_wide_float(u):
+    if pool.kind != "Mean" or not linear or not linear.conv or not linear.is_pointwise:
         return None
     fits = all(dim.at_most(0, pool.window.slack(axis, size)) for axis, size in enumerate(linear.x.shape[2:]))
     if not fits or (linear.bias and pool.window.is_padded and pool.counts_pads):
@@ -30,11 +31,11 @@ def pool_before_product(u: UOp) -> UOp | None:
     return replace(linear, x=u.redo(linear.x).from_nodes_of(u)).build()
 
 
-@algebra.regional_rule(Op.CONV, exact=False)
+@algebra.regional_rule(Op.CONV, types=WIDE_FLOATS, exact=False, must_pay=True)
 def convolve_before_resizing(u: UOp, users: Users) -> Iterator[Proposal]:
     """A pointwise Conv of resized images, alone or joined as in a segmentation head, comes before each Resize."""
     linear = Linear.of(u)
-    if not linear or not linear.is_pointwise or not linear.conv or linear.conv.group != 1 or not is_wide_float(u):
+    if not linear or not linear.is_pointwise or not linear.conv or linear.conv.group != 1:
         return
     parts = linear.x.src if linear.x.op is Op.CONCAT and linear.x.attrs["axis"] == 1 else (linear.x,)
     resized = [index for index, part in enumerate(parts) if _enlarges(part, u)]
@@ -46,12 +47,12 @@ def convolve_before_resizing(u: UOp, users: Users) -> Iterator[Proposal]:
         share = replace(linear.of_parts(parts, [index]), x=parts[index].src[0], bias=None if terms else linear.bias)
         terms.append(_resized(share.build(), parts[index]))
     if all(term.shape == u.shape for term in terms):
-        yield {u: reduce(lambda a, b: a.apply(Op.ADD, b), terms)}
+        yield {u: reduce(lambda a, b: a + b, terms)}
 
 
 def _enlarges(u: UOp, conv: UOp) -> bool:
     """Whether `u` makes each pixel a weighted mean of others, and would not get more channels after `conv`."""
-    if standard_type(u) != "Resize" or not u.src[0].is_typed or u.src[0].shape[:2] != u.shape[:2]:
+    if opaque_type(u) != "Resize" or not u.src[0].is_typed or u.src[0].shape[:2] != u.shape[:2]:
         return False
     given = u.arg_as(Node).given
     if given.get("coordinate_transformation_mode") == "tf_crop_and_resize" or "axes" in given:

@@ -36,27 +36,27 @@ def compute_before_repeating(u: UOp) -> UOp | None:
     return small.step(step) if step.is_safe(u.arena.dialect) and view.covers else None
 
 
-class Operand(NamedTuple):
+class ViewedOperand(NamedTuple):
     source: UOp
     view: View
     columns: Dim | None = None  # what the last axis is asked to broadcast to, where it is not known whether it does
 
 
-def _as_view(u: UOp) -> Operand:
+def _as_view(u: UOp) -> ViewedOperand:
     """Like `traced`, but also through an EXPAND whose one unsure axis ends up last."""
     x, view = traced(u)
     if x.op is not Op.EXPAND or view.axes is None or not view.is_permutation or len(view.axes[-1]) != 1:
-        return Operand(x, view)
+        return ViewedOperand(x, view)
     small, asked = ((1,) * (x.rank - len(shape)) + shape for shape in (x.src[0].shape, x.attrs["shape"]))
     unsure = [axis for axis, (old, new) in enumerate(zip(small, x.shape)) if old not in (1, new)]
     wide = tuple(asked[axis] if axis in unsure else size for axis, size in enumerate(x.shape))
     placed = view.index_map(wide, [sub for subs in view.axes for sub in subs])
     if len(unsure) != 1 or not placed or placed.ranges[-1] != (Range(wide[unsure[0]], unsure[0], 1),):
-        return Operand(x, view)
+        return ViewedOperand(x, view)
     *leading, last = placed.subs(tuple(0 if size == 1 else stride for size, stride in zip(small, strides_of(small))))
     length = small[unsure[0]]
     narrow = View.of(product(small), 0, (*leading, Sub(length, last.stride)), (*u.shape[:-1], length))
-    return Operand(x.src[0], narrow, wide[unsure[0]])
+    return ViewedOperand(x.src[0], narrow, wide[unsure[0]])
 
 
 @layout.rule(Op.MATMUL)
@@ -78,7 +78,7 @@ def share_repeated_operand(u: UOp) -> UOp | None:
         narrow = [subs if any(sub.stride for sub in subs) else () for subs in axes]
         once = x.view(View.of_axes(view.extent, (*narrow, *view.axes[-2:]), view.offset))
         regrouped = other.reshape((*sizes, rows, other.shape[-1]))
-        result = (regrouped.apply(Op.MATMUL, once) if side else once.apply(Op.MATMUL, regrouped)).from_nodes_of(u)
+        result = (regrouped @ once if side else once @ regrouped).from_nodes_of(u)
         shape = (*u.shape[:-1], result.shape[-1])
         if result.count == product(shape):
             return result.reshape(shape).expand((columns,)).reshape(u.shape) if columns else result.reshape(u.shape)

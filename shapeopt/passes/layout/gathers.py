@@ -19,16 +19,16 @@ from shapeopt.ir.view import Sub, View, fits, lattice, merged, regroup
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import layout
 
-MOVES = (Op.VIEW, Op.CONCAT)
+REARRANGING = (Op.VIEW, Op.CONCAT)
 MOST_BLOCKS = 1 << 16
 
 
-@layout.regional_rule(*MOVES)
+@layout.regional_rule(*REARRANGING, must_pay=True)
 def gather_once(u: UOp, users: Users) -> Iterator[Proposal]:
     """Movement that no View describes, as a roll followed by a window partition, is one Gather of blocks."""
 
     def is_inner(x: UOp) -> bool:
-        return x.op in MOVES and not users.escapes(x) and all(user.op in MOVES for user in users[x])
+        return x.op in REARRANGING and not users.escapes(x) and all(user.op in REARRANGING for user in users[x])
 
     if is_inner(u) or u.is_constant or not any(map(is_inner, u.src)):
         return
@@ -49,7 +49,7 @@ def gather_once(u: UOp, users: Users) -> Iterator[Proposal]:
         return  # it is a View, and other rules will make it one
     lead = () if outer == 1 else (outer,)
     rows = source.reshape((*lead, count // block, block))
-    yield {u: rows.apply(Op.GATHER, u.arena.const(blocks[u]), axis=len(lead)).reshape(u.shape)}
+    yield {u: rows.gather(u.arena.const(blocks[u]), axis=len(lead)).reshape(u.shape)}
 
 
 def _grain(u: UOp) -> list[int]:

@@ -24,9 +24,9 @@ from shapeopt.rewrite.stages import layout
 Rebuild = Callable[..., UOp]  # from the data sources in the new layout
 Neighbours = Callable[[UOp], Sequence[UOp]]
 SHORT_WALK, LONG_WALK = 8, 48  # in operators; a Reshape has less to gain than a Transpose
-PRODUCTS = (Op.MATMUL, Op.GEMM)
+MATRIX_PRODUCTS = (Op.MATMUL, Op.GEMM)
 ALONG_ONE_AXIS = (Op.SOFTMAX, Op.LOG_SOFTMAX, Op.CONCAT, Op.LAYER_NORM, Op.RMS_NORM)
-MOVABLE = (ELEMENTWISE - {Op.IDENTITY}) | {Op.REDUCE, Op.PAD, *ALONG_ONE_AXIS, *PRODUCTS}
+MOVABLE = (ELEMENTWISE - {Op.IDENTITY}) | {Op.REDUCE, Op.PAD, *ALONG_ONE_AXIS, *MATRIX_PRODUCTS}
 
 
 def _data(u: UOp) -> tuple[UOp, ...]:
@@ -56,7 +56,7 @@ def _in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
             tuple(side[places[a]] if a in places else 0 for a in range(rank)) for side in (pad.before, pad.after)
         )
         return None if None in places else lambda x: make(Op.PAD, (x, u.src[1]), Pad(before, after, pad.mode))
-    if u.op in PRODUCTS:
+    if u.op in MATRIX_PRODUCTS:
         return _product_in_layout(u, relayout)
     if u.op in ALONG_ONE_AXIS:
         axis, is_last = relayout.new_axis(u.attrs["axis"], u.rank), u.attrs["axis"] == u.rank - 1
@@ -76,7 +76,7 @@ def _product_in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
     if axis == rank - 1:
         if u.op is Op.MATMUL or rank == 2:
             return lambda x: replace(linear, x=x).build()
-        return lambda x: _with_bias(x.apply(Op.MATMUL, linear.matrix(1)), linear.bias)
+        return lambda x: _with_bias(x @ linear.matrix(1), linear.bias)
     view = relayout.rebase(u.shape)
     if axis != 1 or rank != 4 or u.dtype != FLOAT32 or not view or view.shape[2:] == (1, 1):
         return None
@@ -84,10 +84,10 @@ def _product_in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
 
 
 def _with_bias(u: UOp, bias: UOp | None) -> UOp:
-    return u.apply(Op.ADD, bias) if bias else u
+    return u + bias if bias else u
 
 
-@layout.regional_rule(Op.VIEW)
+@layout.regional_rule(Op.VIEW, must_pay=True)
 def move_views(u: UOp, users: Users) -> Iterator[Proposal]:
     """Transposes and Reshapes move through the operators around them, to where they cancel or cost least."""
     view, source = u.arg_as(Move).view, u.src[0]
@@ -112,7 +112,7 @@ def _proposals(seeds: list[UOp], relayout: Relayout, users: Users, onward: Neigh
 
     # A MatMul becomes a Conv only on a walk, which ends where that stops paying.
     keeps_last = relayout.new_axis(len(relayout.source) - 1, len(relayout.source)) == len(relayout.view.shape) - 1
-    for excluded in ((), PRODUCTS) if keeps_last else (PRODUCTS,):
+    for excluded in ((), MATRIX_PRODUCTS) if keeps_last else (MATRIX_PRODUCTS,):
         if any((seed, relayout, excluded) not in users.tried for seed in seeds):
             region = _grow(seeds, around, lambda u: u.op not in excluded and bool(rebuild(u)), None)  # noqa: B023
             users.tried.update((u, relayout, excluded) for u in region)

@@ -31,7 +31,7 @@ def _views_of(u: UOp, users: Users) -> dict[UOp, View] | None:
     return None if users.escapes(u) else found
 
 
-@layout.regional_rule(Op.VIEW)
+@layout.regional_rule(Op.VIEW, must_pay=True)
 def compose_shared_view(u: UOp, users: Users) -> Iterator[Proposal]:
     """A view that only other views read, as a Transpose before a Split, goes into each of them."""
     if len(users[u]) > 1 and (views := _views_of(u, users)):
@@ -40,7 +40,7 @@ def compose_shared_view(u: UOp, users: Users) -> Iterator[Proposal]:
             yield {old: u.src[0].view(view) for old, view in composed.items()}
 
 
-@layout.regional_rule(Op.MATMUL, Op.GEMM, Op.CONV)
+@layout.regional_rule(Op.MATMUL, Op.GEMM, Op.CONV, must_pay=True)
 def pick_channels_in_weights(u: UOp, users: Users) -> Iterator[Proposal]:
     """Splitting or shuffling the output channels of a product is done to its weights instead."""
     linear = Linear.of(u, users)

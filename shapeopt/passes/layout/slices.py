@@ -24,7 +24,7 @@ Demands = tuple[int | None, ...]  # for each source, the axis to slice it along
 Region = list[tuple[UOp, Demands]]  # from the value that is sliced, upwards
 
 
-@layout.regional_rule(Op.VIEW)
+@layout.regional_rule(Op.VIEW, must_pay=True)
 def compute_only_what_is_read(u: UOp, users: Users) -> Iterator[Proposal]:
     """Work whose result is sliced, as a classifier's last layer is for its first token, is done on the slice alone."""
     whole, (first, *rest) = u.src[0], u.arg_as(Move).steps or (None,)

@@ -27,8 +27,8 @@ class Affine(NamedTuple):
     shift: UOp | None = None
 
     def build(self) -> UOp:
-        u = self.x.apply(Op.MUL, self.scale) if self.scale and self.scale.uniform != 1 else self.x
-        return u.apply(Op.ADD, self.shift) if self.shift else u
+        u = self.x * self.scale if self.scale and self.scale.uniform != 1 else self.x
+        return u + self.shift if self.shift else u
 
     def then(self, outer: Affine) -> Affine:
         if self.shift and (outer.scale or outer.shift):
@@ -81,7 +81,7 @@ def _with_constant(u: UOp, x: UOp, constant: UOp) -> Affine | None:
         return None
     if u.op is Op.ADD:
         return Affine(x, None, constant)
-    return Affine(x, None, folded(constant.apply(Op.NEG))) if x is u.src[0] else Affine(x, u.constant(-1), constant)
+    return Affine(x, None, folded(-constant)) if x is u.src[0] else Affine(x, u.constant(-1), constant)
 
 
 def batch_norm_constants(u: UOp) -> tuple[Array, Array] | None:

@@ -143,7 +143,7 @@ def _bias_after(u: UOp, position: int, bias: UOp | None) -> UOp | None:
     """What `u` adds in all to the product, if its operand at `position` adds `bias`."""
     others = [x for index, x in enumerate(u.src) if index != position]
     if u.op is Op.ADD:
-        return folded(bias.apply(Op.ADD, others[0])) if bias else others[0]
+        return folded(bias + others[0]) if bias else others[0]
     if len(others) != (2 if u.op is Op.WHERE else 1) or not masks.drowns_scores(others[-1]):
         return None
     return folded(u.redo(*(bias or u.constant(0) if index == position else x for index, x in enumerate(u.src))))

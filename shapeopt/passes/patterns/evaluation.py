@@ -16,7 +16,7 @@ from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import nbytes
 
 LARGEST_SCRATCH = 1 << 26  # no step of a fold makes more bytes than this, unless it reads as many
-MOVES = (Op.VIEW, Op.CONCAT, Op.GATHER)
+UNROUNDED = (Op.VIEW, Op.CONCAT, Op.GATHER)
 # Operators whose every result IEEE 754 or integer arithmetic fixes. The runtime computes the others.
 EXACT: dict[Op, Callable[..., Array]] = {
     Op.ADD: np.add,
@@ -88,7 +88,7 @@ def computed(u: UOp) -> UOp | None:
 
 def rounds_to_half(u: UOp) -> bool:
     """The CPU keeps float32 between float16 operators, so a run of them is evaluated in one piece."""
-    return u.type.dtype is not None and u.dtype == FLOAT16 and u.op not in (*LEAVES, *MOVES)
+    return u.type.dtype is not None and u.dtype == FLOAT16 and u.op not in (*LEAVES, *UNROUNDED)
 
 
 def constant_value(root: UOp) -> UOp | None:

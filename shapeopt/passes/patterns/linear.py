@@ -13,9 +13,8 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Array, Tensor
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns import guards, quantization
+from shapeopt.passes.patterns import guards
 from shapeopt.passes.patterns.match import along, either_order, folded
-from shapeopt.rewrite.rounding.constants import peak
 
 LINEAR = (Op.CONV, Op.CONV_TRANSPOSE, Op.GEMM, Op.MATMUL)
 
@@ -68,7 +67,6 @@ class Linear:
         shape = tuple(sum(widths) if index == axis else size for index, size in enumerate(first.weight.shape))
         weights = [each.weight for each in linears]
         weight = arena.derive(lambda *parts: np.concatenate(parts, axis), weights, shape, ("joined", axis))
-        quantization.note_joined(weight, weights)
         biases = [each.bias.values if each.bias else np.zeros(n, weight.dtype) for each, n in zip(linears, widths)]
         has_bias = any(each.bias for each in linears)
         return replace(first, weight=weight, bias=weight.constant(np.concatenate(biases)) if has_bias else None)
@@ -135,18 +133,17 @@ class Linear:
             return self._blocks(weight) * self._spread(scale, axis)
 
         key = "scaled", axis, self.conv and self.conv.group
-        weight = self.weight.arena.derive(compute, (self.weight, vector), self.weight.shape, key)
-        return quantization.note_scaled(weight, self.weight, vector, axis, of_inputs=axis != self.output_axis)
+        return self.weight.arena.derive(compute, (self.weight, vector), self.weight.shape, key)
 
     def scale_outputs(self, vector: UOp) -> Linear:
-        bias = self.bias and folded(self.bias.apply(Op.MUL, vector))
+        bias = self.bias and folded(self.bias * vector)
         return replace(self, weight=self._scaled(vector, self.output_axis), bias=bias)
 
     def scale_inputs(self, vector: UOp) -> Linear:
         return replace(self, weight=self._scaled(vector, 1 - self.output_axis))
 
     def shift_outputs(self, vector: UOp) -> Linear:
-        return replace(self, bias=folded(self.bias.apply(Op.ADD, vector)) if self.bias else vector)
+        return replace(self, bias=folded(self.bias + vector) if self.bias else vector)
 
     def shift_inputs(self, vector: UOp) -> Linear:
         axis = 1 - self.output_axis
@@ -174,9 +171,7 @@ class Linear:
 
         sources, key = (self.weight, unit, self.bias), ("absorbed", self.output_axis)
         weight = self.weight.arena.derive(compute, sources, self.weight.shape, key)
-        return replace(
-            self, weight=quantization.note_widened(weight, self.weight, peak(unit) * peak(self.bias)), bias=None
-        )
+        return replace(self, weight=weight, bias=None)
 
     def matrix(self, output_axis: int) -> UOp:
         """The weights of a MatMul or a Gemm, with the outputs along this axis."""
@@ -190,5 +185,5 @@ class Linear:
         may_be_gemm = self.bias or self.x.arena.dialect.opset >= 11  # an older one needs its bias
         if self.conv or (self.product.op is Op.GEMM and may_be_gemm):
             return self.product.redo(self.x, self.weight, self.bias or self.x.arena.absent).from_nodes_of(self.product)
-        product = self.x.apply(Op.MATMUL, self.matrix(1)).from_nodes_of(self.product)
-        return product.apply(Op.ADD, self.bias) if self.bias else product
+        product = (self.x @ self.matrix(1)).from_nodes_of(self.product)
+        return product + self.bias if self.bias else product

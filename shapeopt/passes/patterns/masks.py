@@ -56,7 +56,7 @@ def leaves_a_key(bias: UOp) -> bool:
 
 def blind_rows(bias: UOp) -> UOp:
     """Whether the Softmax of a row is NaN whatever the scores are. The last axis becomes 1."""
-    is_nan = bias.apply(Op.SOFTMAX, axis=bias.rank - 1).apply(Op.IS_NAN).apply(Op.CAST, to=bias.dtype)
+    is_nan = bias.apply(Op.SOFTMAX, axis=bias.rank - 1).apply(Op.IS_NAN).cast(bias.dtype)
     return is_nan.reduce("Max", [bias.rank - 1]).apply(Op.GREATER, 0)
 
 

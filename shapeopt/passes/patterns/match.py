@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Ints, Move, Node, Reduce
+from shapeopt.ir.args import Ints, Move, Reduce
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.ops import FLOAT32, FLOAT64, Op
 from shapeopt.ir.relayout import Relayout
@@ -17,23 +17,13 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.patterns.evaluation import constant_value
 
+WIDE_FLOATS = (FLOAT32, FLOAT64)  # narrower ones overflow too easily for their arithmetic to be regrouped
 MOST_SPREAD = 4096  # elements that a constant may be repeated to on its way through a view
 FURTHEST = 8  # operators that a search passes on its way from the root
 
 
 def is_wide_float(u: UOp) -> bool:
-    """Narrower floats overflow too easily for their arithmetic to be regrouped."""
-    return u.dtype in (FLOAT32, FLOAT64)
-
-
-def standard_type(u: UOp) -> str | None:
-    """The operator, where `u` is the one result of an opaque standard one."""
-    return u.arg.op_type if isinstance(u.arg, Node) and not u.arg.domain and len(u.arg.outputs) == 1 else None
-
-
-def map_type(u: UOp) -> str | None:
-    """The operator, where `u` is an elementwise one that has no Op of its own."""
-    return u.attrs["op_type"] if u.op is Op.MAP else None
+    return u.dtype in WIDE_FLOATS
 
 
 def either_order(u: UOp, op: Op) -> list[tuple[UOp, UOp]]:
@@ -92,12 +82,12 @@ def is_close(value: float, exact: float, like: UOp, roundings: int = 1) -> bool:
 
 
 def scaled(u: UOp, factor: float) -> UOp:
-    return u if is_close(factor, 1, u) else u.apply(Op.MUL, factor)
+    return u if is_close(factor, 1, u) else u * factor
 
 
 def total(terms: Iterable[UOp]) -> UOp:
     """Each term is the first operand of its Add, which is the one that onnxruntime fuses with it."""
-    return reduce(lambda before, term: term.apply(Op.ADD, before), terms)
+    return reduce(lambda before, term: term + before, terms)
 
 
 def traced(u: UOp) -> tuple[UOp, View]:

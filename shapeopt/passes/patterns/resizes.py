@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Node
+from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Resize
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.match import standard_type
 
 
 def resized_sizes(resize: UOp) -> dim.Shape | None:
@@ -22,7 +22,7 @@ def resize_scales(resize: UOp) -> tuple[float, ...] | None:
 
 def spatial_resize_mode(u: UOp) -> str | None:
     """The mode, where `u` is a plain Resize of the spatial axes of a float32 value."""
-    if standard_type(u) != "Resize" or u.arena.dialect.opset < 11 or not (u.is_typed and u.src[0].is_typed):
+    if opaque_type(u) != "Resize" or u.arena.dialect.opset < 11 or not (u.is_typed and u.src[0].is_typed):
         return None
     given, x = u.arg_as(Node).given, u.src[0]
     if u.rank < 3 or u.dtype != FLOAT32 or u.shape[:2] != x.shape[:2] or 0 in (*u.shape, *x.shape):

@@ -11,8 +11,8 @@ from numpy.polynomial import polynomial as poly
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.gates import MISREAD_GATE, is_swish_gate
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.formula import match
 from shapeopt.passes.patterns.gelu import ERF_SCALE, TANH_CUBIC, TANH_SCALE
 from shapeopt.passes.patterns.match import (
     either_order,
@@ -62,7 +62,7 @@ def _is_polynomial(u: UOp, x: UOp, *expected: float) -> bool:
 
 def _gates(u: UOp, ops: tuple[Op, ...]) -> Iterator[tuple[UOp, UOp, Array]]:
     """Each `(x, f, [a, b])` with `u == x * (a + b * f)`, where `f` is one of `ops`."""
-    for value, gate in either_order(u, Op.MUL) if u.dtype == FLOAT32 else ():
+    for value, gate in either_order(u, Op.MUL):
         inner = gate
         for _ in range(3):
             if inner.op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV):
@@ -71,7 +71,7 @@ def _gates(u: UOp, ops: tuple[Op, ...]) -> Iterator[tuple[UOp, UOp, Array]]:
             yield from ((x, inner, scale * line) for scale, x in scalings(value) if x.shape == u.shape)
 
 
-@recognize.rule(Op.MUL, exact=False)
+@recognize.rule(Op.MUL, types=[FLOAT32], exact=False)
 def recognize_gelu(u: UOp) -> UOp | None:
     """x * (1 + erf(x / sqrt 2)) / 2, or its tanh form. Misses one whose constants are rounded further."""
     for x, curve, (shift, scale) in _gates(u, (Op.ERF, Op.TANH)):
@@ -82,7 +82,7 @@ def recognize_gelu(u: UOp) -> UOp | None:
     return None
 
 
-@recognize.rule(Op.MUL, exact=False)
+@recognize.rule(Op.MUL, types=[FLOAT32], exact=False)
 def recognize_hard_swish(u: UOp) -> UOp | None:
     """x * clip(x + 3, 0, 6) / 6, or x * HardSigmoid(x) with those constants."""
     for x, curve, (shift, scale) in _gates(u, (Op.CLIP, Op.HARD_SIGMOID)):
@@ -97,18 +97,16 @@ def recognize_hard_swish(u: UOp) -> UOp | None:
     return None
 
 
-@recognize.regional_rule(Op.MUL, Op.DIV, Op.CLIP, exact=False)
+@recognize.regional_rule(Op.MUL, Op.DIV, Op.CLIP, types=[FLOAT32], exact=False, must_pay=True)
 def recognize_hard_sigmoid(u: UOp, users: Users) -> Iterator[Proposal]:
     """clip(x + b, 0, h) / h, or clip(a * x + b, 0, 1)."""
     if gate := _hard_sigmoid(u):
-        if is_swish_gate(gate) and any(user.op is Op.MUL and gate.src[0] not in user.src for user in users[u]):
-            raise Declined(MISREAD_GATE)
         yield {u: gate}
 
 
 def _hard_sigmoid(u: UOp) -> UOp | None:
     scale, clip = scaling(u) or (1, u)
-    clamp = clamp_of(clip) if u.dtype == FLOAT32 else None
+    clamp = clamp_of(clip)
     if not clamp or clamp.low != 0 or clamp.high <= 0 or not is_close(scale * clamp.high, 1, u):
         return None
     shifted, shift = with_number(clamp.x, Op.ADD) or (None, 0)
@@ -118,30 +116,33 @@ def _hard_sigmoid(u: UOp) -> UOp | None:
     return x.apply(Op.HARD_SIGMOID, alpha=scale * slope, beta=scale * shift)
 
 
-@recognize.rule(Op.MUL, Op.DIV, exact=False)
+@recognize.rule(Op.MUL, Op.DIV, types=[FLOAT32], exact=False)
 def recognize_silu(u: UOp) -> UOp | None:
     """x / (1 + exp(-x)) is x * Sigmoid(x), which runtimes fuse."""
-    for x, below in quotients(u) if u.dtype == FLOAT32 else ():
-        for exp, one in either_order(below, Op.ADD):
-            if exp.op is Op.EXP and one.uniform == 1 and x.shape == u.shape and _is_polynomial(exp.src[0], x, 0, -1):
-                return x.apply(Op.MUL, x.apply(Op.SIGMOID))
+    for x, below in quotients(u):
+        if (
+            (found := match(below, lambda power: power.exp() + 1))
+            and x.shape == u.shape
+            and _is_polynomial(found[0], x, 0, -1)
+        ):
+            return x * x.apply(Op.SIGMOID)
     return None
 
 
-@recognize.rule(Op.MUL, Op.DIV, exact=False)
+@recognize.rule(Op.MUL, Op.DIV, types=[FLOAT32], exact=False)
 def recognize_softmax(u: UOp) -> UOp | None:
     """exp(x - max x) over its sum, along one axis. Without the max it overflows differently, and stays."""
-    for exp, total in quotients(u) if u.dtype == FLOAT32 else ():
+    for exp, total in quotients(u):
         if exp.op is Op.EXP and (whole := _normalized(Op.SOFTMAX, exp.src[0], total)):
             return whole
     return None
 
 
-@recognize.rule(Op.SUB, exact=False)
+@recognize.rule(Op.SUB, types=[FLOAT32], exact=False)
 def recognize_log_softmax(u: UOp) -> UOp | None:
     """(x - max x) - log sum exp(x - max x). The Log of a Softmax is -inf where that underflows, and stays."""
-    lowered, log = u.src
-    return _normalized(Op.LOG_SOFTMAX, lowered, log.src[0]) if log.op is Op.LOG and u.dtype == FLOAT32 else None
+    found = match(u, lambda lowered, total: lowered - total.log())
+    return _normalized(Op.LOG_SOFTMAX, *found) if found else None
 
 
 def _normalized(op: Op, lowered: UOp, total: UOp) -> UOp | None:
@@ -150,5 +151,5 @@ def _normalized(op: Op, lowered: UOp, total: UOp) -> UOp | None:
         return None
     x, axes = top
     is_sayable = len(axes) == 1 and (x.arena.dialect.opset >= 13 or axes[0] == x.rank - 1)
-    is_total = reduced(total, "Sum") == (lowered.apply(Op.EXP), axes)
+    is_total = reduced(total, "Sum") == (lowered.exp(), axes)
     return x.apply(op, axis=axes[0]) if x is lowered.src[0] and is_sayable and is_total else None

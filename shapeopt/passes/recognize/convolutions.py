@@ -27,11 +27,11 @@ def _filters(weight: UOp, windows: Windows, before: dim.Shape, after: dim.Shape)
     return weight.view(View.of(weight.count, 0, subs, (*before, *kernels, *after)))
 
 
-@recognize.rule(Op.MATMUL, exact=False, must_pay=True)
+@recognize.rule(Op.MATMUL, types=[FLOAT32], exact=False, must_pay=True)
 def recognize_convolution(u: UOp) -> UOp | None:
     """A constant matrix times windows that take in every channel (im2col, or patches). Misses grouped ones."""
     side = next((side for side in (0, 1) if u.src[1 - side].op is Op.CONST and u.src[side].op is Op.VIEW), None)
-    if side is None or u.dtype != FLOAT32 or (matrix := u.src[1 - side]).rank != 2 or u.src[side].rank < 2:
+    if side is None or (matrix := u.src[1 - side]).rank != 2 or u.src[side].rank < 2:
         return None
     x, view = traced(u.src[side])
     contracted = len(view.shape) - 1 - side

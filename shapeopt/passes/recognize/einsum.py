@@ -7,19 +7,16 @@ from collections.abc import Sequence
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node
 from shapeopt.ir.equations import Labels, einsum_labels
-from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.patterns.match import is_wide_float, standard_type
+from shapeopt.passes.patterns.match import WIDE_FLOATS
 from shapeopt.rewrite.stages import recognize
 
 
-@recognize.rule(Op.NODE, exact=False)
+@recognize.rule("Einsum", types=WIDE_FLOATS, exact=False)
 def einsum_as_matmul(u: UOp) -> UOp | None:
     """An Einsum of two operands is a MatMul between views, so its weights are packed once."""
-    if standard_type(u) != "Einsum" or len(u.src) != 2:
-        return None
-    if not all(x.is_typed and 0 not in x.shape for x in (u, *u.src)) or not is_wide_float(u):
+    if len(u.src) != 2 or not all(x.is_typed and 0 not in x.shape for x in (u, *u.src)):
         return None
     *terms, result = einsum_labels(u.arg_as(Node).given["equation"], [x.rank for x in u.src])
     if [len(term) for term in (*terms, result)] != [x.rank for x in (*u.src, u)]:
@@ -35,7 +32,7 @@ def einsum_as_matmul(u: UOp) -> UOp | None:
     leading = [[label] for label in batch]
     # Without a batch the rows can keep their axes, as those of any other layer do.
     a = _arranged(a, left, [*leading, *([rows] if batch or not rows else [[label] for label in rows]), summed])
-    product = a.apply(Op.MATMUL, _arranged(b, right, [*leading, summed, columns])).from_nodes_of(u)
+    product = (a @ _arranged(b, right, [*leading, summed, columns])).from_nodes_of(u)
     order = [*batch, *rows, *columns]
     shape = tuple(u.shape[result.index(label)] for label in order)
     if product.count != dim.product(shape):

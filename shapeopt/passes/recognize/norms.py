@@ -12,6 +12,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Ints, Move
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
+from shapeopt.passes.patterns.formula import match, matches
 from shapeopt.passes.patterns.match import (
     either_order,
     inverse_of,
@@ -49,14 +50,13 @@ def _aligned(norm: Norm | None, statistic: UOp) -> Norm | None:
 
 
 def _squared(u: UOp) -> UOp | None:
-    if (power := with_number(u, Op.POW)) and power[1] == 2:
-        return power[0]
-    return u.src[0] if u.op is Op.MUL and u.src[0] is u.src[1] else None
+    found = match(u, lambda x: x**2) or match(u, lambda x: x * x)
+    return found[0] if found else None
 
 
 def _under_root(u: UOp) -> UOp | None:
-    power = with_number(u := _bare(u), Op.POW)
-    return u.src[0] if u.op is Op.SQRT else power[0] if power and power[1] == 0.5 else None
+    found = match(u := _bare(u), lambda x: x.sqrt()) or match(u, lambda x: x**0.5)
+    return found[0] if found else None
 
 
 def _mean_square(u: UOp) -> tuple[UOp, Ints] | None:
@@ -123,10 +123,9 @@ def _subtracted(u: UOp, *, is_negated: bool) -> Iterator[tuple[UOp, UOp, UOp | N
     if is_negated:
         yield from ((a, b, None) for a, b in either_order(u, Op.MUL))
         return
-    for shift, product in operand_pairs(u, Op.SUB):
-        yield from ((a, b, shift) for a, b in either_order(product, Op.MUL))
-    for product, added in ((u, None), *either_order(u, Op.ADD)):
-        yield from ((a.src[0], b, added) for a, b in either_order(product, Op.MUL) if a.op is Op.NEG)
+    yield from ((a, b, shift) for a, b, shift in matches(u, lambda a, b, shift: shift - a * b))
+    yield from ((a, b, None) for a, b in matches(u, lambda a, b: -a * b))
+    yield from ((a, b, shift) for a, b, shift in matches(u, lambda a, b, shift: -a * b + shift))
 
 
 def _layer_norm(norm: Norm) -> UOp | None:
@@ -156,11 +155,11 @@ def _instance_norm(norm: Norm) -> UOp | None:
     return whole.transpose([perm.index(axis) for axis in range(x.rank)])
 
 
-@recognize.rule(Op.MUL, Op.DIV, Op.ADD, Op.SUB, exact=False)
+@recognize.rule(Op.MUL, Op.DIV, Op.ADD, Op.SUB, types=[FLOAT32], exact=False)
 def recognize_norm(u: UOp) -> UOp | None:
     """A value, centred or not, over the root of its mean square, along trailing axes or in groups of channels."""
-    norm = (_quotient(u) or _distributed(u)) if u.dtype == FLOAT32 else None
+    norm = _quotient(u) or _distributed(u)
     if not norm or norm.epsilon < 0 or not (whole := _layer_norm(norm) or _instance_norm(norm)):
         return None
-    whole = whole.apply(Op.MUL, norm.scale) if norm.scale else whole
-    return whole.apply(Op.ADD, norm.shift) if norm.shift else whole
+    whole = whole * norm.scale if norm.scale else whole
+    return whole + norm.shift if norm.shift else whole

@@ -197,8 +197,8 @@ def _joined(axes: Sequence[Axis], group: Sequence[int]) -> Axis:
 def _apply(kind: str, x: UOp, window: Window, positions: Shape) -> UOp:
     if kind == "Min":
         is_padded = isinstance(x.arg, Pad) and x.src[1].uniform is not None
-        negated = x.redo(x.src[0].apply(Op.NEG), x.constant(-x.src[1].uniform)) if is_padded else x.apply(Op.NEG)
-        return _apply("Max", negated, window, positions).apply(Op.NEG)
+        negated = x.redo(-x.src[0], x.constant(-x.src[1].uniform)) if is_padded else -x
+        return -_apply("Max", negated, window, positions)
     arg = Pool("Max" if kind == "Max" else "Mean", window, whole=True)
     pool = x.arena.make(Op.POOL, (x,), arg, Type(x.dtype, x.shape[:2] + positions))
     if kind != "Max":

@@ -60,5 +60,5 @@ def merge_clamps(u: UOp) -> UOp | None:
     if (low, high) == _limits(u):
         return x
     if (low, high) == (0, math.inf):
-        return x.apply(Op.RELU)
+        return x.relu()
     return x.apply(Op.CLIP, low, high) if inner else None

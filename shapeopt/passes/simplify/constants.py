@@ -45,7 +45,7 @@ def fold_small_constants(u: UOp) -> UOp | None:
     return value if value and nbytes(value) <= SMALL_BYTES else None
 
 
-@simplify.regional_rule(*COMPUTED, must_pay=False)
+@simplify.regional_rule(*COMPUTED)
 def fold_constants(u: UOp, users: Users) -> Iterator[Proposal]:
     """Computations on weights are done once, here, as far as the file may grow. A broadcast stays one."""
     if not u.is_constant:

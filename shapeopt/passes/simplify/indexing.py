@@ -14,18 +14,18 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.patterns.evaluation import constant_value
-from shapeopt.passes.patterns.match import folded, standard_type, traced
+from shapeopt.passes.patterns.match import folded, traced
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.stages import algebra, simplify
 
 LARGEST_TABLE = 1 << 22
 
 
-@simplify.rule(Op.MATMUL)
+@simplify.rule(Op.MATMUL, since=12)
 def one_hot_as_gather(u: UOp) -> UOp | None:
     """The product of `Cast(Equal(ids, 0..n))` with a matrix picks its rows. Other ids pick a row of zeros."""
     hot, table = u.src
-    if hot.op is not Op.CAST or (equal := hot.src[0]).op is not Op.EQUAL or u.arena.dialect.opset < 12:
+    if hot.op is not Op.CAST or (equal := hot.src[0]).op is not Op.EQUAL:
         return None
     if table.op is not Op.CONST or table.rank != 2 or not isinstance(rows := table.shape[0], int):
         return None
@@ -34,7 +34,7 @@ def one_hot_as_gather(u: UOp) -> UOp | None:
         is_column = ids.shape == (*hot.shape[:-1], 1) and ids.dtype in (INT32, INT64)
         if is_ramp and is_column and (classes.values == np.arange(rows)).all() and np.isfinite(table.values).all():
             padded = u.arena.derive(_with_zero_row, (table,), (rows + 1, table.shape[1]), key=_with_zero_row)
-            return padded.apply(Op.GATHER, ids.reshape(ids.shape[:-1]).apply(Op.CLIP, -1, rows), axis=0)
+            return padded.gather(ids.reshape(ids.shape[:-1]).apply(Op.CLIP, -1, rows), axis=0)
     return None
 
 
@@ -64,7 +64,7 @@ def merge_gathers(u: UOp) -> UOp | None:
     if inner.op is not Op.GATHER:
         return None
     (x, indices), axis = inner.src, u.attrs["axis"] - inner.attrs["axis"]
-    return inner.redo(x, folded(indices.apply(Op.GATHER, picks, axis=axis))) if 0 <= axis < indices.rank else None
+    return inner.redo(x, folded(indices.gather(picks, axis=axis))) if 0 <= axis < indices.rank else None
 
 
 @simplify.rule(Op.VIEW, must_pay=True)
@@ -82,10 +82,10 @@ def gather_only_what_is_read(u: UOp) -> UOp | None:
     return reduce(UOp.step, rest, picked.redo(x, indices.view(part))) if part.is_static else None
 
 
-@simplify.rule(Op.NODE, must_pay=True)
+@simplify.rule("GatherND", since=10, must_pay=True)
 def grid_as_slice(u: UOp) -> UOp | None:
     """A GatherND at a grid of ranges from 0, as `mask[arange(b)[:, None], arange(t)]` is exported, is a Slice."""
-    if standard_type(u) != "GatherND" or not u.is_typed or u.arena.dialect.opset < 10:
+    if not u.is_typed:
         return None
     data, grid = u.src
     if not data.is_typed or grid.op is not Op.CONCAT or grid.attrs["axis"] != grid.rank - 1:

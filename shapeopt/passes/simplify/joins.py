@@ -93,7 +93,7 @@ def read_one_part(u: UOp) -> UOp | None:
     return next(filter(None, inside), None)
 
 
-@simplify.regional_rule(Op.PAD)
+@simplify.regional_rule(Op.PAD, must_pay=True)
 def drop_unread_padding(u: UOp, users: Users) -> Iterator[Proposal]:
     """A Pad goes if all its readers crop it off again."""
     pad, proposal = u.arg_as(Pad), {}

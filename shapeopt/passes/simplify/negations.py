@@ -33,17 +33,17 @@ def negate_smaller_factor(u: UOp) -> UOp | None:
         factors = [(a.src[0], b) for a, b in either_order(u, Op.MUL) if a.op is Op.NEG]
     for a, b in factors:
         if b.op is Op.NEG:
-            return a.apply(Op.MUL, b.src[0])
+            return a * b.src[0]
         if b.op is Op.CONST or nbytes(b) < nbytes(a):
-            return a.apply(Op.MUL, folded(b.apply(Op.NEG)))
+            return a * folded(-b)
     return None
 
 
-@simplify.rule(Op.NOT, must_pay=True)
+@simplify.rule(Op.NOT, since=16, must_pay=True)
 def invert_comparison(u: UOp) -> UOp | None:
     """`not a < b` is `a >= b` for integers. For floats it is not: either may be NaN."""
     test = u.src[0]
-    is_able = test.op in OPPOSITE and u.arena.dialect.opset >= 16 and test.src[0].dtype in (INT32, INT64)
+    is_able = test.op in OPPOSITE and test.src[0].dtype in (INT32, INT64)
     return test.src[0].apply(OPPOSITE[test.op], test.src[1]) if is_able else None
 
 

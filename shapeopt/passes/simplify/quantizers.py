@@ -14,16 +14,15 @@ from shapeopt.ir.args import Node
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.match import standard_type
 from shapeopt.passes.patterns.quantized import is_dequantized
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import simplify
 
 
-@simplify.regional_rule(Op.NODE)
+@simplify.regional_rule("QuantizeLinear", must_pay=True)
 def drop_requantization(u: UOp, users: Users) -> Iterator[Proposal]:
     """Dequantizing 8-bit values and quantizing them again, with the same scale and zero point, does nothing."""
-    if standard_type(u) != "QuantizeLinear" or not is_dequantized(values := u.src[0]) or not users.only(values):
+    if not is_dequantized(values := u.src[0]) or not users.only(values):
         return
     stored, scale = values.src[:2]
     if u.src[1:] != values.src[1:] or stored.type != u.type or u.dtype.name not in ("int8", "uint8"):

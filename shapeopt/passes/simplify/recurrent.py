@@ -10,8 +10,8 @@ from shapeopt.rewrite.stages import simplify
 
 INITIAL_STATES = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
 # These hold only elements of their first input, as UOps or as opaque nodes.
-MOVES = {Op.VIEW, Op.EXPAND, Op.GATHER, Op.IDENTITY, Op.CAST, "CastLike"}
-MOVES |= {"Reshape", "Slice", "Split", "Squeeze", "Unsqueeze", "Tile", "Transpose"}
+COPYING = {Op.VIEW, Op.EXPAND, Op.GATHER, Op.IDENTITY, Op.CAST, "CastLike"}
+COPYING |= {"Reshape", "Slice", "Split", "Squeeze", "Unsqueeze", "Tile", "Transpose"}
 
 
 @simplify.rule(Op.NODE)
@@ -35,7 +35,7 @@ def _moved(u: UOp) -> tuple[UOp, ...]:
     """The values that all elements of `u` come from, if it only moves them."""
     if _operator(u) == Op.CONCAT:
         return u.src
-    return u.src[:1] if u.op is Op.PICK or _operator(u) in MOVES else ()
+    return u.src[:1] if u.op is Op.PICK or _operator(u) in COPYING else ()
 
 
 def _is_zero(state: UOp) -> bool:

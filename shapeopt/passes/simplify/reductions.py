@@ -8,7 +8,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Range, Sub, View, strides_of
-from shapeopt.passes.patterns.match import is_close, is_wide_float, reduced, scaling
+from shapeopt.passes.patterns.match import WIDE_FLOATS, is_close, is_wide_float, reduced, scaling
 from shapeopt.passes.patterns.maxima import require_no_nan, require_poolable_values
 from shapeopt.rewrite.stages import simplify
 
@@ -66,10 +66,10 @@ def merge_choices(u: UOp) -> UOp | None:
     return _merged(u, CHOOSING)
 
 
-@simplify.rule(Op.REDUCE, exact=False)
+@simplify.rule(Op.REDUCE, types=WIDE_FLOATS, exact=False)
 def merge_totals(u: UOp) -> UOp | None:
     """The sum of a sum, or the mean of a mean, is one reduction. An integer mean rounds each time, and stays."""
-    return _merged(u, ("Sum", "Mean", "Prod", "L2", "LogSumExp")) if is_wide_float(u) else None
+    return _merged(u, ("Sum", "Mean", "Prod", "L2", "LogSumExp"))
 
 
 @simplify.rule(Op.REDUCE, exact=False, must_pay=True)
@@ -90,7 +90,7 @@ def reduce_before_broadcast(u: UOp) -> UOp | None:
     result = wide.src[0].view(View.of_axes(view.extent, axes, view.offset)).reduce(kind, reduction.axes)
     if kind == "Sum" and repeats != 1:
         factor = u.arena.sizes([repeats], ())
-        result = result.apply(Op.MUL, repeats if isinstance(repeats, int) else factor.apply(Op.CAST, to=u.dtype))
+        result = result * (repeats if isinstance(repeats, int) else factor.cast(u.dtype))
     return result.expand(u.shape)
 
 
@@ -100,10 +100,10 @@ def _can_skip_repeats(u: UOp, kind: str) -> bool:
     return kind in CHOOSING or (kind == "Sum" and u.dtype.kind == "i")
 
 
-@simplify.rule(Op.MUL, Op.DIV, exact=False)
+@simplify.rule(Op.MUL, Op.DIV, types=WIDE_FLOATS, exact=False)
 def sum_as_mean(u: UOp) -> UOp | None:
     """A sum that is divided by its length is a mean."""
-    if not is_wide_float(u) or not (found := scaling(u)):
+    if not (found := scaling(u)):
         return None
     scale, x = found
     total = x.src[0] if x.op is Op.VIEW else x

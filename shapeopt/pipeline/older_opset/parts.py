@@ -31,12 +31,12 @@ def in_parts(graph: Graph, opset: int, newer: int) -> Graph:
 
 def _parts(u: UOp, opset: int) -> UOp | None:
     if u.op in (Op.LAYER_NORM, Op.RMS_NORM) and is_spelled_out(u) and u.dtype.itemsize < 4:  # squares would overflow
-        wide = (x if x.op is Op.ABSENT else x.apply(Op.CAST, to=FLOAT32) for x in u.src)
+        wide = (x if x.op is Op.ABSENT else x.cast(FLOAT32) for x in u.src)
         norm = u.redo(*wide)
-        return (_parts(norm, opset) or norm).apply(Op.CAST, to=u.dtype)
+        return (_parts(norm, opset) or norm).cast(u.dtype)
     if u.op is Op.LAYER_NORM and is_spelled_out(u) and _is_fed(x := u.src[0]):
         # Raw values may lie far from 0, where a plain mean rounds and the operator's running mean does not.
-        centred = x.apply(Op.SUB, x.reduce("Mean", range(u.attrs["axis"], u.rank)))
+        centred = x - x.reduce("Mean", range(u.attrs["axis"], u.rank))
         return spelled_out(u.redo(centred, *u.src[1:]))
     if u.op in (Op.LESS_EQUAL, Op.GREATER_EQUAL) and opset < 12:
         strict = Op.LESS if u.op is Op.LESS_EQUAL else Op.GREATER
@@ -45,9 +45,9 @@ def _parts(u: UOp, opset: int) -> UOp | None:
         return _split_by_sizes(u, u.arg)
     match u.attrs["op_type"] if u.op is Op.MAP else "":
         case "Mish" if opset < 18:
-            return u.src[0].apply(Op.MUL, u.src[0].apply(Op.MAP, op_type="Softplus").apply(Op.TANH))
+            return u.src[0] * u.src[0].apply(Op.MAP, op_type="Softplus").apply(Op.TANH)
         case "Swish" if opset < 24:
-            return u.src[0].apply(Op.MUL, u.src[0].apply(Op.MUL, u.attrs.get("alpha", 1.0)).apply(Op.SIGMOID))
+            return u.src[0] * (u.src[0] * float(u.attrs.get("alpha", 1.0))).apply(Op.SIGMOID)
     return spelled_out(u)
 
 

@@ -15,8 +15,10 @@ from shapeopt.rewrite.ledger import Trade
 
 # Algebra that is right for other numbers is right for zeros with these. Any other operator settles a sign in a way of
 # its own: a sum is -0 only if all its terms are, a Max may take either zero, and onnxruntime's Where loses some.
-MULTIPLYING = {*LEAVES, *MOVES, Op.PICK, Op.PAD, Op.CAST, Op.MUL, Op.DIV, Op.NEG, Op.RECIPROCAL, Op.POW, Op.ABS}
-MULTIPLYING |= {"CastLike", "GatherND", "Optional", "OptionalGetElement", "Reshape", "Slice"}
+MULTIPLYING = {
+    *(*LEAVES, *MOVES, Op.PICK, Op.PAD, Op.CAST, Op.MUL, Op.DIV, Op.NEG, Op.RECIPROCAL, Op.POW, Op.ABS),
+    *("CastLike", "GatherND", "Optional", "OptionalGetElement", "Reshape", "Slice"),
+}
 KNOWN_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")  # of whose operators only those named below show a sign
 
 

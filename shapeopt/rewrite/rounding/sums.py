@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Pool, Reduce
@@ -40,7 +40,7 @@ def distributes_infinity(trade: Trade) -> bool:
 def reshapes_sum(trade: Trade) -> bool:
     """Whether a product or a sum gets other sizes, for which the runtime may add in another order."""
 
-    def kernels(side: list[UOp]) -> set[Hashable]:
+    def kernels(side: Sequence[UOp]) -> set[Hashable]:
         sums = (u for u in side if not u.is_constant and is_float(u) and (u.op in PRODUCTS or _steps(u)))
         return {(u.op, _steps(u), u.count, *((x.count, x.shape[-1:]) for x in u.src[:2])) for u in sums}
 

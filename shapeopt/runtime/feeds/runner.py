@@ -95,7 +95,7 @@ class Runner:
     ) -> Values:
         for node in (self.flow.nodes[index] for index in sorted(picky)):
             if fed := structural.fed_operands(node, self.flow, free):
-                site = structural.Site(node, self._measurer.operands(node, feed), fed, rng, style)
+                site = structural.FedNode(node, self._measurer.operands(node, feed), fed, rng, style)
                 feed = feed | structural.suited(site, feed)
         return feed
 

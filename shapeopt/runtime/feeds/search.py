@@ -37,7 +37,7 @@ _MOST_EDGES = 4  # sizes that are each set to 1 and to 0
 
 
 @dataclass(frozen=True)
-class Trial:
+class Attempt:
     feed: Values
     outputs: Values
     delicate: bool = False
@@ -48,7 +48,7 @@ class Trial:
         return sum(v.nbytes for v in (*self.feed.values(), *self.outputs.values()) if isinstance(v, np.ndarray))
 
 
-class Search:
+class FeedSearch:
     """A search that finds no feed raises Refused, for the feed that got furthest."""
 
     def __init__(self, runner: Runner, settings: VerifySettings) -> None:
@@ -67,17 +67,17 @@ class Search:
         self._switches = max((len(hint.switches) for hint in self._hints.values()), default=0)
         self._room = settings.max_memory * 2**30 / 4  # for all feeds and outputs: comparing makes copies of them
         self._ranged, self._deadline = set(ranges), 0.0
-        self._trials: list[Trial] = []
+        self._trials: list[Attempt] = []
         self._refusal = Refused("its inputs are too large to generate")
 
-    def complete(self, feed: Values) -> Trial:
+    def complete(self, feed: Values) -> Attempt:
         """`feed`, with whatever it lacks generated."""
         if all(spec.name in feed for spec in self._inputs):
-            return Trial(feed, self._runner.run(feed))
+            return Attempt(feed, self._runner.run(feed))
         self._first(self._tyings({name: v.shape for name, v in feed.items() if isinstance(v, np.ndarray)}), feed)
         return self._trials.pop()
 
-    def typical(self) -> Trial:
+    def typical(self) -> Attempt:
         """One feed to time: at the size profile, or else at the nearest sizes that the model accepts."""
         profile = size_profile(self._flow.model.proto.graph, self._fixed)
         for tying in self._tyings({}):
@@ -89,7 +89,7 @@ class Search:
         self._repaired(sizes.larger_guess(first.tying, first.unit, least=LENGTH, batch=BATCH), 0, {})
         return self._trials[-1]
 
-    def generate(self, conditions: Sequence[str]) -> list[Trial]:
+    def generate(self, conditions: Sequence[str]) -> list[Attempt]:
         """Feeds of several sizes and styles, which try to make each output in `conditions` both true and false."""
         tyings = self._tyings({})
         first = self._first(tyings, {})
@@ -300,7 +300,7 @@ class Search:
         for integers in self._integers:
             feed = self._drawn(guess, style, integers, fixed)
             try:
-                trial = Trial(
+                trial = Attempt(
                     *self._runner.run_suited(feed, self._free(fixed), self._rng, style, most_bytes < math.inf)
                 )
             except Refused as refusal:

@@ -20,7 +20,7 @@ _FEW = 8  # numbers in an input of settings
 
 
 @dataclass(frozen=True)
-class Site:
+class FedNode:
     """A node with its operands, as they are on one feed."""
 
     node: NodeProto
@@ -47,7 +47,7 @@ class Site:
         return list(range(min(count, len(self.x))))
 
 
-Recipe = Callable[[Site], Mapping[int, Any]]  # values by position
+Recipe = Callable[[FedNode], Mapping[int, Any]]  # values by position
 _RECIPES: dict[str, tuple[Recipe, tuple[int, ...]]] = {}
 
 
@@ -76,7 +76,7 @@ def scales_a_size(spec: Input, flow: Dataflow, sizes: Collection[tuple[str, int]
     )
 
 
-def suited(site: Site, feed: Values) -> Values:
+def suited(site: FedNode, feed: Values) -> Values:
     """New values for the inputs that `site` is fed."""
     found = {}
     with suppress(LookupError, ValueError):  # the ranks or sizes of this feed leave no valid value
@@ -99,32 +99,32 @@ def _recipe(op_types: str, *positions: int) -> Callable[[Recipe], Recipe]:
 
 
 @_recipe("Reshape", 1)
-def _target(site: Site) -> Mapping[int, Any]:
+def _target(site: FedNode) -> Mapping[int, Any]:
     """The first style keeps the leading sizes, which later nodes are likeliest to take."""
     x, rank = (*site.x, *[1] * site.count(1)), site.count(1)
     return {1: np.roll([*x[: rank - 1], math.prod(x[rank - 1 :])], site.style)}
 
 
 @_recipe("Expand", 1)
-def _broadcast_shape(site: Site) -> Mapping[int, Any]:
+def _broadcast_shape(site: FedNode) -> Mapping[int, Any]:
     sizes = (*[1] * site.count(1), *site.x)[-site.count(1) :]
     return {1: [site.rng.integers(2, 4) if size == 1 else size for size in sizes]}
 
 
 @_recipe("Tile", 1)
-def _repeats(site: Site) -> Mapping[int, Any]:
+def _repeats(site: FedNode) -> Mapping[int, Any]:
     return {1: site.rng.integers(1, 4, len(site.x))}
 
 
 @_recipe("Split SplitToSequence", 1)
-def _parts(site: Site) -> Mapping[int, Any]:
+def _parts(site: FedNode) -> Mapping[int, Any]:
     whole = np.arange(site.x[site.attribute("axis", 0)])
     count = len(site.node.output) if site.node.op_type == "Split" else site.count(1)
     return {1: np.roll([len(part) for part in np.array_split(whole, count)], site.style)}
 
 
 @_recipe("Slice", 1, 2, 3, 4)
-def _bounds(site: Site) -> Mapping[int, Any]:
+def _bounds(site: FedNode) -> Mapping[int, Any]:
     axes = site.axes(3, site.count(1))
     sizes = np.array([site.x[axis] for axis in axes])
     starts, ends = site.rng.integers(0, (sizes + 1) // 2), site.rng.integers((sizes + 1) // 2, sizes + 1)
@@ -132,12 +132,12 @@ def _bounds(site: Site) -> Mapping[int, Any]:
 
 
 @_recipe("Range", 0, 1, 2)
-def _progression(site: Site) -> Mapping[int, Any]:
+def _progression(site: FedNode) -> Mapping[int, Any]:
     return {0: site.style % 2, 1: site.rng.integers(4, 9), 2: 1 + site.style // 2 % 2}
 
 
 @_recipe("Pad", 1, 3)
-def _pads(site: Site) -> Mapping[int, Any]:
+def _pads(site: FedNode) -> Mapping[int, Any]:
     """A reflection needs more elements than it adds."""
     axes = site.axes(3, site.count(3) if 3 in site.operands else len(site.x))
     return {1: [min(site.rng.integers(1, 3), site.x[axis] - 1) for axis in axes * 2], 3: axes}
@@ -145,28 +145,28 @@ def _pads(site: Site) -> Mapping[int, Any]:
 
 @_recipe("CumSum ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd", 1)
 @_recipe("ReduceSum ReduceSumSquare Unsqueeze", 1)
-def _distinct_axes(site: Site) -> Mapping[int, Any]:
+def _distinct_axes(site: FedNode) -> Mapping[int, Any]:
     rank = len(site.x) + site.count(1) * (site.node.op_type == "Unsqueeze")
     return {1: np.roll(np.arange(rank), -site.style)[: site.count(1)]}
 
 
 @_recipe("Squeeze", 1)
-def _unit_axes(site: Site) -> Mapping[int, Any]:
+def _unit_axes(site: FedNode) -> Mapping[int, Any]:
     return {1: [axis for axis, size in enumerate(site.x) if size == 1][: site.count(1)]}
 
 
 @_recipe("TopK", 1)
-def _k(site: Site) -> Mapping[int, Any]:
+def _k(site: FedNode) -> Mapping[int, Any]:
     return {1: min(site.rng.integers(1, 4), site.x[site.attribute("axis", -1)])}
 
 
 @_recipe("OneHot", 1)
-def _depth(site: Site) -> Mapping[int, Any]:
+def _depth(site: FedNode) -> Mapping[int, Any]:
     return {1: site.rng.integers(2, 6)}
 
 
 @_recipe("Resize Upsample", 1, 2, 3)
-def _scales(site: Site) -> Mapping[int, Any]:
+def _scales(site: FedNode) -> Mapping[int, Any]:
     """Only spatial axes grow, since onnxruntime interpolates no others."""
     axes = [axis % len(site.x) for axis in site.attribute("axes", range(len(site.x)))]
     scales = [2 + site.style % 2 if axis >= min(2, len(site.x) - 2) else 1 for axis in axes]
@@ -176,12 +176,12 @@ def _scales(site: Site) -> Mapping[int, Any]:
 
 
 @_recipe("Gather GatherElements Scatter ScatterElements", 1)
-def _indices(site: Site) -> Mapping[int, Any]:
+def _indices(site: FedNode) -> Mapping[int, Any]:
     return {1: site.rng.integers(site.x[site.attribute("axis", 0)], size=site.count(1))}
 
 
 @_recipe("GatherND ScatterND", 1)
-def _coordinates(site: Site) -> Mapping[int, Any]:
+def _coordinates(site: FedNode) -> Mapping[int, Any]:
     """Distinct where they can be: the order of two writes to one place is not defined."""
     *rows, depth = site.operands[1].shape
     sizes = site.x[site.attribute("batch_dims", 0) :][:depth]
@@ -190,7 +190,7 @@ def _coordinates(site: Site) -> Mapping[int, Any]:
 
 
 @_recipe("RoiAlign", 1, 2)
-def _regions(site: Site) -> Mapping[int, Any]:
+def _regions(site: FedNode) -> Mapping[int, Any]:
     batch, _, height, width = site.x
     corners = np.sort(site.rng.uniform(0, (width, height), (site.count(1) // 4, 2, 2)), axis=1)
     boxes = corners.reshape(-1, 4) / site.attribute("spatial_scale", 1)
@@ -199,18 +199,18 @@ def _regions(site: Site) -> Mapping[int, Any]:
 
 @_recipe("GRU LSTM RNN", 4)
 @_recipe("ReverseSequence", 1)
-def _lengths(site: Site) -> Mapping[int, Any]:
+def _lengths(site: FedNode) -> Mapping[int, Any]:
     time = site.attribute("time_axis", site.attribute("layout", 0))
     return dict.fromkeys(site.fed, np.maximum(site.x[time] - np.arange(site.x[1 - time]), min(site.x[time], 1)))
 
 
 @_recipe("AffineGrid", 1)
-def _grid_shape(site: Site) -> Mapping[int, Any]:
+def _grid_shape(site: FedNode) -> Mapping[int, Any]:
     return {1: [site.x[0], *site.rng.integers(2, 6, site.x[1] + 1)]}
 
 
 @_recipe("Col2Im", 1, 2)
-def _image_and_block(site: Site) -> Mapping[int, Any]:
+def _image_and_block(site: FedNode) -> Mapping[int, Any]:
     """All the blocks lie in one row."""
     ones = [1] * (site.count(1) - 1)
     block = np.array([*ones, site.x[1]]) if 2 in site.fed else site.operands[2]
@@ -218,12 +218,12 @@ def _image_and_block(site: Site) -> Mapping[int, Any]:
 
 
 @_recipe("MaxUnpool", 1, 2)
-def _unpooling(site: Site) -> Mapping[int, Any]:
+def _unpooling(site: FedNode) -> Mapping[int, Any]:
     shape = [*site.x[:2], *_covered(site, np.array(site.x[2:]), np.array(site.attribute("kernel_shape", ())))]
     return {1: site.rng.choice(math.prod(shape), site.count(1), replace=False), 2: shape}
 
 
-def _covered(site: Site, positions: Array, kernel: Array) -> Array:
+def _covered(site: FedNode, positions: Array, kernel: Array) -> Array:
     """The sizes in which a window has this many positions."""
     pads = np.reshape(site.attribute("pads", [0] * 2 * len(kernel)), (2, -1)).sum(0)
     span = (kernel - 1) * site.attribute("dilations", 1) + 1

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 from shapeopt.ir.args import Node, Type
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import along, either_order
-from shapeopt.rewrite.ledger import Proposal
-from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.rounding.constants import peak
 
 KERNEL_TYPES = (FLOAT32, FLOAT16)
@@ -25,11 +23,6 @@ def contrib(op_type: str, inputs: Sequence[UOp | None], outputs: Sequence[Type |
         sources.pop()
     node = Node(op_type, tuple(outputs), tuple(attrs.items()), domain="com.microsoft")
     return given[0].arena.node(node, tuple(sources))
-
-
-def fusion(op_type: str, propose: Callable[[], Proposal], is_default: bool) -> Alternative:
-    """One that is not the default is left to `--tune`."""
-    return Alternative(op_type, propose, keeps_promise=is_default, is_measured=True)
 
 
 def without_bias(u: UOp, users: Users) -> tuple[UOp, UOp | None]:

@@ -13,22 +13,21 @@ from shapeopt.targets.ort.target import Ort, Splitting
 
 # What the first stage computes, and the second.
 STAGES = {"L1": ("L1", "Sum"), "SumSquare": ("SumSquare", "Sum"), "LogSum": ("Sum", "LogSum")}
-LEAST_ELEMENTS = 1 << 15
 LEAST_PIECE = 4
 
 
-class Run(NamedTuple):
+class AxisRun(NamedTuple):
     length: Dim
     is_reduced: bool
 
 
-def runs_of(shape: Shape, axes: tuple[int, ...]) -> list[Run]:
-    marked = (Run(size, axis in axes) for axis, size in enumerate(shape) if size != 1)
+def runs_of(shape: Shape, axes: tuple[int, ...]) -> list[AxisRun]:
+    marked = (AxisRun(size, axis in axes) for axis, size in enumerate(shape) if size != 1)
     groups = itertools.groupby(marked, key=lambda run: run.is_reduced)
-    return [Run(product(run.length for run in group), is_reduced) for is_reduced, group in groups]
+    return [AxisRun(product(run.length for run in group), is_reduced) for is_reduced, group in groups]
 
 
-def around(runs: list[Run], index: int) -> tuple[Dim, int, Dim]:
+def around(runs: list[AxisRun], index: int) -> tuple[Dim, int, Dim]:
     lengths = [run.length for run in runs]
     return product(lengths[:index]), dim.number(lengths[index]), product(lengths[index + 1 :])
 
@@ -45,6 +44,6 @@ def divisor(length: int, settings: Splitting, others: Dim) -> int:
 
 
 @singledispatch
-def staged(target: Ort, u: UOp, runs: list[Run]) -> UOp | None:
+def staged(target: Ort, u: UOp, runs: list[AxisRun]) -> UOp | None:
     """The reduction `u` in the stages that are fastest on this target, if it has any."""
     return None

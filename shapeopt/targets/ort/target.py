@@ -10,6 +10,7 @@ from shapeopt.ir.steps import Dialect
 from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.target import Target
+from shapeopt.targets.cpu import CPU
 
 OTHER_DIVISORS = ((2, 4), (8, 16), (64, 256))
 
@@ -21,6 +22,7 @@ class Splitting:
     ratio: int  # the least number of inputs for each output
     divisors: tuple[int, int]  # the range that the number of partial results is taken from
     largest_intermediate: int = 1 << 22
+    least_elements: int = CPU.least_for_stages
 
 
 class Ort(Target):
@@ -37,11 +39,12 @@ class Ort(Target):
         }
         self.splitting = replace(self.splitting, **{name: value for name, value in given.items() if value is not None})
 
-    def other_splittings(self) -> Iterator[tuple[str, Self]]:
+    def other_splittings(self, elements: int) -> Iterator[tuple[str, Self]]:
         """This target with the other numbers of partial results that `--tune` times, unless the user has set any."""
         for least, most in OTHER_DIVISORS if self.splitting == type(self).splitting else ():
             other = copy.copy(self)
-            other.splitting = replace(self.splitting, ratio=min(self.splitting.ratio, 4 * most), divisors=(least, most))
+            ratio, fewest = min(self.splitting.ratio, 4 * most), min(self.splitting.least_elements, elements)
+            other.splitting = replace(self.splitting, ratio=ratio, divisors=(least, most), least_elements=fewest)
             yield f"{least} to {most} pieces", other
 
     def dialect(self, opset: int, has_allowzero: bool) -> Dialect:

@@ -14,9 +14,10 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.ledger import Proposal
-from shapeopt.targets.ort_cpu.nchwc import BLOCKED_ACTIVATIONS, FUSED_ONLY, channelwise, has_whole_blocks, is_depthwise
-from shapeopt.targets.ort_cpu.sequence_rows import Halo, OneRow, Rows
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import is_depthwise
+from shapeopt.targets.ort_cpu.nchwc import BLOCKED_ACTIVATIONS, FUSED_ONLY, channelwise, has_whole_blocks
+from shapeopt.targets.ort_cpu.sequence_rows import Halo, HaloRows, OneRow
 
 JOINS = (Op.ADD, Op.SUM, Op.MUL, Op.CONCAT)
 
@@ -37,7 +38,7 @@ def can_join(u: UOp) -> bool:
     if u.dtype != FLOAT32 or any(x.rank != 3 or x.is_constant or not has_whole_blocks(x) for x in operands(u)):
         return False
     if isinstance(u.arg, Conv):
-        is_whole = not any(dim.number(size) % OrtCpu.block for size in (u.src[1].shape[1], u.shape[1] // u.arg.group))
+        is_whole = not any(dim.number(size) % CPU.block for size in (u.src[1].shape[1], u.shape[1] // u.arg.group))
         return bool(Linear.of(u)) and (u.arg.group == 1 or is_depthwise(u) or is_whole)
     if isinstance(u.arg, Pool):
         fits = u.arg.window.dilations == (1,) and dim.at_most(0, u.arg.window.slack(0, u.src[0].shape[2]))
@@ -124,7 +125,7 @@ class Region:
             halos[u] = Halo(before + window.before[0], after + window.after[0])
         return Halo(*map(max, zip(*halos.values())))
 
-    def as_images(self, layout: OneRow | Rows) -> Proposal:
+    def as_images(self, layout: OneRow | HaloRows) -> Proposal:
         new = {x: layout.enter(x) for x in self.entries}
         new = {x: image if self._is_reordered_by_reader(x) else channelwise(image) for x, image in new.items()}
         for u in self.members:

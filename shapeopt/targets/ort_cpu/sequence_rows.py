@@ -34,7 +34,7 @@ class OneRow:
 
 
 @dataclass(frozen=True)
-class Rows:
+class HaloRows:
     """Rows that overlap by a halo, in which the padding at a row's ends makes wrong results that nothing reads.
 
     The first row starts with the sequence and the last one ends with it, so there the padding is the sequence's own.
@@ -63,18 +63,18 @@ class Rows:
         return self.arena.sizes([size])
 
     def _starts(self) -> UOp:
-        evenly = self.arena.ramp(self.count).apply(Op.MUL, self._number(self.step))
+        evenly = self.arena.ramp(self.count) * self._number(self.step)
         return evenly.apply(Op.MIN, self._number(self.length - self.width))
 
     def enter(self, sequence: UOp) -> UOp:
-        places = self._starts().reshape((self.count, 1)).apply(Op.ADD, self.arena.ramp(self.width))
-        return sequence.transpose((0, 2, 1)).apply(Op.GATHER, places, axis=1).transpose(CHANNELS_FIRST)
+        places = self._starts().reshape((self.count, 1)) + self.arena.ramp(self.width)
+        return sequence.transpose((0, 2, 1)).gather(places, axis=1).transpose(CHANNELS_FIRST)
 
     def leave(self, image: UOp) -> UOp:
         times = self.arena.ramp(self.length)
-        rows = times.apply(Op.SUB, self.halo.before).apply(Op.MAX, 0) if self.halo.before else times
-        rows = rows.apply(Op.DIV, self._number(self.step)).apply(Op.MIN, self._number(self.count - 1))
-        shifts = self.arena.ramp(self.count).apply(Op.MUL, self._number(self.width)).apply(Op.SUB, self._starts())
+        rows = (times - self.halo.before).apply(Op.MAX, 0) if self.halo.before else times
+        rows = (rows / self._number(self.step)).apply(Op.MIN, self._number(self.count - 1))
+        shifts = self.arena.ramp(self.count) * self._number(self.width) - self._starts()
         pixels = image.transpose(CHANNELS_LAST).reshape((image.shape[0], self.count * self.width, image.shape[1]))
-        places = times.apply(Op.ADD, shifts.apply(Op.GATHER, rows, axis=0))
-        return pixels.apply(Op.GATHER, places, axis=1).transpose((0, 2, 1))
+        places = times + shifts.gather(rows, axis=0)
+        return pixels.gather(places, axis=1).transpose((0, 2, 1))

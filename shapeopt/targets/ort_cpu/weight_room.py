@@ -13,7 +13,7 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import nbytes, products
-from shapeopt.targets.ort_cpu.nchwc import is_depthwise
+from shapeopt.targets.cpu_time import is_depthwise
 
 ROOM, SHARE_OF_WEIGHTS = 8 << 20, 0.1  # together about a tenth of a process that has loaded the model
 
@@ -33,7 +33,7 @@ def weight_bytes(users: Users) -> int:
 def _chosen(users: Users) -> set[UOp]:
     convs = [u for u in users if isinstance(u.arg, Conv) and u.src[1].is_constant and u.src[1].count != 0]
     room = ROOM + SHARE_OF_WEIGHTS * weight_bytes(users)
-    room -= sum(map(nbytes, {u.src[1] for u in convs if u.rank == 4}))
+    room -= sum({u.src[1]: _blocked_bytes(u) for u in convs if u.rank == 4}.values())
     alike: dict[tuple[bool, int, int], list[UOp]] = defaultdict(list)
     for u in convs:
         if u.rank != 4:
@@ -47,5 +47,5 @@ def _chosen(users: Users) -> set[UOp]:
 
 
 def _blocked_bytes(conv: UOp) -> int:
-    """A 3-D Conv's filters are doubled, in steps that each leave a copy."""
-    return nbytes(conv.src[1]) * (6 if conv.rank == 5 else 1)
+    """A 3-D Conv's filters are doubled, in steps that each leave a copy. Then it reads gathered planes."""
+    return nbytes(conv.src[1]) * (6 if conv.rank == 5 else 3 if conv.src[0].op is Op.GATHER else 1)

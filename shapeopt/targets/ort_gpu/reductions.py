@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from shapeopt.ir.args import Reduce
 from shapeopt.ir.uop import UOp
-from shapeopt.targets.ort.runs import STAGES, Run, around, divisor, stage, staged
+from shapeopt.targets.ort.runs import STAGES, AxisRun, around, divisor, stage, staged
 from shapeopt.targets.ort_gpu.target import OrtGpu
 
 
 @staged.register
-def _staged(target: OrtGpu, u: UOp, runs: list[Run]) -> UOp | None:
+def _staged(target: OrtGpu, u: UOp, runs: list[AxisRun]) -> UOp | None:
     """CUDA has kernels of its own for a sum or a mean over leading or trailing axes."""
     kind, settings = u.arg_as(Reduce).kind, target.splitting
     if (kind in ("Sum", "Mean") and len(runs) <= 2) or sum(run.is_reduced for run in runs) > 1:

@@ -3,13 +3,14 @@
 from shapeopt.ir.steps import Dialect
 from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.options import RewriteOptions
-from shapeopt.targets.objections import harm, uncommon
+from shapeopt.targets.limits import CONVERTERS, EVERYWHERE
 from shapeopt.targets.ort.target import Ort, Splitting
 from shapeopt.targets.ort_gpu.slices import costs_fusion
 
 
 class OrtGpu(Ort):
     name = "gpu"
+    limits = *EVERYWHERE, *CONVERTERS
     prefers_fusions = True
     splitting = Splitting(ratio=32768, divisors=(8, 256))
 
@@ -21,4 +22,4 @@ class OrtGpu(Ort):
         return super().dialect(opset, has_allowzero)._replace(only_2d_pools=True)
 
     def objection(self, trade: Trade) -> str | None:
-        return harm(trade) or uncommon(trade) or (costs_fusion(trade) if self._fuses else None)
+        return super().objection(trade) or (costs_fusion(trade) if self._fuses else None)

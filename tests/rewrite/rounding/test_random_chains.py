@@ -5,7 +5,7 @@ from rewrite.rounding.chains import fault
 
 from shapeopt.passes.algebra import producers
 from shapeopt.passes.patterns import guards
-from shapeopt.rewrite import driver
+from shapeopt.rewrite import decision
 from shapeopt.rewrite.rounding import sensitivity
 
 SEEDS = range(1000)
@@ -14,7 +14,7 @@ GUARDS = {
     "absorption": (guards, "require_unabsorbed", lambda *_: None),
     "responses": (guards, "require_small_response", lambda *_: None),
     "distribution": (producers, "_distributes", lambda *_: True),
-    "long sums": (driver, "lengthens_sum", lambda _: False),
+    "long sums": (decision, "lengthens_sum", lambda _: False),
     "magnifiers": (sensitivity, "magnified", lambda _: ()),
     "stencils": (sensitivity, "is_stencil", lambda _: False),
     "cancelled biases": (sensitivity.Sensitivity, "_shifted", set()),

@@ -2,6 +2,7 @@ import pytest
 from helpers import Rewrite, parse, rand
 
 from shapeopt.errors import BadInput
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 SEPARABLE = """g (float[N, 8, 5, 5] x) => (float[N, 8, 5, 5] y {}) {{
@@ -37,7 +38,7 @@ def test_a_slow_average_pool_is_a_depthwise_conv(opset, attributes, operator):
 
 def test_scores_that_outgrow_the_cache_are_computed_head_by_head(monkeypatch):
     assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 1
-    monkeypatch.setattr(OrtCpu, "cache_bytes", 1000)
+    monkeypatch.setattr(CPU, "cache_bytes", 1000)
     monkeypatch.setattr(OrtCpu, "fused_attention_bytes", 1000 + 1)
     assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 4
 
@@ -50,7 +51,7 @@ def test_contrib_leaves_attention_that_fits_in_the_cache_of_a_cpu():
 
 @pytest.fixture
 def no_cache(monkeypatch):
-    monkeypatch.setattr(OrtCpu, "cache_bytes", -1)
+    monkeypatch.setattr(CPU, "cache_bytes", -1)
     monkeypatch.setattr(OrtCpu, "fused_attention_bytes", -1 + 1)
 
 

@@ -5,7 +5,7 @@ import pytest
 from helpers import Rewrite, rand
 from passes.building import model
 
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.cpu import CPU
 
 RULE = "read_heads_in_place"
 HEADS = """qr = Reshape(q, $[0, 0, 4, 16]); kr = Reshape(k, $[0, 0, 4, 16]); vr = Reshape(v, $[0, 0, 4, 16]);
@@ -35,7 +35,7 @@ def test_a_batch_is_moved_behind_the_tokens_once(tmp_path):
 
 
 def test_heads_that_are_taken_one_by_one_are_not_read_by_strides(monkeypatch):
-    monkeypatch.setattr(OrtCpu, "cache_bytes", 16)
+    monkeypatch.setattr(CPU, "cache_bytes", 16)
     body = "q = MatMul(x, wq); k = MatMul(x, wk); v = MatMul(x, wv);" + HEADS
     done = Rewrite(model("float[B, 20, 64] x", body, **{name: WEIGHTS[name] for name in ("wq", "wk", "wv")}))
     assert {RULE, "attend_head_by_head"} & done.fired == {"attend_head_by_head"}

@@ -26,7 +26,9 @@ def test_random_windows(seed):
     )
     inputs = "float[n, 16, d, h, w] x" if seed % 3 else f"float[n, 16, {11 + seed}, 9, 9] x"
     model = volume(body, inputs, int(rng.choice([11, 13, 18])), k=rand(32, 16, 3, *kernel), v=rand(32))
-    assert RULE in Rewrite(model, SIZES).fired
+    spans = (np.array([3, *kernel]) - 1) * dilations + 1
+    takes_empty_volume = seed % 3 and (np.add(pads[:3], pads[3:]) >= spans).any()
+    assert (RULE in Rewrite(model, SIZES).fired) != takes_empty_volume
 
 
 def test_the_parts_of_a_concat_are_not_joined():

@@ -6,7 +6,10 @@ from helpers import Rewrite, assert_agree, rand, run
 from passes.building import Builder, model
 from targets.winograd.tiled import LARGE, RULE, SAME, SMALL, filters, tuned
 
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt import pipeline
+from shapeopt.formats.reading.load import load
+from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.winograd.matrices import POINTS, transforms
 
 
@@ -92,7 +95,7 @@ def reference(x, weight, bias, pads, dilations):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_convolutions_against_float64(seed, small_layers, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(OrtCpu, "strip_tiles", int(rng.choice([4, 30, 1000])))
+    monkeypatch.setattr(CPU, "strip_tiles", int(rng.choice([4, 30, 1000])))
     spatial = int(rng.choice([1, 2, 2, 2, 3]))
     kernel = [int(rng.choice([1, 2, 3, 3, 3, 4, 5])) for _ in range(spatial - 1)]
     kernel.append(int(rng.integers(2, 14 if spatial == 1 else 6)))
@@ -108,7 +111,7 @@ def test_random_convolutions_against_float64(seed, small_layers, monkeypatch):
     x = build.input(["N", 6, *"DHW"[:spatial]] if is_dynamic else usual)
     conv = build.model(build("Conv", x, weight, bias, pads=pads, dilations=dilations))
     options = {"test_shapes": {x: usual}, "feeds": [], "skip": ["specialize"], "max_fold_size": 10000}
-    (offered,) = Rewrite(conv, stable=False, **options).result.choices.values()
+    (offered,) = pipeline.rewrite(load(conv), RewriteOptions(**options), picks={}).choices.values()
     done = tuned(conv, str(rng.choice(offered.alternatives[1:])), **options)
     assert "Conv" not in done.ops, done.refusals
     for each in [usual, shape(0, 9), shape(1, 1), shape(1, 6), shape(2, 30)] if is_dynamic else [usual]:

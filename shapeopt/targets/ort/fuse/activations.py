@@ -10,14 +10,14 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import fuse
-from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, fusion, without_bias
+from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, without_bias
 from shapeopt.targets.ort.target import Ort
 
 
-@fuse.choice(Op.GELU, exact=False, contrib=True, target=Ort)
-def fuse_bias_gelu(u: UOp, users: Users) -> Iterator[Alternative]:
+@fuse.regional_rule(Op.GELU, types=KERNEL_TYPES, exact=False, contrib=True, target=Ort)
+def fuse_bias_gelu(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
     """With `--contrib`, a Gelu and its bias are one BiasGelu or FastGelu. So is a Gelu that the opset lacks."""
     x, bias = without_bias(u.src[0], users)
-    if u.dtype in KERNEL_TYPES and u.rank and (bias or is_spelled_out(u)):
-        op_type = "FastGelu" if u.attrs["approximate"] == "tanh" else "BiasGelu" if bias else "Gelu"
-        yield fusion(op_type, lambda: {u: contrib(op_type, (x, bias), [u.type])[0]}, Ort.of(u).prefers_fusions)
+    if u.rank and (bias or is_spelled_out(u)):
+        op_type = "FastGelu" if u.attrs.get("approximate") == "tanh" else "BiasGelu" if bias else "Gelu"
+        yield Alternative({u: contrib(op_type, (x, bias), [u.type])[0]}, op_type, target.prefers_fusions)

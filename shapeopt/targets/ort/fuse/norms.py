@@ -15,18 +15,18 @@ from shapeopt.passes.patterns.match import either_order, folded, keeps_rows, tra
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import fuse
-from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, fusion, without_bias
+from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, without_bias
 from shapeopt.targets.ort.target import Ort
 
 
-@fuse.choice(Op.LAYER_NORM, exact=False, contrib=True, target=Ort)
+@fuse.regional_rule(Op.LAYER_NORM, types=[FLOAT32], since=10, exact=False, contrib=True, target=Ort)
 def fuse_embedding(u: UOp, users: Users) -> Iterator[Alternative]:
     """With `--contrib`, the norm of word, position and any segment embeddings may be one EmbedLayerNormalization.
 
     Only `--tune` picks it: WebGPU lacks the kernel, and its ids take as many kernels as it saves.
     """
     total, scale, shift = u.src
-    if not _is_norm_of_sum(u, total) or u.rank != 3 or u.dtype != FLOAT32 or u.arena.dialect.opset < 10:
+    if not _is_norm_of_sum(u, total) or u.rank != 3:
         return
     terms = [y for x in total.src for y in (x.src if x.op is Op.ADD and users.only(x) else [x])]
     lookups = [x for x in terms if _is_lookup(x) and x.shape == u.shape and users.only(x)]
@@ -48,17 +48,17 @@ def fuse_embedding(u: UOp, users: Users) -> Iterator[Alternative]:
         results = contrib("EmbedLayerNormalization", inputs, outputs, epsilon=u.attrs["epsilon"])
         return {u: results[0]} | ({total: results[2]} if is_read else {})
 
-    yield fusion("EmbedLayerNormalization", propose, is_default=False)
+    yield Alternative(propose, "EmbedLayerNormalization", keeps_promise=False)
 
 
-@fuse.choice(Op.LAYER_NORM, Op.RMS_NORM, exact=False, contrib=True, target=Ort)
-def fuse_skip_norm(u: UOp, users: Users) -> Iterator[Alternative]:
+@fuse.regional_rule(Op.LAYER_NORM, Op.RMS_NORM, types=KERNEL_TYPES, exact=False, contrib=True, target=Ort)
+def fuse_skip_norm(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
     """With `--contrib`, a norm and the Add before it are one SkipLayerNormalization, or its simplified form.
 
     On the CPU only the simplified one, for an RMS norm, is faster.
     """
     rows, scale, shift = u.src
-    total = _picked_from(rows, users) if Ort.of(u).prefers_fusions else rows
+    total = _picked_from(rows, users) if target.prefers_fusions else rows
     is_rms = u.op is Op.RMS_NORM
     if not _is_norm_of_sum(u, total) or (is_rms and u.dtype != FLOAT32):
         return
@@ -78,7 +78,7 @@ def fuse_skip_norm(u: UOp, users: Users) -> Iterator[Alternative]:
         results = contrib(op_type, inputs, outputs, epsilon=u.attrs["epsilon"])
         return {u: results[0] if total is rows else rows.redo(results[0])} | ({total: results[3]} if is_read else {})
 
-    yield fusion(op_type, propose, is_rms or Ort.of(u).prefers_fusions)
+    yield Alternative(propose, op_type, is_rms or target.prefers_fusions)
 
 
 def _picked_from(rows: UOp, users: Users) -> UOp:
@@ -98,9 +98,7 @@ def _widening(skip: UOp, total: UOp) -> Shape | None:
 
 def _is_norm_of_sum(u: UOp, total: UOp) -> bool:
     weights = u.src[1:]
-    if u.dtype not in KERNEL_TYPES or total.op not in (Op.ADD, Op.SUM) or len(total.src) != 2:
-        return False
-    if total.rank not in (2, 3):
+    if total.op not in (Op.ADD, Op.SUM) or len(total.src) != 2 or total.rank not in (2, 3):
         return False
     # A weight that is computed from the sum would close a cycle.
     are_weights = (
@@ -135,5 +133,5 @@ def _first_rows(u: UOp, norm: UOp) -> UOp | None:
 def _unsigned_ids(lookup: UOp) -> UOp:
     """A Gather counts a negative index from the end, and the kernel refuses it."""
     table, ids = lookup.src
-    ids = ids if ids.dtype == INT32 else ids.apply(Op.CAST, to=INT32)
+    ids = ids if ids.dtype == INT32 else ids.cast(INT32)
     return ids.apply(Op.MOD, dim.number(table.shape[0]), fmod=0)

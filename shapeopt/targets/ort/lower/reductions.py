@@ -12,22 +12,22 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, INT32, INT64, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.match import is_wide_float
-from shapeopt.rewrite.choices import REWRITTEN, may_pay
+from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.facts import local_facts
-from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort.runs import LEAST_ELEMENTS, runs_of, staged
+from shapeopt.targets.cpu import CPU
+from shapeopt.targets.ort.runs import runs_of, staged
 from shapeopt.targets.ort.target import Ort
 
 
-@lower.choice(Op.REDUCE, exact=False, target=Ort)
-def split_reduction(u: UOp, users: Users) -> Iterator[Alternative]:
+@lower.regional_rule(Op.REDUCE, pays=lambda u: elements(u.src[0]) >= CPU.least_for_stages, exact=False, target=Ort)
+def split_reduction(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
     """A large reduction that would run on one thread, or element by element, becomes stages that do not."""
-    x, reduction, target = u.src[0], u.arg_as(Reduce), Ort.of(u)
+    x, reduction = u.src[0], u.arg_as(Reduce)
     kind, runs = reduction.kind, runs_of(x.shape, reduction.axes)
     lengths = dim.static(run.length for run in runs if run.is_reduced)
-    if reduction.pooled or not lengths or dim.typical(x.count) < LEAST_ELEMENTS:
+    if reduction.pooled or not lengths:
         return
     is_choice = kind in ("Max", "Min") and u.dtype in (FLOAT16, INT32, INT64)
     if not (is_wide_float(u) or is_choice):  # onnxruntime sums integers as doubles, and clamps each result
@@ -38,19 +38,15 @@ def split_reduction(u: UOp, users: Users) -> Iterator[Alternative]:
     reader = users.only(u)
     last = reader if reader and isinstance(reader.arg, Move) and reader.arg.view.is_reshape else u
     if result := staged(target, u, runs):
-        yield _spelling(REWRITTEN, {last: _reshaped(result, last.shape)})
+        yield Alternative({last: _reshaped(result, last.shape)})
     # Partial means round where partial sums of whole numbers do not.
     if kind == "Mean" and (total := staged(target, x.reduce("Sum", reduction.axes), runs)):
-        yield _spelling("as a sum", {u: total.apply(Op.DIV, math.prod(lengths))})
+        yield Alternative({u: total / math.prod(lengths)}, "as a sum")
     seen = {result}
-    for name, other in target.other_splittings() if may_pay(u, guess=False) else ():
+    for name, other in target.other_splittings(elements(x)):
         if (result := staged(other, u, runs)) and result not in seen:
             seen.add(result)
-            yield _spelling(name, {last: _reshaped(result, last.shape)})
-
-
-def _spelling(name: str, proposal: Proposal) -> Alternative:
-    return Alternative(name, lambda: proposal, is_measured=True)
+            yield Alternative({last: _reshaped(result, last.shape)}, name, pays=False)
 
 
 def _reshaped(result: UOp, shape: Shape) -> UOp:

@@ -8,22 +8,20 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.siblings import is_decode_step, merged, siblings_of
-from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort.target import Ort
 
-LARGEST_PART = 1 << 19  # weights; a larger product keeps every thread busy on its own
 
-
-@lower.regional_rule(Op.MATMUL, must_pay=False, target=Ort)
-def merge_sibling_products(u: UOp, users: Users) -> Iterator[Proposal]:
+@lower.regional_rule(Op.MATMUL, target=Ort)
+def merge_sibling_products(u: UOp, users: Users) -> Iterator[Alternative]:
     """The queries, keys and values of a decoding step come from one product and a Split."""
     # A merged decoder is refused: its other branch keeps the weights as they were, and the gain would be 1%.
     x = u.src[0]
     if x.is_constant or len(linears := siblings_of(u, users)) < 2:
         return
-    is_small = min(elements(each.weight) for each in linears) <= LARGEST_PART
-    if is_decode_step(linears, users) and may_pay(u, is_small):
-        yield merged(linears)
+    is_small = min(elements(each.weight) for each in linears) <= CPU.most_merged_weights
+    if is_decode_step(linears, users):
+        yield Alternative(lambda: merged(linears), pays=is_small)

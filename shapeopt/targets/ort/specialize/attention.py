@@ -26,19 +26,19 @@ from shapeopt.passes.patterns.match import traced
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, fusion, without_bias
+from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, without_bias
 from shapeopt.targets.ort.target import Ort
 
 LARGEST_HALF_BIAS = 1 << 14  # with a larger one, a float16 score may overflow
 
 
-@specialize.choice(Op.MATMUL, exact=False, contrib=True, target=Ort)
-def fuse_attention(u: UOp, users: Users) -> Iterator[Alternative]:
+@specialize.regional_rule(Op.MATMUL, types=KERNEL_TYPES, exact=False, contrib=True, target=Ort)
+def fuse_attention(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
     """With `--contrib`, attention is a MultiHeadAttention with its mask and cache, or an Attention with its weights.
 
     On the CPU that is faster only without a mask, and if the scores would not fit in the cache.
     """
-    if u.dtype not in KERNEL_TYPES or not (found := Attention.of(u)):
+    if not (found := Attention.of(u)):
         return
     if not 1e-30 < found.scale < 1e30:  # the kernel reads a scale of 0 as its default
         return
@@ -52,11 +52,11 @@ def fuse_attention(u: UOp, users: Users) -> Iterator[Alternative]:
     steps = toposort([found.product], {u}, users.__getitem__)
     if any(map(users.escapes, steps)):
         raise Declined("its scores or weights are used elsewhere")
-    site, target = _Site(u, found, users), Ort.of(u)
+    site = _Site(u, found, users)
     if site.projections:
-        yield fusion("Attention", site.with_weights, target.prefers_fusions)
+        yield Alternative(site.with_weights, "Attention", target.prefers_fusions)
     is_large = not found.bias and score_bytes(u.src[0]) >= target.fused_attention_bytes
-    yield fusion("MultiHeadAttention", site.multi_head, target.prefers_fusions or is_large)
+    yield Alternative(site.multi_head, "MultiHeadAttention", target.prefers_fusions or is_large)
 
 
 @dataclass

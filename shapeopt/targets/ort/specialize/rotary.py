@@ -27,21 +27,19 @@ from shapeopt.targets.ort.target import Ort
 Kernel = Callable[[UOp, UOp, UOp], UOp | None]  # of `x`, `cos` and `sin`, with the tokens before the heads
 
 
-@specialize.regional_rule(Op.ADD, exact=False, contrib=True, target=Ort)
+@specialize.regional_rule(Op.ADD, types=KERNEL_TYPES, exact=False, must_pay=True, contrib=True, target=Ort)
 def fuse_rotary_embedding(u: UOp, users: Users) -> Iterator[Proposal]:
     """With `--contrib`, a rotary embedding whose tables have equal halves is onnxruntime's RotaryEmbedding."""
-    if u.dtype in KERNEL_TYPES:
-        yield from _proposals(u, users, _fused)
+    return _proposals(u, users, _fused)
 
 
-@specialize.regional_rule(Op.ADD, target=Ort)
+@specialize.regional_rule(Op.ADD, since=10, must_pay=True, target=Ort)
 def rotate_before_splitting_heads(u: UOp, users: Users) -> Iterator[Proposal]:
     """A rotary embedding comes before the heads' Transpose, with its sign in the sine that all layers share.
 
     In a decoding step, the queries and the keys come from one product and are rotated as one.
     """
-    if u.arena.dialect.opset >= 10:
-        yield from _proposals(u, users, _in_pairs)
+    return _proposals(u, users, _in_pairs)
 
 
 def _proposals(u: UOp, users: Users, kernel: Kernel) -> Iterator[Proposal]:
@@ -93,7 +91,7 @@ def _rotated_alike(rotary: Rotary, linears: list[Linear], users: Users) -> dict[
 def _in_pairs(x: UOp, cos: UOp, sin: UOp) -> UOp:
     x, cos, sin = (u.reshape((*u.shape[:-1], 2, u.shape[-1] // 2)) for u in (x, cos, sin))
     swapped = x.step(Slice(x.shape, (Cut(3, 1, -END, -1),)))
-    return x.apply(Op.MUL, cos).apply(Op.ADD, swapped.apply(Op.MUL, sin.apply(Op.MUL, x.constant([[-1], [1]]))))
+    return x * cos + swapped * (sin * x.constant([[-1], [1]]))
 
 
 def _fused(x: UOp, cos: UOp, sin: UOp) -> UOp | None:

@@ -18,9 +18,10 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.affine import affine_of
 from shapeopt.passes.patterns.match import along, either_order, folded, moves_rows, traced
-from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import (
     CHANNELS_FIRST,
     CHANNELS_LAST,
@@ -29,8 +30,6 @@ from shapeopt.targets.ort_cpu.nchwc import (
     follows_conv,
 )
 from shapeopt.targets.ort_cpu.target import OrtCpu
-
-MOST_GATED_PIXELS = 196
 
 
 @lower.rule(Op.SUB, target=OrtCpu)
@@ -41,13 +40,13 @@ def subtract_in_blocks(u: UOp) -> UOp | None:
         return None
     if a.op is Op.POOL and a.src[0] is not b and not all(dim.at_most(1, size) for size in b.shape[2:]):
         return None  # a pool's result may be empty, and a Conv's input may not
-    return channelwise(b, -1).apply(Op.ADD, a) if a.src[0] is b or follows_conv(b) else None
+    return channelwise(b, -1) + a if a.src[0] is b or follows_conv(b) else None
 
 
-@lower.regional_rule(Op.ADD, Op.SUB, must_pay=False, exact=False, target=OrtCpu)
+@lower.regional_rule(Op.ADD, Op.SUB, types=[FLOAT32], exact=False, target=OrtCpu)
 def line_as_batch_norm(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, a scale and shift of image channels is one BatchNormalization, which keeps a Conv's layout."""
-    if u.rank != 4 or u.dtype != FLOAT32 or not (affine := affine_of(u)):
+    if u.rank != 4 or not (affine := affine_of(u)):
         return
     inner = affine_of(affine.x) if users.only(affine.x) else None
     if inner and inner.scale and not inner.shift:
@@ -68,18 +67,19 @@ def square_in_blocks(u: UOp) -> UOp | None:
         return None
     if not isinstance(positions := dim.product(x.shape[2:]), int) or positions < 2:
         return None
-    mean = u.arena.make(Op.REDUCE, (x.apply(Op.MUL, x),), Reduce("Mean", (2, 3), pooled=True))
-    return mean.apply(Op.MUL, positions).apply(Op.SQRT)
+    mean = u.arena.make(Op.REDUCE, (x * x,), Reduce("Mean", (2, 3), pooled=True))
+    return (mean * positions).sqrt()
 
 
-@lower.rule(Op.MUL, target=OrtCpu)
-def gate_in_blocks(u: UOp) -> UOp | None:
+@lower.rule(Op.MUL, since=11, target=OrtCpu)
+def gate_in_blocks(u: UOp) -> Alternative | None:
     """On the CPU, a gate on the channels of a small image is upsampled, so that the Mul stays in the blocked layout."""
-    for x, gate in either_order(u, Op.MUL) if can_block(u) and u.arena.dialect.opset >= 11 else ():
+    for x, gate in either_order(u, Op.MUL) if can_block(u) else ():
         sizes = dim.static(x.shape[2:])
         is_gated = gate.shape == (*x.shape[:2], 1, 1) != x.shape and follows_conv(x) and _is_blocked_gate(gate)
-        if sizes and 0 not in sizes and is_gated and may_pay(u, math.prod(sizes) <= MOST_GATED_PIXELS):
-            return x.apply(Op.MUL, gate.step(Resize(gate.shape, (1, 1, *sizes))))
+        if sizes and 0 not in sizes and is_gated:
+            gated = x * gate.step(Resize(gate.shape, (1, 1, *sizes)))
+            return Alternative({u: gated}, pays=math.prod(sizes) <= CPU.most_gated_pixels)
     return None
 
 
@@ -88,10 +88,10 @@ def _is_blocked_gate(gate: UOp) -> bool:
     if gate.op not in (Op.SIGMOID, Op.HARD_SIGMOID) or gate.src[0].op is not Op.CONV:
         return False
     squeezed = gate.src[0].src[0]
-    return can_block(squeezed) or dim.at_most(squeezed.shape[1], OrtCpu.block)
+    return can_block(squeezed) or dim.at_most(squeezed.shape[1], CPU.block)
 
 
-@lower.regional_rule(Op.MUL, must_pay=False, target=OrtCpu)
+@lower.regional_rule(Op.MUL, target=OrtCpu)
 def block_gated_residual_once(u: UOp, users: Users) -> Iterator[Proposal]:
     """A gate on channels leaves the blocked layout. A depthwise Conv by 1 brings it back for the residual Add too."""
     is_gated = any(x.shape == u.shape != gate.shape == (*u.shape[:2], 1, 1) for x, gate in either_order(u, Op.MUL))

@@ -16,10 +16,10 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Reshape, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.rewrite.choices import REWRITTEN
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, channelwise
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
@@ -48,20 +48,20 @@ class FeedForward(NamedTuple):
 
 
 def _is_whole_blocks(linear: Linear) -> bool:
-    return not linear.conv and all(size and dim.number(size) % OrtCpu.block == 0 for size in linear.weight.shape)
+    return not linear.conv and all(size and dim.number(size) % CPU.block == 0 for size in linear.weight.shape)
 
 
-@lower.choice(Op.MATMUL, Op.GEMM, exact=False, target=OrtCpu, keeps_promise=False)
+@lower.regional_rule(Op.MATMUL, Op.GEMM, types=[FLOAT32], since=11, exact=False, target=OrtCpu)
 def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Alternative]:
     """On the CPU, a transformer's feed-forward layer runs as pointwise Convs over an image of its tokens.
 
     Only `--tune` picks it: it takes more memory, and `quantize_dynamic` makes the Convs very slow.
     """
-    last = Linear.of(u, users) if u.dtype == FLOAT32 and u.arena.dialect.opset >= 11 else None
+    last = Linear.of(u, users)
     if not last or not _is_whole_blocks(last) or not (layer := FeedForward.ending_in(last, users)):
         return
-    if all(map(_is_whole_blocks, layer.first)) and not layer.first[0].x.is_constant:
-        yield Alternative(REWRITTEN, partial(_as_convolutions, layer), keeps_promise=False)
+    if all(map(_is_whole_blocks, layer.first)) and not layer.first[0].x.is_constant and u.count != 0:
+        yield Alternative(partial(_as_convolutions, layer), keeps_promise=False)
 
 
 def _as_convolutions(layer: FeedForward) -> Proposal:

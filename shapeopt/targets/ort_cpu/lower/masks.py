@@ -6,25 +6,29 @@ import math
 
 import numpy as np
 
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.match import scalings
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
+from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 LEAST_REPEATS = 2  # how often the scores use each element of the mask
 
 
 # A fill such as -1e4 stays: a score may lie below it, and an Add would not hide a score in a row that is all masked.
-@lower.rule(Op.WHERE, target=OrtCpu)
+@lower.rule(
+    Op.WHERE,
+    types=[FLOAT32],
+    since=8,
+    pays=lambda u: repays_passes(u) and elements(u.src[0]) * LEAST_REPEATS <= elements(u),
+    target=OrtCpu,
+)
 def cap_masked_scores(u: UOp) -> UOp | None:
     """On the CPU, scores that a mask sets to -inf or the lowest float are their Min with one small shared tensor."""
     mask, *branches = u.src
-    if not is_worth_passes(u) or elements(mask) * LEAST_REPEATS > elements(u):
-        return None
     for scores, fill in (branches, branches[::-1]):
         is_lowest = fill.uniform is not None and fill.uniform <= np.finfo(u.dtype).min
         if is_lowest and elements(scores) == elements(u) and any(x.op is Op.MATMUL for _, x in scalings(scores)):

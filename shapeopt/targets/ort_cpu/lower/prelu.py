@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from shapeopt.ir import dim
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.match import along, map_type
+from shapeopt.passes.patterns.match import along
 from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
+from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.nchwc import can_block, follows_conv
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 
-def _is_slow_prelu(u: UOp) -> bool:
-    return map_type(u) == "PRelu" and u.src[1].op is Op.CONST and u.shape == u.src[0].shape and is_worth_passes(u)
+def _has_constant_slopes(u: UOp) -> bool:
+    return u.src[1].op is Op.CONST and u.shape == u.src[0].shape
 
 
 def _require_finite(x: UOp) -> None:
@@ -24,10 +24,10 @@ def _require_finite(x: UOp) -> None:
         raise Declined("its input may be infinite, and these slopes would make that NaN")
 
 
-@lower.rule(Op.MAP, exact=False, target=OrtCpu, uncovers=True)
+@lower.rule("PRelu", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=OrtCpu)
 def prelu_in_blocks(u: UOp) -> UOp | None:
     """On the CPU, PRelu after a Conv is `x * s + Relu(x) * (1 - s)`, which is two passes in the blocked layout."""
-    if not _is_slow_prelu(u) or not can_block(u) or not follows_conv(x := u.src[0]):
+    if not _has_constant_slopes(u) or not can_block(u) or not follows_conv(x := u.src[0]):
         return None
     if not (slopes := along(u.src[1], u, 1)) or not peak(slopes) <= MOST_CANCELLED:
         return None
@@ -37,20 +37,19 @@ def prelu_in_blocks(u: UOp) -> UOp | None:
     # onnxruntime makes a depthwise Conv of each Mul, and fuses a Relu or an Add that follows one.
     rest = u.constant(1 - values)
     if rest.uniform == 1:
-        above = x.apply(Op.RELU)
-    else:
-        above = x.apply(Op.MUL, rest).apply(Op.RELU) if values.max() <= 1 else x.apply(Op.RELU).apply(Op.MUL, rest)
-    return x.apply(Op.MUL, u.constant(values)).apply(Op.ADD, above)
+        return x * u.constant(values) + x.relu()
+    above = (x * rest).relu() if values.max() <= 1 else x.relu() * rest
+    return x * u.constant(values) + above
 
 
-@lower.rule(Op.MAP, target=OrtCpu)
+@lower.rule("PRelu", types=[FLOAT32], since=8, pays=repays_passes, target=OrtCpu)
 def prelu_as_max(u: UOp) -> UOp | None:
     """The CPU's PRelu is scalar. With slopes up to 1 it is `Max(x, x * s)`."""
-    if not _is_slow_prelu(u):
+    if not _has_constant_slopes(u):
         return None
     x, slopes = u.src
     if not slopes.values.max() <= 1 or not peak(slopes) <= MOST_CANCELLED:
         return None
     if not slopes.values.all():
         _require_finite(x)
-    return x.apply(Op.MAX, x.apply(Op.MUL, slopes))
+    return x.apply(Op.MAX, x * slopes)

@@ -17,7 +17,7 @@ from shapeopt.targets.ort_cpu.target import OrtCpu
 
 
 # One pool as a pool of rows and a pool of columns gains only in NCHWc, and loses without it.
-@lower.regional_rule(Op.POOL, must_pay=False, target=OrtCpu)
+@lower.regional_rule(Op.POOL, target=OrtCpu)
 def pool_from_smaller_pool(u: UOp, users: Users) -> Iterator[Proposal]:
     """Max pools of 5, 9 and 13 over one image are three of 5 in a row, which read fewer pixels."""
     reaches = {pool: reach for pool in users[u.src[0]] if (reach := _reach(pool))}

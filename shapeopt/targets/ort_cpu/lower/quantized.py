@@ -12,40 +12,40 @@ from collections.abc import Iterator
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Type
 from shapeopt.ir.graph import Users
+from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.match import either_order, folded, is_close, standard_type, with_number
+from shapeopt.passes.patterns.match import either_order, folded, is_close, with_number
 from shapeopt.passes.patterns.quantized import is_dequantized, is_quantizer, unwrapped
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
+from shapeopt.targets.cpu import CPU, repays_passes
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
-LEAST_ELEMENTS = 4096  # below this, starting the further kernels takes as long as they save
-LEAST_WEIGHTS = 1 << 16
 
-
-@lower.regional_rule(Op.NODE, must_pay=False, target=OrtCpu)
+@lower.regional_rule("Softmax", pays=repays_passes, target=OrtCpu)
 def keep_softmax_in_floats(u: UOp, users: Users) -> Iterator[Proposal]:
     """The CPU's QLinearSoftmax is a scalar loop. A Flatten keeps a quantized Softmax from being fused into it."""
-    if standard_type(u) != "Softmax" or not is_dequantized(x := u.src[0]) or elements(u) < LEAST_ELEMENTS:
+    if not is_dequantized(x := u.src[0]):
         return
     axis = u.arg_as(Node).given.get("axis", -1 if u.arena.dialect.opset >= 13 else 1)
-    if axis not in (-1, x.rank - 1) or not any(standard_type(user) == "QuantizeLinear" for user in users[u]):
+    if axis not in (-1, x.rank - 1) or not any(opaque_type(user) == "QuantizeLinear" for user in users[u]):
         return
     matrix = Type(FLOAT32, (dim.product(x.shape[:-1]), x.shape[-1]))
     (rows,) = u.arena.node(Node("Flatten", (matrix,), (("axis", x.rank - 1),)), (x,))
     yield {u: rows.apply(Op.SOFTMAX, axis=1).from_nodes_of(u).reshape(x.shape)}
 
 
-@lower.regional_rule(Op.ERF, must_pay=False, target=OrtCpu)
+@lower.regional_rule(Op.ERF, types=[FLOAT32], pays=repays_passes, target=OrtCpu)
 def spell_quantized_gelu_to_fuse(erf: UOp, users: Users) -> Iterator[Proposal]:
     """A GELU beside a quantizer gets the order of factors that onnxruntime fuses, which has the same bits.
 
     A dequantized input passes through a Sum first, or each of its readers would get a DequantizeLinear of its own.
     """
     divided = with_number(unwrapped(erf.src[0]), Op.DIV)
-    if erf.dtype != FLOAT32 or elements(erf) < LEAST_ELEMENTS or not divided:
+    if not divided:
         return
     (x, root), gate = divided, users.only(erf)
     if not is_close(root, math.sqrt(2), x) or not gate or with_number(gate, Op.ADD) != (erf, 1):
@@ -57,11 +57,11 @@ def spell_quantized_gelu_to_fuse(erf: UOp, users: Users) -> Iterator[Proposal]:
         (x,) = x.arena.node(Node("Sum", (x.type,)), (x,))
     elif halved is not gate or not any(map(is_quantizer, users[gelu])):
         return
-    new_gate = x.apply(Op.DIV, root).apply(Op.ERF).apply(Op.ADD, 1)
+    new_gate = (x / root).apply(Op.ERF) + 1
     # Half of the gate is exact, and so is half of x wherever the gate is not 1.
     is_halved_last = halved is not gate and halved is not divided[0]
     first, last = (new_gate, x.constant(0.5)) if is_halved_last else (x.constant(0.5), new_gate)
-    yield {gelu: x.apply(Op.MUL, first).apply(Op.MUL, last)}
+    yield {gelu: x * first * last}
 
 
 def _halved_product(x: UOp, gate: UOp, users: Users) -> tuple[UOp, UOp] | None:
@@ -80,22 +80,23 @@ def _halved_product(x: UOp, gate: UOp, users: Users) -> tuple[UOp, UOp] | None:
     return None
 
 
-@lower.regional_rule(Op.NODE, must_pay=False, keeps_promise=False, target=OrtCpu)
-def dequantize_weights_once(u: UOp, users: Users) -> Iterator[Proposal]:
+@lower.regional_rule("MatMul", "Gemm", target=OrtCpu)
+def dequantize_weights_once(u: UOp, users: Users) -> Iterator[Alternative]:
     """The 8-bit weights of a product of floats, such as a tied output layer, are dequantized anew in every run.
 
     As a Cast, a Sub and a Mul they are folded as the model loads: the file stays small, but its memory grows.
     """
-    if standard_type(u) not in ("MatMul", "Gemm") or is_dequantized(u.src[0]) or not is_dequantized(weight := u.src[1]):
+    if is_dequantized(u.src[0]) or not is_dequantized(weight := u.src[1]):
         return
     stored, scale, zero = (*weight.src, u.arena.absent)[:3]
     if not all(x.is_constant for x in weight.src) or stored.dtype.name not in ("int8", "uint8"):
         return
     attrs = weight.arg_as(Node).given
-    if elements(weight) < LEAST_WEIGHTS or attrs.get("block_size") or scale.dtype != FLOAT32:
+    if attrs.get("block_size") or scale.dtype != FLOAT32:
         return
     along = () if scale.count == 1 else (scale.count, *(1,) * (weight.rank - 1 - attrs.get("axis", 1) % weight.rank))
-    steps = stored.apply(Op.CAST, to=FLOAT32)
+    steps = stored.cast(FLOAT32)
     if zero.op is not Op.ABSENT:
-        steps = steps.apply(Op.SUB, folded(zero.reshape(along).apply(Op.CAST, to=FLOAT32)))
-    yield {weight: steps.apply(Op.MUL, scale.reshape(along))}
+        steps = steps - folded(zero.reshape(along).cast(FLOAT32))
+    is_large = elements(weight) >= CPU.least_for_stage_pass
+    yield Alternative({weight: steps * scale.reshape(along)}, keeps_promise=False, pays=is_large)

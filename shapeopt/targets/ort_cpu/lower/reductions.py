@@ -21,19 +21,18 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import is_wide_float
 from shapeopt.rewrite.rounding.sums import LONGEST, SHORT
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort.runs import LEAST_ELEMENTS, LEAST_PIECE, STAGES, Run, around, divisor, runs_of, stage, staged
+from shapeopt.targets.cpu import CPU
+from shapeopt.targets.ort.runs import LEAST_PIECE, STAGES, AxisRun, around, divisor, runs_of, stage, staged
 from shapeopt.targets.ort.target import Splitting
 from shapeopt.targets.ort_cpu.nchwc import follows_conv
-from shapeopt.targets.ort_cpu.scalar_reductions import LEAST_FOR_PASS, MOST_CACHED, vectorized
+from shapeopt.targets.ort_cpu.scalar_reductions import MOST_CACHED, vectorized
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 FAST = ("Sum", "Mean", "Max", "Min")  # the others are scalar loops
 JOINS = {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
 
-LEAST_FOR_THREADS = 1 << 21
-LEAST_FOR_COPY = 1 << 18  # for a rewrite that needs a pass of its own over the input
 ENOUGH_ROWS = 4
-VECTOR = OrtCpu.vector
+VECTOR = CPU.vector
 LONG = 256
 
 
@@ -42,14 +41,13 @@ def _least(size: Dim) -> int:
     return dim.number(dim.substitute(size, lambda symbol: max(symbol.low, 1)))
 
 
-@lower.rule(Op.REDUCE, exact=False, target=OrtCpu)
+@lower.rule(Op.REDUCE, types=[FLOAT32], exact=False, target=OrtCpu)
 def mean_as_global_pool(u: UOp) -> UOp | None:
     """On the CPU, the mean of each image channel is a GlobalAveragePool, which reads the layout of a Conv."""
     x, reduction = u.src[0], u.arg_as(Reduce)
-    if (reduction.kind, reduction.axes, u.rank) != ("Mean", (2, 3), 4) or u.dtype != FLOAT32:
+    if (reduction.kind, reduction.axes, u.rank) != ("Mean", (2, 3), 4):
         return None
-    is_able = follows_conv(x) and all(dim.at_most(1, size) for size in x.shape[1:])
-    if not is_able:
+    if not follows_conv(x) or not all(dim.at_most(1, size) for size in x.shape[1:]):
         return None
     if (sizes := dim.static(x.shape[2:])) and math.prod(sizes) > LONGEST and max(sizes) <= SHORT:
         # A pool adds its terms one after another, so each row gets a sum of its own.
@@ -58,7 +56,7 @@ def mean_as_global_pool(u: UOp) -> UOp | None:
 
 
 @staged.register
-def _staged(target: OrtCpu, u: UOp, runs: list[Run]) -> UOp | None:
+def _staged(target: OrtCpu, u: UOp, runs: list[AxisRun]) -> UOp | None:
     x, reduction, settings = u.src[0], u.arg_as(Reduce), target.splitting
     kind, lengths = reduction.kind, [dim.number(run.length) for run in runs if run.is_reduced]
     if kind not in FAST and (result := vectorized(u, runs, partial(_reduced, target))):
@@ -71,14 +69,16 @@ def _staged(target: OrtCpu, u: UOp, runs: list[Run]) -> UOp | None:
 
 def _reduced(target: OrtCpu, x: UOp, kind: str, axes: Sequence[int]) -> UOp:
     u = x.reduce(kind, axes)
-    is_large = dim.typical(x.count) >= LEAST_ELEMENTS
+    is_large = dim.typical(x.count) >= target.splitting.least_elements
     return (is_large and _staged(target, u, runs_of(x.shape, tuple(axes)))) or u
 
 
 def _whole(u: UOp, length: int, settings: Splitting) -> UOp | None:
     """A reduction of everything is vectorized on one thread, so only a very large one gains from more."""
     x, kind, axes = u.src[0], u.arg_as(Reduce).kind, u.arg_as(Reduce).axes
-    pieces = divisor(length, settings, 1) if kind in FAST and length >= max(LEAST_FOR_THREADS, settings.ratio) else 1
+    pieces = (
+        divisor(length, settings, 1) if kind in FAST and length >= max(CPU.least_for_threads, settings.ratio) else 1
+    )
     if pieces > 1:
         parts = _in_place(x, kind, pieces, length // pieces, 1) or stage(x, kind, pieces, length // pieces, 1)
         return stage(parts, kind, 1, pieces, 1).reshape(u.shape)
@@ -95,7 +95,7 @@ def _in_place(x: UOp, kind: str, outer: Dim, length: int, inner: Dim) -> UOp | N
     return None
 
 
-def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp | None:
+def _in_stages(x: UOp, kind: str, runs: list[AxisRun], settings: Splitting) -> UOp | None:
     reduced = [index for index, run in enumerate(runs) if run.is_reduced]
     if len(reduced) == 1:
         return _split(x, kind, *around(runs, reduced[0]), settings)
@@ -104,7 +104,9 @@ def _in_stages(x: UOp, kind: str, runs: list[Run], settings: Splitting) -> UOp |
         return None
     elements = dim.typical(x.count)
     # With channels last, every stage is vectorized along them, however short it is.
-    has_channels = not runs[-1].is_reduced and dim.typical(runs[-1].length) >= VECTOR and elements >= LEAST_FOR_PASS
+    has_channels = (
+        not runs[-1].is_reduced and dim.typical(runs[-1].length) >= VECTOR and elements >= CPU.least_for_stage_pass
+    )
     # One run at a time, starting with the one that shrinks the data most, if its stage can be vectorized.
     while reduced := [index for index, run in enumerate(runs) if run.is_reduced]:
         index = max(reduced, key=lambda index: _worth(*around(runs, index)[1:], has_channels))
@@ -130,7 +132,7 @@ def _lanes(length: int) -> int:
 
 def _split(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, settings: Splitting) -> UOp | None:
     """Pieces lengthen the outer axis, and lanes the inner one."""
-    if length < settings.ratio or dim.typical(x.count) < LEAST_ELEMENTS:
+    if length < settings.ratio or dim.typical(x.count) < settings.least_elements:
         return None
     rows = _least(outer if kind in FAST else outer * inner)
     needs_rows = rows == 1 or (rows < ENOUGH_ROWS and inner != 1 and length >= 16 * LONG)
@@ -158,7 +160,12 @@ def _body_and_tail(x: UOp, kind: str, outer: Dim, length: int, inner: Dim, setti
     """For a length that has no useful divisor."""
     unit = settings.divisors[1] * (2 * VECTOR if isinstance(inner, int) and 1 < inner < VECTOR else 1)
     is_joinable = kind in JOINS and (is_wide_float(x) or x.arena.dialect.opset >= 12)
-    if not is_joinable or length < LEAST_PIECE * unit or not length % unit or dim.typical(x.count) < LEAST_FOR_COPY:
+    if (
+        not is_joinable
+        or length < LEAST_PIECE * unit
+        or not length % unit
+        or dim.typical(x.count) < CPU.least_for_stage_copy
+    ):
         return None
     cut = length - length % unit
     own = (axis for axis, size in enumerate(x.shape) if (product(x.shape[:axis]), size) == (outer, length))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from shapeopt.ir import dim
 from shapeopt.ir.args import Attrs, Ints, Move, Node, Type
 from shapeopt.ir.dim import Shape
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Reshape, Resize, Step
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode, upsampling_factors
 from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
+from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.nchwc import can_block
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
@@ -19,7 +19,7 @@ BLOCKED_MAPPINGS = ("half_pixel", "asymmetric", "align_corners")
 MAPPING = "coordinate_transformation_mode"
 
 
-@lower.rule(Op.NODE, target=OrtCpu)
+@lower.rule("Resize", target=OrtCpu)
 def resize_linearly_in_blocks(u: UOp) -> UOp | None:
     """On the CPU, a linear Resize by whole numbers stays blocked if it has constant scales and says `half_pixel`."""
     if spatial_resize_mode(u) != "linear" or not can_block(u) or u.is_constant:
@@ -36,10 +36,10 @@ def resize_linearly_in_blocks(u: UOp) -> UOp | None:
     return _linear(x, u.shape[2:], mapping)
 
 
-@lower.rule(Op.NODE, exact=False, target=OrtCpu)
+@lower.rule("Resize", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=OrtCpu)
 def interpolate_as_images(u: UOp) -> UOp | None:
     """The CPU's linear Resize is twice as fast on images, so a signal is one row and a volume takes two steps."""
-    if spatial_resize_mode(u) != "linear" or u.rank not in (3, 5) or not is_worth_passes(u):
+    if spatial_resize_mode(u) != "linear" or u.rank not in (3, 5):
         return None
     x, scales, mapping = u.src[0], resize_scales(u), u.arg_as(Node).given.get(MAPPING, "half_pixel")
     if mapping.startswith("tf_") or (any(scale % 1 for scale in scales) if scales else resized_sizes(u) != u.shape):
@@ -59,10 +59,10 @@ def interpolate_as_images(u: UOp) -> UOp | None:
     return resized(x, (batch, channels * u.shape[2], *plane), u.shape[3:]).reshape(u.shape)
 
 
-@lower.rule(Op.VIEW, target=OrtCpu)
+@lower.rule(Op.VIEW, types=[FLOAT32], since=8, pays=repays_passes, target=OrtCpu)
 def repeat_voxels_as_images(u: UOp) -> UOp | None:
     """The CPU's nearest Resize is fast up to rank 4, so a volume's planes are repeated and then its pixels."""
-    if u.rank != 5 or not (factors := upsampling_factors(u)) or 1 in factors[3:] or not is_worth_passes(u):
+    if u.rank != 5 or not (factors := upsampling_factors(u)) or 1 in factors[3:]:
         return None
     x, move = u.src[0], u.arg_as(Move)
     if 1 in x.shape[2:] or not any(isinstance(step, Resize) and len(step.source) == 5 for step in move.steps):

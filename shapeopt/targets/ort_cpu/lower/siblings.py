@@ -14,7 +14,7 @@ from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 
-@lower.regional_rule(Op.CONV, exact=False, must_pay=False, target=OrtCpu)
+@lower.regional_rule(Op.CONV, exact=False, target=OrtCpu)
 def merge_sibling_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, each Conv of a sequence first copies out its windows. Those with equal windows share one copy."""
     x, conv = u.src[0], u.arg_as(Conv)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import reduce
 
 from shapeopt.ir import dim, generate, steps
@@ -13,24 +12,9 @@ from shapeopt.ir.steps import Dialect, Reshape, Spelling, Step, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View, tiling
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort.lower.transposes import MANY_MATRICES
+from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import moves_one_axis
 from shapeopt.targets.ort_cpu.target import OrtCpu
-
-LEAST_ELEMENTS = 1 << 13
-SMALL_MATRIX = 1024  # each matrix of a batch costs as much as moving this many elements
-
-
-def _moves_one_axis(perm: tuple[int, ...]) -> bool:
-    others = ([axis for axis in perm if axis != moved] for moved in perm)
-    return any(rest == sorted(rest) for rest in others)
-
-
-def moved_singly(values: Iterable[UOp]) -> int:
-    """The elements that large Transposes among `values` move one at a time, on one thread."""
-    moves = (step for u in values if isinstance(u.arg, Move) and not u.is_constant for step in u.arg.steps)
-    odd = (step.view for step in moves if isinstance(step, Transpose) and not _moves_one_axis(step.perm))
-    sizes = (dim.typical(view.extent) for view in odd if view.subs and view.subs[-1].stride != 1)
-    return sum(size for size in sizes if size >= LEAST_ELEMENTS)
 
 
 def _as_gather(view: View, source: Shape) -> Spelling | None:
@@ -44,21 +28,21 @@ def _as_gather(view: View, source: Shape) -> Spelling | None:
     return gather and (Reshape(source, frame), *gather, Reshape(frame, view.shape))
 
 
-def _faster(step: Step, dialect: Dialect) -> Spelling:
+def _faster(step: Step, dialect: Dialect, least: int) -> Spelling:
     """Every permutation is one that keeps the last axis, then a swap of two axes."""
     subs, order = step.view.subs, tiling(step.view.subs, step.view.extent)
     if step.operator not in ("Transpose", "DepthToSpace") or not order or len(order) < 2:
         return (step,)  # SpaceToDepth's own kernel is twice as fast as two Transposes
     source, perm = tuple(sub.length for sub in order), tuple(map(order.index, subs))
     last, place = len(perm) - 1, perm.index(len(perm) - 1)
-    if place == last or dim.typical(step.view.extent) < LEAST_ELEMENTS:
+    if place == last or dim.typical(step.view.extent) < least:
         return (step,)
     before, after = perm[:place], perm[place + 1 :]
     matrices, rows = (product(source[axis] for axis in axes) for axes in (before, after))
     # The outer axes go first: onnxruntime would merge the other order back into one Transpose.
-    if dim.typical(matrices) >= MANY_MATRICES and dim.typical(rows * source[last]) <= SMALL_MATRIX:
+    if dim.typical(matrices) >= CPU.many_matrices and dim.typical(rows * source[last]) <= CPU.small_matrix:
         outer, inner = (*after, *before, last), Transpose((rows, matrices * source[last]), (1, 0))
-    elif isinstance(step, Transpose) and _moves_one_axis(step.perm):
+    elif isinstance(step, Transpose) and moves_one_axis(step.perm):
         return (step,)
     else:
         outer, inner = (*before, *after, last), Transpose((matrices, rows, source[last]), (0, 2, 1))
@@ -67,15 +51,20 @@ def _faster(step: Step, dialect: Dialect) -> Spelling:
     return (step,) if blocks is None else (*blocks, inner, Reshape(inner.shape, step.shape))
 
 
-@lower.rule(Op.VIEW, target=OrtCpu)
+def _moves_much(u: UOp) -> bool:
+    return any(dim.typical(step.view.extent) >= CPU.least_for_moves for step in u.arg_as(Move).steps)
+
+
+@lower.rule(Op.VIEW, pays=_moves_much, target=OrtCpu)
 def split_slow_transpose(u: UOp) -> UOp | None:
     """On the CPU, a Transpose that would go element by element, or by tiny matrices, becomes two fast ones."""
     if u.dtype.itemsize != 4:
         return None
     (x,), move, dialect = u.src, u.arg_as(Move), u.arena.dialect
+    least = CPU.least_for_moves if _moves_much(u) else 0
 
     def fast(spelling: Spelling) -> Spelling:
-        return tuple(part for step in spelling for part in _faster(step, dialect))
+        return tuple(part for step in spelling for part in _faster(step, dialect, least))
 
     if (faster := fast(move.steps)) == move.steps:
         return None

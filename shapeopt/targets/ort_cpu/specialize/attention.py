@@ -8,22 +8,20 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.attention import score_bytes, scores_chain
-from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.target import OrtCpu
-
-MOST_HEADS = 32
 
 
 # Regional, as `fuse_attention` is, so that the latter has the first turn.
-@specialize.regional_rule(Op.MATMUL, must_pay=False, target=OrtCpu)
+@specialize.regional_rule(
+    Op.MATMUL, pays=lambda u: u.rank == 4 and score_bytes(u.src[0]) > CPU.cache_bytes, target=OrtCpu
+)
 def attend_head_by_head(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, attention whose scores would not fit in the cache is computed one head at a time."""
     heads = u.shape[1] if u.rank == 4 else 0
-    if not isinstance(heads, int) or not 1 < heads <= MOST_HEADS:
-        return
-    if not may_pay(u, score_bytes(u.src[0]) > OrtCpu.cache_bytes) or not (chain := scores_chain(u)):
+    if not isinstance(heads, int) or not 1 < heads <= CPU.most_heads_apart or not (chain := scores_chain(u)):
         return
     if any(x.rank >= 3 and x.shape[-3] not in (1, heads) for step in (*chain, u) for x in step.src):
         return

@@ -20,18 +20,17 @@ from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.affine import is_moderate_shift
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, has_row_constants, keeps_rows
-from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU, computes
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
-LEAST_ELEMENTS = 1024
 MOST_NOISE = 8  # the factor by which rounding errors may grow
 MOST_SPREAD = 1.5  # of the norm's scales
 
 
-class Reader(NamedTuple):
+class Consumer(NamedTuple):
     path: tuple[UOp, ...]  # the operators that bring it the norm's rows
     linear: Linear
 
@@ -43,16 +42,16 @@ class Skip(NamedTuple):
     branch: Linear
 
 
-@specialize.choice(Op.LAYER_NORM, exact=False, must_pay=True, target=OrtCpu)
+@specialize.regional_rule(
+    Op.LAYER_NORM, types=[FLOAT32], pays=computes(CPU.least_for_change), exact=False, must_pay=True, target=OrtCpu
+)
 def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Alternative]:
     """The rows of a LayerNormalization have a known sum, so the products after it can hold their biases as weights.
 
     Uneven scales are the mark of outlier channels, which magnify any change to weights that are then quantized. There
     only `--tune` picks it.
     """
-    if not _is_row_norm(u) or u.dtype != FLOAT32 or elements(u) < LEAST_ELEMENTS:
-        return
-    if not has_row_constants(u):
+    if not _is_row_norm(u) or not has_row_constants(u):
         return
     readers, others = _readers(u, (), users)
     linears = [reader.linear for reader in readers]
@@ -62,10 +61,10 @@ def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Alternative]:
         return
     sizes = np.abs(u.src[1].values)
     is_even = bool(sizes.max() <= MOST_SPREAD * sizes.min())
-    yield Alternative("drawn", partial(_drawn, u, readers, skip), is_even, is_measured=True)
+    yield Alternative(partial(_drawn, u, readers, skip), "drawn", keeps_promise=is_even)
 
 
-def _drawn(u: UOp, readers: list[Reader], skip: Skip | None) -> Proposal:
+def _drawn(u: UOp, readers: list[Consumer], skip: Skip | None) -> Proposal:
     linears = [reader.linear for reader in readers]
     scale = u.src[1].values.astype(np.float64)
     shift = np.zeros_like(scale) if u.src[2].op is Op.ABSENT else u.src[2].values.astype(np.float64)
@@ -79,7 +78,7 @@ def _drawn(u: UOp, readers: list[Reader], skip: Skip | None) -> Proposal:
         moved = replace(linear, x=rows).shift_inputs(offset)
         proposal[linear.result] = (moved if skip else moved.scale_inputs(u.src[1])).absorb_bias(unit).build()
     if skip:
-        total = norm.apply(Op.ADD, replace(skip.branch, bias=None).build()).from_nodes_of(skip.norm.src[0])
+        total = (norm + replace(skip.branch, bias=None).build()).from_nodes_of(skip.norm.src[0])
         proposal[skip.norm] = skip.norm.redo(total, *skip.norm.src[1:])
     return proposal
 
@@ -88,13 +87,13 @@ def _is_row_norm(u: UOp) -> bool:
     return u.op is Op.LAYER_NORM and u.attrs["axis"] == u.rank - 1 and u.shape[-1] != 0
 
 
-def _readers(u: UOp, path: tuple[UOp, ...], users: Users) -> tuple[list[Reader], list[UOp]]:
+def _readers(u: UOp, path: tuple[UOp, ...], users: Users) -> tuple[list[Consumer], list[UOp]]:
     """The products that read the rows of `u`, and the operators that do anything else with them."""
-    readers: list[Reader] = []
+    readers: list[Consumer] = []
     others: list[UOp] = []
     for user in users[u]:
         if (linear := Linear.of(user, users)) and linear.x is u and not linear.conv:
-            readers.append(Reader(path, linear))
+            readers.append(Consumer(path, linear))
         elif keeps_rows(user) and user.src[0] is u and not users.escapes(user) and len(path) < FURTHEST:
             further = _readers(user, (*path, user), users)
             readers, others = readers + further[0], others + further[1]

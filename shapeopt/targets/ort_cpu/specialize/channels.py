@@ -22,7 +22,9 @@ from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.nchwc import blocked_time, can_block, has_whole_blocks, pass_time
+from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import blocked_time, pass_time
+from shapeopt.targets.ort_cpu.nchwc import can_block, has_whole_blocks
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 
@@ -86,8 +88,8 @@ def _time(values: list[UOp]) -> float:
     return sum(blocked_time(u) for u in values if u.op is Op.CONV)
 
 
-@specialize.regional_rule(Op.VIEW, must_pay=False, target=OrtCpu)
-def split_filters_not_images(u: UOp, users: Users) -> Iterator[Proposal]:
+@specialize.regional_rule(Op.VIEW, target=OrtCpu)
+def split_filters_not_images(u: UOp, users: Users) -> Iterator[Alternative]:
     """A Split would leave the blocked layout. The pointwise Conv and activation before it make each part instead."""
     whole = u.src[0]
     if not can_block(whole) or users.escapes(whole) or not _channel_range(u) or not (makers := _makers(whole, users)):
@@ -104,13 +106,13 @@ def split_filters_not_images(u: UOp, users: Users) -> Iterator[Proposal]:
     parts = {piece: _part(makers, *piece) for piece in pieces}
     # Narrow Convs are slower. What they spare is a reorder, the Split, and the way back.
     narrow = toposort(parts.values(), sources=_images)
-    if _time(narrow) < _time(makers) + 3 * pass_time(whole):
-        first, *rest = parts.values()
-        rejoined = {whole: first.apply(Op.CONCAT, *rest, axis=1)} if joins else {}
-        yield {reader: parts[piece] for reader, piece in ranges.items()} | rejoined
+    pays = _time(narrow) < _time(makers) + 3 * pass_time(whole)
+    first, *rest = parts.values()
+    rejoined = {whole: first.apply(Op.CONCAT, *rest, axis=1)} if joins else {}
+    yield Alternative({reader: parts[piece] for reader, piece in ranges.items()} | rejoined, pays=pays)
 
 
-@specialize.regional_rule(Op.CONV, must_pay=False, exact=False, target=OrtCpu, uncovers=True)
+@specialize.regional_rule(Op.CONV, exact=False, target=OrtCpu)
 def drop_dead_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     """A channel whose filter is all zeros is a constant, which goes into the bias of the Conv that reads it.
 
@@ -127,7 +129,7 @@ def drop_dead_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     is_live = np.any([weight.values.any(axis=(1, 2, 3)) for weight in filters], axis=0)
     live = np.flatnonzero(is_live)
     # Copies of live channels, which the reader ignores, fill the last block.
-    kept = np.resize(live, -(-live.size // OrtCpu.block) * OrtCpu.block)
+    kept = np.resize(live, -(-live.size // CPU.block) * CPU.block)
     if not 0 < kept.size < is_live.size:
         return
     levels = folded(_remade(makers, _bias_as_image))
@@ -154,7 +156,7 @@ def _taken(constant: UOp, axis: int, indices: Array) -> UOp:
     return constant.arena.derive(lambda values: values.take(indices, axis), (constant,), shape, key)
 
 
-@specialize.choice(Op.CONV, exact=False, target=OrtCpu)
+@specialize.regional_rule(Op.CONV, exact=False, target=OrtCpu)
 def convolve_parts_apart(u: UOp, users: Users) -> Iterator[Alternative]:
     """A Conv of a Concat is a sum of Convs of its parts, each of which takes on an Add.
 
@@ -165,16 +167,16 @@ def convolve_parts_apart(u: UOp, users: Users) -> Iterator[Alternative]:
         return
     others = {(part.shape[0], *part.shape[2:]) for part in joined.src}
     if len(others) == 1 and all(map(can_block, joined.src)) and u.arg_as(Conv).group == 1:
-        yield Alternative("apart", lambda: {u: total(map(Linear.build, linear.terms()))}, keeps_promise=False)
+        yield Alternative(lambda: {u: total(map(Linear.build, linear.terms()))}, "apart", keeps_promise=False)
 
 
-@specialize.choice(Op.CONV, exact=False, target=OrtCpu)
+@specialize.regional_rule(Op.CONV, exact=False, target=OrtCpu)
 def widen_groups_to_blocks(u: UOp, _: Users) -> Iterator[Alternative]:
     """Groups of 2, 4 or 8 channels are joined into groups of a whole block, with zeros between them.
 
     Only `--tune` picks it: the filters grow, and without the blocked layout so does the work.
     """
-    conv, linear, block = u.arg_as(Conv), Linear.of(u), OrtCpu.block
+    conv, linear, block = u.arg_as(Conv), Linear.of(u), CPU.block
     if not linear or not can_block(u) or not has_whole_blocks(u) or u.shape[1] != linear.x.shape[1]:
         return
     channels, width, *kernel = map(dim.number, linear.weight.shape)
@@ -185,7 +187,7 @@ def widen_groups_to_blocks(u: UOp, _: Users) -> Iterator[Alternative]:
         # Left as an expression, the new filters take no more room in the file than the old.
         is_own = u.constant(np.repeat(np.eye(block // width), width, axis=0)[..., None])
         rows = linear.weight.reshape((channels // block, block, 1, linear.weight.count // channels))
-        filters = rows.apply(Op.MUL, is_own).reshape((channels, block, *kernel))
+        filters = (rows * is_own).reshape((channels, block, *kernel))
         return {u: u.arena.make(Op.CONV, (u.src[0], filters, u.src[2]), replace(conv, group=channels // block))}
 
-    yield Alternative("blocks", propose, keeps_promise=False)
+    yield Alternative(propose, "blocks", keeps_promise=False)

@@ -11,21 +11,20 @@ from shapeopt.ir.args import Conv, Node, Window
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, INT32, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.match import standard_type
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.elementwise import LEAST_ELEMENTS
+from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 EXACT_IN_FLOAT32 = 1 << 24
 BYTE_RANGE = 255
 
 
-@specialize.choice(Op.NODE, target=OrtCpu)
+@specialize.regional_rule("ConvInteger", types=[INT32], pays=repays_passes, target=OrtCpu)
 def convolve_integers_as_floats(u: UOp, users: Users) -> Iterator[Alternative]:
     """A float Conv gives ConvInteger's very results, and sooner, where no sum can pass 2^24."""
-    if standard_type(u) != "ConvInteger" or not u.is_typed or not u.src[0].is_typed or elements(u) < LEAST_ELEMENTS:
+    if not u.src[0].is_typed:
         return
     x, filters, x_zero, filter_zero = (*u.src, u.arena.absent, u.arena.absent)[:4]
     if filters.op is not Op.CONST or filter_zero.op not in (Op.CONST, Op.ABSENT) or not (conv := _conv_of(u)):
@@ -41,12 +40,12 @@ def convolve_integers_as_floats(u: UOp, users: Users) -> Iterator[Alternative]:
     if sums.shape == u.shape:
         # The file keeps its bytes, but once they are loaded the weights take four times the room.
         is_light = elements(filters) <= elements(u)
-        yield Alternative("floats", lambda: {u: sums.apply(Op.CAST, to=INT32)}, is_light, is_measured=True)
+        yield Alternative({u: sums.cast(INT32)}, "floats", keeps_promise=is_light)
 
 
 def _centred(x: UOp, zero: UOp) -> UOp:
-    real = x.apply(Op.CAST, to=FLOAT32)
-    return real if zero.op is Op.ABSENT else real.apply(Op.SUB, zero.reshape(()).apply(Op.CAST, to=FLOAT32))
+    real = x.cast(FLOAT32)
+    return real if zero.op is Op.ABSENT else real - zero.reshape(()).cast(FLOAT32)
 
 
 def _conv_of(u: UOp) -> Conv | None:

@@ -18,31 +18,31 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import UNBLOCKED_UNLESS_MULTIPLE_OF
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 ACTIVATIONS = (Op.RELU, Op.LEAKY_RELU, Op.HARD_SWISH, Op.CLIP, Op.GELU)
-MOST_AVERAGED = 9  # taps
 
 
-@specialize.rule(Op.POOL, exact=False, target=OrtCpu, uncovers=True)
-def average_by_convolving(u: UOp) -> UOp | None:
+@specialize.rule(Op.POOL, types=[FLOAT32], since=19, exact=False, target=OrtCpu)
+def average_by_convolving(u: UOp) -> Alternative | None:
     """From opset 19 the CPU's AveragePool is a slow loop outside the blocked layout. A depthwise Conv is not."""
     pool, channels = u.arg_as(Pool), u.shape[1]
-    if u.arena.dialect.opset < 19 or pool.kind != "Mean" or u.dtype != FLOAT32:
+    if pool.kind != "Mean" or pool.window.auto_pad:
         return None
-    if u.rank != 4 or not isinstance(channels, int) or not channels % OrtCpu.block or pool.window.auto_pad:
+    if u.rank != 4 or not isinstance(channels, int) or not channels % CPU.block:
         return None
     fits = pool.whole or all(dim.at_most(1, size) for size in pool.window.positions(u.src[0].shape[2:]))
     if not fits or (pool.window.is_padded and not pool.counts_pads):
         return None
-    if not may_pay(u, (taps := math.prod(pool.window.kernel)) <= MOST_AVERAGED):
-        return None
+    taps = math.prod(pool.window.kernel)
     filters = u.constant(np.full((channels, 1, *pool.window.kernel), 1 / taps))
-    return u.arena.make(Op.CONV, (u.src[0], filters, u.arena.absent), Conv(pool.window, channels), u.type)
+    conv = u.arena.make(Op.CONV, (u.src[0], filters, u.arena.absent), Conv(pool.window, channels), u.type)
+    return Alternative({u: conv}, pays=taps <= CPU.most_averaged_taps)
 
 
 def _padded(constant: UOp, axis: int, extra: int, *, shared: bool = False) -> UOp:
@@ -61,12 +61,12 @@ def _dense(u: UOp | None) -> Linear | None:
     return Linear.of(u) if u and u.op is Op.CONV and u.arg_as(Conv).group == 1 else None
 
 
-@specialize.regional_rule(Op.CONV, exact=False, must_pay=False, target=OrtCpu)
+@specialize.regional_rule(Op.CONV, types=[FLOAT32], exact=False, target=OrtCpu)
 def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     """A depthwise Conv between dense ones gets copies of a channel, up to a count that the blocked layout takes."""
     conv, depthwise = u.arg_as(Conv), Linear.of(u)
-    is_depthwise = conv.group > 1 and u.src[1].shape[:2] == (conv.group, 1) and u.rank == 4 and u.dtype == FLOAT32
-    is_unblocked = conv.group > OrtCpu.block and conv.group % UNBLOCKED_UNLESS_MULTIPLE_OF
+    is_depthwise = conv.group > 1 and u.src[1].shape[:2] == (conv.group, 1) and u.rank == 4
+    is_unblocked = conv.group > CPU.block and conv.group % UNBLOCKED_UNLESS_MULTIPLE_OF
     if not (depthwise and is_depthwise and is_unblocked):
         return
     entering, after = u.src[0], users.only(u)
@@ -75,7 +75,7 @@ def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     first, last = _dense(before), _dense(users.only(leaving))
     if not (first and last and last.x is leaving and users.only(entering) and users.only(before)):
         return
-    extra = -conv.group % OrtCpu.block
+    extra = -conv.group % CPU.block
 
     def widened(linear: Linear) -> tuple[UOp, UOp]:
         # Copies of a real channel: a weight of zero would make NaN of an infinity.

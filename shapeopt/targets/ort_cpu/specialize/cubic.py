@@ -14,19 +14,18 @@ from shapeopt.ir.ops import FLOAT32, INT64, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode
-from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU, computes
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
-LEAST_PIXELS = 1024
 MAPPINGS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 EXACT_FACTORS = (2, 4, 8, 16)  # the runtime finds its coordinates in float32, which is exact for these
 TAPS = np.arange(-1, 3)
 SWAP = (0, 1, 3, 2)
 
 
-class Axis(NamedTuple):
+class ResizedAxis(NamedTuple):
     old: Dim
     new: Dim
     scale: float | None  # where the model gives one
@@ -48,12 +47,10 @@ class Axis(NamedTuple):
 
 
 # A Conv of the phases would be as fast, but a quantizer would make it a ConvInteger and round the picture to 8 bits.
-@specialize.rule(Op.NODE, exact=False, target=OrtCpu)
+@specialize.rule("Resize", pays=computes(CPU.least_for_change), exact=False, target=OrtCpu)
 def cubic_resize_as_matmuls(u: UOp) -> UOp | None:
     """The CPU's cubic Resize is scalar. Along each axis it is a product of a few weights with gathered rows."""
-    if spatial_resize_mode(u) != "cubic" or u.rank != 4 or u.is_constant or elements(u) < LEAST_PIXELS:
-        return None
-    if not (axes := _axes(u)):
+    if spatial_resize_mode(u) != "cubic" or u.rank != 4 or not (axes := _axes(u)):
         return None
     x, (down, across) = u.src[0], axes
     if may_be_infinite(x) and (down.may_stay or across.may_stay):
@@ -66,7 +63,7 @@ def cubic_resize_as_matmuls(u: UOp) -> UOp | None:
     return _resampled(_resampled(x, down).transpose(SWAP), across).transpose(SWAP)
 
 
-def _axes(u: UOp) -> list[Axis] | None:
+def _axes(u: UOp) -> list[ResizedAxis] | None:
     given, old, new = u.arg_as(Node).given, u.src[0].shape[2:], u.shape[2:]
     mapping, a = given.get("coordinate_transformation_mode", "half_pixel"), given.get("cubic_coeff_a", -0.75)
     if mapping not in MAPPINGS or given.get("exclude_outside") or not -1 <= a <= 0:
@@ -74,16 +71,16 @@ def _axes(u: UOp) -> list[Axis] | None:
     cubic = np.array([[0, 1, 0, 0], [a, 0, -a, 0], [-2 * a, -a - 3, 2 * a + 3, a], [a, a + 2, -a - 2, -a]])
     if not (scales := resize_scales(u)):
         is_known = resized_sizes(u) == u.shape
-        return [Axis(*sizes, None, mapping, cubic) for sizes in zip(old, new)] if is_known else None
+        return [ResizedAxis(*sizes, None, mapping, cubic) for sizes in zip(old, new)] if is_known else None
     for size, resized, scale in zip(old, new, scales[2:]):
         up, down = scale.as_integer_ratio()
         # The runtime copies an image whose sizes stay, which a scale a little over 1 would have stretched.
         if resized != size * up // down or (1 < scale < 1.5 and not dim.at_most(size + 1, resized)):
             return None
-    return [Axis(*sizes, mapping, cubic) for sizes in zip(old, new, scales[2:])]
+    return [ResizedAxis(*sizes, mapping, cubic) for sizes in zip(old, new, scales[2:])]
 
 
-def _enlarged(x: UOp, axis: Axis) -> UOp:
+def _enlarged(x: UOp, axis: ResizedAxis) -> UOp:
     """Each old row and its four neighbours give `factor` new rows, by the same weights."""
     factor = axis.factor or 1
     shift = 0 if axis.mapping == "asymmetric" else 0.5
@@ -92,12 +89,12 @@ def _enlarged(x: UOp, axis: Axis) -> UOp:
     return _weighted(x, axis, _positions(x, axis.old), np.arange(-2, 3), x.constant(weights))
 
 
-def _resampled(x: UOp, axis: Axis) -> UOp:
+def _resampled(x: UOp, axis: ResizedAxis) -> UOp:
     """Each new row has its own four weights."""
     if axis.new == axis.old and axis.scale in (None, 1):
         return x
     places = _places(x, axis)
-    rows = places.apply(Op.MAP, op_type="Floor")
+    rows = places.map("Floor")
     fractions = (places - rows).reshape((axis.new, 1, 1))
     weights = x.constant(axis.cubic[-1])
     for coefficients in axis.cubic[-2::-1]:
@@ -105,7 +102,7 @@ def _resampled(x: UOp, axis: Axis) -> UOp:
     return _weighted(x, axis, rows.cast(INT64), TAPS, weights)
 
 
-def _places(x: UOp, axis: Axis) -> UOp:
+def _places(x: UOp, axis: ResizedAxis) -> UOp:
     """Where each new row lies among the old, with the roundings of the runtime's own float32 arithmetic.
 
     Sums and products are taken in integers, since a quantizer would round those of floats to 8 bits.
@@ -121,11 +118,11 @@ def _places(x: UOp, axis: Axis) -> UOp:
     return places
 
 
-def _scale(x: UOp, axis: Axis, factor: int) -> UOp:
+def _scale(x: UOp, axis: ResizedAxis, factor: int) -> UOp:
     return x.constant(factor * axis.scale) if axis.scale else _real(x, factor * axis.new) / _real(x, axis.old)
 
 
-def _weighted(x: UOp, axis: Axis, rows: UOp, taps: Array, weights: UOp) -> UOp:
+def _weighted(x: UOp, axis: ResizedAxis, rows: UOp, taps: Array, weights: UOp) -> UOp:
     """The rows around each of `rows`, combined. The weights are on the left, where quantizers leave them alone."""
     around, last = rows + rows.constant(taps), axis.old - 1
     if x.arena.dialect.opset >= 12:

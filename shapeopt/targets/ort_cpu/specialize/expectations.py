@@ -11,11 +11,11 @@ from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import traced
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_LAST
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 MOST_BINS = 64
-LEAST_ELEMENTS = 1 << 13
 BINS_SECOND = (0, 2, 1, 3)
 
 
@@ -32,19 +32,21 @@ def _logits(weights: UOp) -> UOp | None:
 
 def _expectation(u: UOp) -> tuple[Linear, UOp] | None:
     """The Conv and the logits, where `u` weighs the bins of a Softmax."""
-    if u.rank != 4 or u.shape[1] != 1 or u.dtype != FLOAT32 or not (logits := _logits(u.src[0])):
+    if u.rank != 4 or u.shape[1] != 1 or not (logits := _logits(u.src[0])):
         return None
-    if not (linear := Linear.of(u)) or not linear.is_pointwise:
-        return None
-    return (linear, logits) if dim.at_most(u.src[1].count, MOST_BINS) and elements(logits) >= LEAST_ELEMENTS else None
+    return (linear, logits) if (linear := Linear.of(u)) and linear.is_pointwise else None
+
+
+def _has_few_bins(u: UOp) -> bool:
+    return dim.at_most(u.src[1].count, MOST_BINS) and elements(u.src[0]) >= CPU.least_for_moves
 
 
 def _as_result(expected: UOp, linear: Linear) -> UOp:
     expected = expected.reshape(linear.result.shape)
-    return expected.apply(Op.ADD, linear.bias) if linear.bias else expected
+    return expected + linear.bias if linear.bias else expected
 
 
-@specialize.rule(Op.CONV, exact=False, target=OrtCpu)
+@specialize.rule(Op.CONV, types=[FLOAT32], pays=_has_few_bins, exact=False, target=OrtCpu)
 def weigh_bins_before_dividing(u: UOp) -> UOp | None:
     """A Softmax over channels transposes twice. Where a Conv sums it up, the exponentials are summed where they lie."""
     if not (found := _expectation(u)):
@@ -53,16 +55,16 @@ def weigh_bins_before_dividing(u: UOp) -> UOp | None:
     rows, bins = logits.transpose(BINS_SECOND), linear.weight.count
     if not traced(rows)[1].is_reshape:
         return None
-    powers = rows.apply(Op.SUB, rows.reduce("Max", [2])).apply(Op.EXP)
-    weighted = linear.weight.reshape((1, bins)).apply(Op.MATMUL, powers)
-    return _as_result(weighted.apply(Op.DIV, powers.reduce("Sum", [2])), linear)
+    powers = (rows - rows.reduce("Max", [2])).exp()
+    weighted = linear.weight.reshape((1, bins)) @ powers
+    return _as_result(weighted / powers.reduce("Sum", [2]), linear)
 
 
-@specialize.rule(Op.CONV, target=OrtCpu)
+@specialize.rule(Op.CONV, types=[FLOAT32], pays=_has_few_bins, target=OrtCpu)
 def weigh_bins_along_rows(u: UOp) -> UOp | None:
     """A Softmax over channels that a Conv sums up, and whose arithmetic must stay, is one over rows and a MatMul."""
     if not (found := _expectation(u)):
         return None
     linear, logits = found
     weights = logits.transpose(CHANNELS_LAST).apply(Op.SOFTMAX, axis=3)
-    return _as_result(weights.apply(Op.MATMUL, linear.weight.reshape((linear.weight.count, 1))), linear)
+    return _as_result(weights @ linear.weight.reshape((linear.weight.count, 1)), linear)

@@ -12,7 +12,7 @@ from shapeopt.ir.args import Node
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.match import standard_type
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
@@ -30,32 +30,33 @@ class Transform(NamedTuple):
     parts: int = 2  # 1 for only the real part of each result
 
 
-@specialize.rule(Op.NODE, exact=False, target=OrtCpu)
-def stft_as_matmuls(u: UOp) -> UOp | None:
+@specialize.rule("STFT", types=[FLOAT32], exact=False, target=OrtCpu)
+def stft_as_matmuls(u: UOp) -> Alternative | None:
     """The CPU's STFT is slow. Its frames are gathered, and transformed by two small matrix products."""
-    if not _is_transform(u, "STFT") or (signal := u.src[0]).shape[2:] not in ((), (1,)):
+    if not _is_computed(u) or (signal := u.src[0]).shape[2:] not in ((), (1,)):
         return None
     window = u.src[2] if len(u.src) > 2 and u.src[2].op is not Op.ABSENT else None
     hop, points = _number(u, 1), window.count if window and window.is_typed else _number(u, 3)
     if not hop or not isinstance(points, int) or not isinstance(bins := u.shape[2], int):
         return None
     batch, frames = u.shape[:2]
-    if frames != dim.maximum((signal.shape[1] - points) // hop, 0) + 1 or not _pays(points, frames, batch):
+    if frames != dim.maximum((signal.shape[1] - points) // hop, 0) + 1 or points < 2:
         return None
     block = math.gcd(hop, points)
     blocks = signal.shape[1] // block
     rows = signal.narrow(1, 0, blocks * block).reshape((batch, blocks, block))
-    starts = u.arena.ramp(frames).apply(Op.MUL, hop // block).reshape((frames, 1))
-    framed = rows.apply(Op.GATHER, starts.apply(Op.ADD, u.arena.ramp(points // block)), axis=1)
+    starts = (u.arena.ramp(frames) * (hop // block)).reshape((frames, 1))
+    framed = rows.gather(starts + u.arena.ramp(points // block), axis=1)
     framed = framed.reshape((batch, frames, points))
-    columns = (framed.apply(Op.MUL, window) if window else framed).transpose((0, 2, 1))
-    return _transformed(columns, Transform(points, bins)).transpose((0, 3, 1, 2))
+    columns = (framed * window if window else framed).transpose((0, 2, 1))
+    spectrum = _transformed(columns, Transform(points, bins)).transpose((0, 3, 1, 2))
+    return Alternative({u: spectrum}, pays=_pays(points, frames, batch))
 
 
-@specialize.rule(Op.NODE, exact=False, target=OrtCpu)
-def dft_as_matmuls(u: UOp) -> UOp | None:
+@specialize.rule("DFT", types=[FLOAT32], exact=False, target=OrtCpu)
+def dft_as_matmuls(u: UOp) -> Alternative | None:
     """The CPU's DFT is slow. A transform of a fixed length is two small matrix products."""
-    if not _is_transform(u, "DFT") or (axis := _dft_axis(u)) is None:
+    if not _is_computed(u) or (axis := _dft_axis(u)) is None:
         return None
     x, given = u.src[0], u.arg_as(Node).given
     sizes = dim.static((x.shape[axis], x.shape[-1], u.shape[axis], u.shape[-1]))
@@ -69,23 +70,22 @@ def dft_as_matmuls(u: UOp) -> UOp | None:
         return None
     others = [index for index in range(x.rank - 1) if index != axis]
     signals = dim.product(x.shape[index] for index in others)
-    if not _pays(points, signals):
+    if points < 2:
         return None
     columns = x.transpose((x.rank - 1, axis, *others)).reshape((components, length, signals))
     if is_mirrored:  # each bin but the first and the middle one stands for its mirror image too
         counts = np.where(2 * np.arange(length) % points, 2, 1)
-        columns = columns.apply(Op.MUL, u.constant(counts[:, None]))
+        columns = columns * u.constant(counts[:, None])
         columns = columns.apply(Op.CONCAT, u.constant(0).expand((components, points - length, signals)), axis=1)
     transform = Transform(points, bins, 1 if is_inverse else -1, parts)
     spectrum = _transformed(columns.reshape((1, components * points, signals)), transform)
     order = [*others, axis, x.rank - 1]
     by_signal = spectrum.transpose((0, 3, 1, 2)).reshape([u.shape[index] for index in order])
-    return by_signal.transpose(np.argsort(order).tolist())
+    return Alternative({u: by_signal.transpose(np.argsort(order).tolist())}, pays=_pays(points, signals))
 
 
-def _is_transform(u: UOp, op_type: str) -> bool:
-    is_typed = standard_type(u) == op_type and u.is_typed and u.src[0].is_typed
-    return is_typed and u.dtype == FLOAT32 and not u.is_constant and 0 not in u.shape
+def _is_computed(u: UOp) -> bool:
+    return u.src[0].is_typed and not u.is_constant and 0 not in u.shape
 
 
 def _number(u: UOp, position: int) -> int | None:
@@ -103,7 +103,7 @@ def _dft_axis(u: UOp) -> int | None:
 
 def _pays(points: int, signals: Dim, batch: Dim = 1) -> bool:
     least = LEAST_SAMPLES if points & (points - 1) else LEAST_RADIX_2_SAMPLES
-    return points > 1 and points * dim.high(signals) * dim.typical(batch) >= least
+    return points * dim.high(signals) * dim.typical(batch) >= least
 
 
 def _transformed(columns: UOp, transform: Transform) -> UOp:
@@ -121,17 +121,17 @@ def _transformed(columns: UOp, transform: Transform) -> UOp:
     k1 = arena.ramp(outer)
     if outer > 1:
         first = _rotations(k1, outer, outer, direction, 2, components).reshape((2 * outer, components * outer))
-        columns, components = first.apply(Op.MATMUL, columns.reshape((batch, components * outer, inner * signals))), 2
-    k = k1.reshape((outer, 1)).apply(Op.ADD, arena.ramp(groups).apply(Op.MUL, outer))
+        columns, components = first @ columns.reshape((batch, components * outer, inner * signals)), 2
+    k = k1.reshape((outer, 1)) + arena.ramp(groups) * outer
     second = _rotations(k, inner, points, direction, parts, components)
-    second = second.apply(Op.DIV, points) if direction > 0 else second
+    second = second / points if direction > 0 else second
     second = second.reshape((outer, groups * parts, components * inner))
-    spectrum = second.apply(Op.MATMUL, columns.reshape((batch, outer, components * inner, signals)))
+    spectrum = second @ columns.reshape((batch, outer, components * inner, signals))
     # A Gather puts the bins in order and drops the spare ones in one copy.
     wanted = arena.ramp(bins)
-    places = wanted.apply(Op.MOD, outer).apply(Op.MUL, groups).apply(Op.ADD, wanted.apply(Op.DIV, outer))
+    places = wanted.apply(Op.MOD, outer) * groups + wanted / outer
     spectrum = spectrum.reshape((batch, outer * groups, parts, signals))
-    return spectrum.apply(Op.GATHER, places, axis=1) if outer > 1 else spectrum
+    return spectrum.gather(places, axis=1) if outer > 1 else spectrum
 
 
 def _rotations(k: UOp, length: int, period: int, direction: int, parts: int, components: int) -> UOp:
@@ -140,7 +140,7 @@ def _rotations(k: UOp, length: int, period: int, direction: int, parts: int, com
     It is an expression that the runtime evaluates as it loads, so the file does not grow. Whole turns are taken off
     in integers, which keeps the angles exact to a rounding.
     """
-    steps = k.arena.ramp(length).apply(Op.MUL, 4 * direction)
+    steps = k.arena.ramp(length) * (4 * direction)
     phases = k.constant(QUARTER_TURNS[:parts, :components, None] * period)
-    angles = k.reshape((*k.shape, 1, 1, 1)).apply(Op.MUL, steps).apply(Op.ADD, phases).apply(Op.MOD, 4 * period)
-    return (angles.cast(FLOAT32) / (2 * period / math.pi)).apply(Op.MAP, op_type="Sin")  # quantizers round a Mul
+    angles = (k.reshape((*k.shape, 1, 1, 1)) * steps + phases).apply(Op.MOD, 4 * period)
+    return (angles.cast(FLOAT32) / (2 * period / math.pi)).map("Sin")  # quantizers round a Mul

@@ -11,8 +11,9 @@ from shapeopt.ir.equations import Labels, einsum_labels
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View, merged
-from shapeopt.passes.patterns.match import moves_rows, standard_type, traced
+from shapeopt.passes.patterns.match import moves_rows, traced
 from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
@@ -22,12 +23,10 @@ MOST_ROWS_PER_COLUMN = 1.25
 MOST_ROWS_FOR_ANY_LENGTH = 160
 
 
-@specialize.rule(Op.NODE, Op.MATMUL, exact=False, target=OrtCpu)
-def look_up_after_product(u: UOp) -> UOp | None:
+@specialize.rule("Einsum", Op.MATMUL, types=[FLOAT32], since=11, exact=False, target=OrtCpu)
+def look_up_after_product(u: UOp) -> Alternative | None:
     """A product with rows gathered from a small table is gathered from the product with the whole table."""
-    if not any(x.is_typed and traced(x)[0].op is Op.GATHER for x in u.src) or not u.is_typed:
-        return None
-    if u.dtype != FLOAT32 or u.is_constant or u.arena.dialect.opset < 11:
+    if not any(x.is_typed and traced(x)[0].op is Op.GATHER for x in u.src) or u.is_constant:
         return None
     for x, own, rows, theirs, result in _readings(u):
         lookup = _lookup(rows)
@@ -40,7 +39,7 @@ def _readings(u: UOp) -> Iterator[tuple[UOp, Labels, UOp, Labels, Labels]]:
     """`u` as an Einsum of two operands, each with its labels, and the result's. The second is summed along its last."""
     if u.op is Op.MATMUL:
         equation = "...md,...dr->...mr"
-    elif standard_type(u) == "Einsum" and len(u.src) == 2 and all(x.is_typed for x in u.src):
+    elif len(u.src) == 2 and all(x.is_typed for x in u.src):
         equation = u.arg_as(Node).given["equation"]
     else:
         return
@@ -58,7 +57,7 @@ def _lookup(rows: UOp) -> tuple[UOp, UOp] | None:
     gather, view = traced(rows)
     if gather.op is not Op.GATHER or gather.attrs["axis"] or (table := gather.src[0]).op is not Op.CONST:
         return None
-    if table.rank != 2 or rows.shape[-1:] != table.shape[1:] or (width := dim.number(table.shape[1])) < LEAST_WIDTH:
+    if table.rank != 2 or rows.shape[-1:] != table.shape[1:] or (width := dim.number(table.shape[1])) < 2:
         return None
     if not view.is_permutation or not moves_rows(view, width):
         return None
@@ -68,23 +67,26 @@ def _lookup(rows: UOp) -> tuple[UOp, UOp] | None:
     return table, indices.view(View(indices.count, view.offset // width, subs, rows.shape[:-1]))
 
 
-def _looked_up(u: UOp, x: UOp, own: Labels, table: UOp, indices: UOp, theirs: Labels, result: Labels) -> UOp | None:
+def _looked_up(
+    u: UOp, x: UOp, own: Labels, table: UOp, indices: UOp, theirs: Labels, result: Labels
+) -> Alternative | None:
     *indexed, summed = theirs
     kept = [label for label in result if label in own]
     free = [label for label in result if label not in own]
     if len(free) != 1 or set(own) != {*kept, summed} or summed in result or not set(indexed) <= set(result):
         return None
     sizes = dict(zip(result, u.shape)) | {summed: table.shape[1]}
-    if x.shape != tuple(sizes[label] for label in own) or not _pays(table, indices, sizes[free[0]]):
+    if x.shape != tuple(sizes[label] for label in own):
         return None
     order = [*kept, *free]
-    products = x.transpose([own.index(label) for label in (*kept, summed)]).apply(Op.MATMUL, table.transpose((1, 0)))
+    products = x.transpose([own.index(label) for label in (*kept, summed)]) @ table.transpose((1, 0))
     aligned = indices.transpose([indexed.index(label) for label in order if label in indexed])
     aligned = aligned.reshape([indices.shape[indexed.index(label)] if label in indexed else 1 for label in order])
     shape = tuple(sizes[label] for label in order)
     pick = Node("GatherElements", (Type(u.dtype, shape),), attrs=(("axis", len(kept)),))
     (picked,) = u.arena.node(pick, (products, aligned.expand(shape)))
-    return picked.transpose([order.index(label) for label in result])
+    picked = picked.transpose([order.index(label) for label in result])
+    return Alternative({u: picked}, pays=_pays(table, indices, sizes[free[0]]))
 
 
 def _pays(table: UOp, indices: UOp, columns: dim.Dim) -> bool:
@@ -92,4 +94,4 @@ def _pays(table: UOp, indices: UOp, columns: dim.Dim) -> bool:
     rows, width = map(dim.number, table.shape)
     most = MOST_ROWS_PER_COLUMN * columns if isinstance(columns, int) else MOST_ROWS_FOR_ANY_LENGTH
     is_repeated = elements(indices) >= LEAST_WIDTH * dim.typical(columns)
-    return rows <= most and is_repeated and elements(indices) * width >= LEAST_LOOKED_UP
+    return width >= LEAST_WIDTH and rows <= most and is_repeated and elements(indices) * width >= LEAST_LOOKED_UP

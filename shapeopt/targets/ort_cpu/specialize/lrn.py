@@ -6,24 +6,23 @@ from dataclasses import replace
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Pool, Window
-from shapeopt.ir.ops import Op
+from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.passes.patterns.match import standard_type
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.elementwise import is_worth_passes
+from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 
-@specialize.rule(Op.NODE, exact=False, target=OrtCpu)
+@specialize.rule("LRN", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=OrtCpu)
 def lrn_as_pool(u: UOp) -> UOp | None:
     """The CPU's LRN is scalar. It divides by a power of an average pool of the squares, along the channels."""
-    if standard_type(u) != "LRN" or not u.is_typed or u.rank != 4 or not is_worth_passes(u):
+    if u.rank != 4:
         return None
     x, given = u.src[0], u.arg_as(Node).given
     size, alpha, beta, bias = given["size"], given.get("alpha", 1e-4), given.get("beta", 0.75), given.get("bias", 1.0)
     if not size % 2 or min(alpha, beta, bias) <= 0 or min(map(dim.low, x.shape[1:])) < 1:
         return None
-    squares = x.apply(Op.MUL, x).reshape((x.shape[0], 1, *x.shape[1:]))
+    squares = (x * x).reshape((x.shape[0], 1, *x.shape[1:]))
     window = replace(Window.plain((size, 1, 1)), before=(size // 2, 0, 0), after=(size // 2, 0, 0))
     means = u.arena.make(Op.POOL, (squares,), Pool("Mean", window, counts_pads=True)).reshape(x.shape)
-    return x.apply(Op.DIV, means.apply(Op.MUL, alpha).apply(Op.ADD, bias).apply(Op.POW, beta))
+    return x / (means * float(alpha) + float(bias)) ** float(beta)

@@ -20,21 +20,26 @@ from shapeopt.passes.algebra.consumers import absorbed
 from shapeopt.passes.patterns.affine import Affine
 from shapeopt.passes.patterns.linear import Linear, pointwise
 from shapeopt.passes.patterns.match import FURTHEST, has_row_constants, traced
-from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import is_trained
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_LAST, can_block, follows_conv
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
-MOST_CHANNELS = 96
 LEAST_POSITIONS_PER_CHANNEL = 16
 LEAST_EPSILON = 1e-7  # where a pixel's channels are equal, only this hides the rounding of their mean
 
 
-@specialize.regional_rule(Op.VIEW, exact=False, must_pay=False, target=OrtCpu)
+def _has_few_channels(u: UOp) -> bool:
+    if u.rank != 4 or (channels := dim.typical(u.shape[1])) > CPU.most_normalized_channels:
+        return False
+    return dim.typical(dim.product(u.shape[2:])) >= LEAST_POSITIONS_PER_CHANNEL * channels
+
+
+@specialize.regional_rule(Op.VIEW, pays=_has_few_channels, exact=False, target=OrtCpu)
 def normalize_channels_in_blocks(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, a LayerNormalization over the few channels of a Conv's image is done by pointwise Convs."""
     norm = u.src[0]
@@ -45,9 +50,6 @@ def normalize_channels_in_blocks(u: UOp, users: Users) -> Iterator[Proposal]:
         return
     if norm.shape[-1] != channels or there.then(u.arg_as(Move).view) != View.identity(u.shape) or not follows_conv(x):
         return
-    is_large = dim.typical(dim.product(x.shape[2:])) >= LEAST_POSITIONS_PER_CHANNEL * channels
-    if not may_pay(u, channels <= MOST_CHANNELS and is_large):
-        return
     scale, shift = norm.src[1:]
     if not has_row_constants(norm):
         return
@@ -57,11 +59,11 @@ def normalize_channels_in_blocks(u: UOp, users: Users) -> Iterator[Proposal]:
         raise Declined("the channels of a pixel may be nearly equal, where the rounding of their mean would show")
 
     average = u.constant(np.full((1, channels), 1 / channels))
-    centred = pointwise(pointwise(x, average), u.constant(np.full((channels, 1), -1))).apply(Op.ADD, x)
-    variance = pointwise(centred.apply(Op.MUL, centred), average, u.constant([norm.attrs["epsilon"]]))
+    centred = pointwise(pointwise(x, average), u.constant(np.full((channels, 1), -1))) + x
+    variance = pointwise(centred * centred, average, u.constant([norm.attrs["epsilon"]]))
     # OpenCV would take a Reciprocal of the zeros that fill the one channel's block, too.
-    factors = pointwise(u.constant(1).apply(Op.DIV, variance.apply(Op.SQRT)), scale.reshape((channels, 1)))
-    result = centred.apply(Op.MUL, factors)
+    factors = pointwise(1 / variance.sqrt(), scale.reshape((channels, 1)))
+    result = centred * factors
     affine = Affine(result, shift=None if shift.op is Op.ABSENT else shift.reshape((channels, 1, 1)))
     with suppress(Declined):  # the shift can now go into the Convs that follow
         if affine.shift and (proposal := absorbed(u, affine, users, FURTHEST)):

@@ -16,17 +16,15 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.rewrite.cost import elements, products
-from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.nchwc import FILTERS_AT_ONCE, blocked_time, pass_time, unblocked_time
+from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import FILTERS_AT_ONCE, blocked_time, pass_time, unblocked_time
 from shapeopt.targets.ort_cpu.sequence_region import Region, can_join, keeps_length
-from shapeopt.targets.ort_cpu.sequence_rows import OneRow, Rows
+from shapeopt.targets.ort_cpu.sequence_rows import HaloRows, OneRow
 from shapeopt.targets.ort_cpu.target import OrtCpu
 from shapeopt.targets.ort_cpu.weight_room import has_room
 
-# Multiplications for each element that is copied into or out of rows. Without NCHWc those copies are pure loss.
-LEAST_PRODUCTS_PER_COPY = 400
 LEAST_GAIN, LEAST_GAIN_ALONE = 1.05, 1.15  # of a region, and of a Conv that must pay for reorders of its own
 
 
@@ -39,29 +37,30 @@ def _gains_in_one_row(u: UOp) -> bool:
     return u.op is not Op.CONV or LEAST_GAIN_ALONE * blocked_time(u, is_one_row=True) < unblocked_time(u)
 
 
-def _gains(region: Region, layout: OneRow | Rows) -> bool:
-    passes = [*region.entries, *region.exits] * (2 if isinstance(layout, Rows) else 1) + region.copied
+def _gains(region: Region, layout: OneRow | HaloRows) -> bool:
+    passes = [*region.entries, *region.exits] * (2 if isinstance(layout, HaloRows) else 1) + region.copied
     blocked = sum(blocked_time(u, is_one_row=isinstance(layout, OneRow)) for u in region.convs)
     return LEAST_GAIN * (blocked + sum(map(pass_time, passes))) < sum(map(unblocked_time, region.convs))
 
 
-def _rows_for(region: Region) -> Rows | None:
+def _rows_for(region: Region) -> HaloRows | None:
     first, work = region.convs[0], sum(map(products, region.convs))
     is_narrow = 4 * sum(products(u) for u in region.convs if not _shares_one_row(u)) > work
     # Filters alone keep a few threads busy, and then rows are only for the sake of more.
-    least = LEAST_PRODUCTS_PER_COPY * (1 if is_narrow else 8) * sum(map(elements, (*region.entries, *region.exits)))
+    least = CPU.products_per_row_copy * (1 if is_narrow else 8) * sum(map(elements, (*region.entries, *region.exits)))
     if first.arena.dialect.opset < 12 or work < least or not dim.at_most(1, first.shape[2]):
         return None
-    rows = Rows(first.arena, first.shape[2], region.halo, is_narrow)
+    rows = HaloRows(first.arena, first.shape[2], region.halo, is_narrow)
     return rows if dim.high(rows.count) > 1 else None
 
 
-def _as_images(u: UOp, users: Users, *, within_room: bool) -> Callable[[], Proposal] | None:
+def _as_images(u: UOp, users: Users, *, within_room: bool) -> Alternative | None:
     """For the largest region around `u` that gains, unless another of its Convs has stood for it."""
 
     def joins(fits: Callable[[UOp], bool], x: UOp) -> bool:
         return can_join(x) and fits(x) and (x.op is not Op.CONV or not within_room or has_room(x, users))
 
+    name, doubted = "images" if within_room else "images, with more memory", None
     for fits in (keeps_length, _shares_one_row, _gains_in_one_row):
         if (fits, within_room, u) in users.tried or not joins(fits, u):
             continue
@@ -70,32 +69,34 @@ def _as_images(u: UOp, users: Users, *, within_room: bool) -> Callable[[], Propo
         if not within_room and all(has_room(conv, users) for conv in region.convs):
             continue
         layout = _rows_for(region) if fits is keeps_length else OneRow()
-        if layout and _gains(region, layout):
-            return partial(region.as_images, layout)
-    return None
+        if layout:
+            found = Alternative(partial(region.as_images, layout), name, within_room, _gains(region, layout))
+            if found.pays:
+                return found
+            doubted = doubted or found
+    return doubted
 
 
-@specialize.choice(Op.CONV, exact=False, target=OrtCpu)
+@specialize.regional_rule(Op.CONV, exact=False, target=OrtCpu)
 def convolve_sequences_as_images(u: UOp, users: Users) -> Iterator[Alternative]:
     """1-D Convs, and what lies between them, run in the blocked layout as images of one row or of overlapping rows."""
-    for name, within_room in (("images", True), ("images, with more memory", False)):
-        if propose := _as_images(u, users, within_room=within_room):
-            yield Alternative(name, propose, keeps_promise=within_room, is_measured=True)
+    yield from filter(None, (_as_images(u, users, within_room=within_room) for within_room in (True, False)))
 
 
-@specialize.choice(Op.CONV_TRANSPOSE, exact=False, target=OrtCpu)
+@specialize.regional_rule(Op.CONV_TRANSPOSE, types=[FLOAT32], exact=False, target=OrtCpu)
 def convolve_phases_of_sequence(u: UOp, users: Users) -> Iterator[Alternative]:
     """A 1-D ConvTranspose adds up its windows on one thread. A Conv of its phases runs in the blocked layout."""
     conv, linear = u.arg_as(Conv), Linear.of(u)
-    if u.rank != 3 or u.dtype != FLOAT32 or not linear or conv.group != 1 or conv.window.dilations != (1,):
+    if u.rank != 3 or not linear or conv.group != 1 or conv.window.dilations != (1,):
         return
     (kernel,), (stride,) = conv.window.kernel, conv.window.strides
     if kernel % stride or kernel == stride or conv.output_padding[0] > conv.window.after[0]:
         return
     inputs, outputs = map(dim.number, linear.weight.shape[:2])
-    is_wide = not inputs % OrtCpu.block and stride * outputs > FILTERS_AT_ONCE
-    if is_wide and all(dim.at_most(1, x.shape[2]) for x in (u, linear.x)):
-        yield Alternative("phases", lambda: {u: _in_phases(linear)}, has_room(u, users), is_measured=True)
+    if not inputs % CPU.block and all(dim.at_most(1, x.shape[2]) for x in (u, linear.x)):
+        yield Alternative(
+            lambda: {u: _in_phases(linear)}, "phases", has_room(u, users), stride * outputs > FILTERS_AT_ONCE
+        )
 
 
 def _in_phases(linear: Linear) -> UOp:
@@ -111,4 +112,4 @@ def _in_phases(linear: Linear) -> UOp:
     window = replace(Window.plain((taps,)), before=(taps - 1,), after=(taps - 1,))
     phases = u.arena.make(Op.CONV, (linear.x, filters, bias), Conv(window))
     samples = phases.transpose((0, 2, 1)).reshape((u.shape[0], phases.shape[2] * stride, outputs))
-    return samples.apply(Op.GATHER, u.arena.ramp(u.shape[2], crop), axis=1).transpose((0, 2, 1))
+    return samples.gather(u.arena.ramp(u.shape[2], crop), axis=1).transpose((0, 2, 1))

@@ -11,15 +11,16 @@ from shapeopt.ir.relayout import Relayout
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.lower.kernels import is_worth_flattening
+from shapeopt.targets.cpu import CPU, computes
+from shapeopt.targets.ort_cpu.lower.kernels import is_along_inner_axis
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 
-@specialize.regional_rule(Op.SOFTMAX, Op.LOG_SOFTMAX, must_pay=False, target=OrtCpu)
+@specialize.regional_rule(Op.SOFTMAX, Op.LOG_SOFTMAX, pays=computes(CPU.least_for_change), target=OrtCpu)
 def transpose_after_softmax(u: UOp, users: Users) -> Iterator[Proposal]:
     """A Softmax over channels transposes by itself, so it goes before a Transpose, where its axis may be the last."""
     x = u.src[0]
-    if not is_worth_flattening(u) or not isinstance(x.arg, Move) or not users.only(x) or x.src[0].rank != u.rank:
+    if not is_along_inner_axis(u) or not isinstance(x.arg, Move) or not users.only(x) or x.src[0].rank != u.rank:
         return
     view, source = x.arg.view, x.src[0]
     back = view.is_permutation and not view.is_reshape and Relayout.of(view.inverse(source.shape), u.shape)

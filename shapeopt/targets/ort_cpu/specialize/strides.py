@@ -17,33 +17,36 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Type
 from shapeopt.ir.generate import SHORTEST_BLOCK
 from shapeopt.ir.graph import Users
+from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.patterns.attention import score_bytes
-from shapeopt.passes.patterns.match import FURTHEST, is_broadcast_along, moves_rows, standard_type, traced
+from shapeopt.passes.patterns.match import FURTHEST, is_broadcast_along, moves_rows, traced
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
-LEAST_ELEMENTS = 1024
 
-
-@specialize.regional_rule(Op.MATMUL, must_pay=False, target=OrtCpu)
+@specialize.regional_rule(
+    Op.MATMUL, types=[FLOAT32], pays=lambda u: max(map(elements, u.src)) >= CPU.least_for_change, target=OrtCpu
+)
 def read_heads_in_place(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, attention reads its heads by strides. If there is a batch, the tokens go before it to allow that."""
     a, b = u.src
-    if u.dtype != FLOAT32 or u.rank < 3 or a.rank != b.rank:
+    if u.rank < 3 or a.rank != b.rank:
         return
-    if u.rank == 4 and max(score_bytes(u), score_bytes(a)) > OrtCpu.cache_bytes:
+    if u.rank == 4 and max(score_bytes(u), score_bytes(a)) > CPU.cache_bytes:
         return  # `attend_head_by_head` copies each head out anyway
-    operands = [(users.only(x) and _strided(x, users)) or x for x in u.src]
+    least = min(CPU.least_for_change, max(map(elements, u.src)))
+    operands = [(users.only(x) and elements(x) >= least and _strided(x, users)) or x for x in u.src]
     yield {u: u.redo(*operands)}
 
 
 def _strided(operand: UOp, users: Users) -> UOp | None:
-    if operand.op is not Op.VIEW or operand.is_constant or elements(operand) < LEAST_ELEMENTS:
+    if operand.op is not Op.VIEW or operand.is_constant:
         return None
     (x, view), last = traced(operand), operand.rank - 1
     if any(sub.stride == 1 and dim.typical(sub.length) < SHORTEST_BLOCK for sub in view.subs):
@@ -99,7 +102,7 @@ def _from_product(u: UOp, users: Users) -> list[UOp] | None:
 
 def _is_product(u: UOp) -> bool:
     """Whether `u` multiplies each row of its first source by one constant matrix."""
-    if u.op is not Op.MATMUL and standard_type(u) != "MatMulInteger":
+    if u.op is not Op.MATMUL and opaque_type(u) != "MatMulInteger":
         return False
     if not all(x.is_typed for x in (u, *u.src) if x.op is not Op.ABSENT) or u.src[0].shape[:-1] != u.shape[:-1]:
         return False

@@ -19,11 +19,11 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.resizes import upsampling_factors
-from shapeopt.rewrite.choices import may_pay
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, SAME_3X3, can_block, channelwise
 from shapeopt.targets.ort_cpu.specialize.convolutions import ACTIVATIONS
 from shapeopt.targets.ort_cpu.target import OrtCpu
@@ -31,7 +31,6 @@ from shapeopt.targets.ort_cpu.weight_room import weight_bytes
 from shapeopt.targets.ort_cpu.winograd.choice import Reserved, reserving
 
 POINTWISE = Window.plain((1, 1))
-LEAST_CHANNELS = 48  # with fewer, the extra copies cost what the smaller windows save
 # The phases' filters are 16/9 as large, and loading leaves copies of them. So the old ones must be this small.
 MOST_GROWN_BYTES, MOST_GROWN_SHARE = 1 << 19, 0.02
 # For each phase, which of a window's three taps fall on the first and on the second row of the small image.
@@ -40,7 +39,7 @@ DOUBLED_TAPS = np.array([[[1, 0], [1, 0], [0, 1]], [[1, 0], [0, 1], [0, 1]]])
 
 def _is_plain(u: UOp) -> bool:
     is_dense = u.arg_as(Conv).group == 1 and u.src[1].op is Op.CONST and u.src[2].op in (Op.CONST, Op.ABSENT)
-    return is_dense and can_block(u) and min(map(dim.high, u.shape)) > 0 and u.arena.dialect.opset >= 11
+    return is_dense and can_block(u) and min(map(dim.high, u.shape)) > 0
 
 
 def _halved(u: UOp) -> UOp | None:
@@ -52,8 +51,8 @@ def _halved(u: UOp) -> UOp | None:
     return x if factors[2:] == (2, 2) else x.step(Resize(x.shape, (1, 1, factors[2] // 2, factors[3] // 2)))
 
 
-@specialize.rule(Op.CONV, exact=False, target=OrtCpu)
-def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
+@specialize.rule(Op.CONV, since=11, exact=False, target=OrtCpu)
+def convolve_upsampled_parts_apart(u: UOp) -> Alternative | None:
     """The upsampled channels of a Concat, as in a feature pyramid, get a Conv of their own that can stay small."""
     joined, window = u.src[0], u.arg_as(Conv).window
     if joined.op is not Op.CONCAT or joined.attrs["axis"] != 1 or not _is_plain(u) or not (linear := Linear.of(u)):
@@ -62,36 +61,40 @@ def convolve_upsampled_parts_apart(u: UOp) -> UOp | None:
     widths = dim.static(part.shape[1] for part in joined.src)
     if window not in (POINTWISE, SAME_3X3) or not widths or not (width := sum(widths[index] for index in small)):
         return None
-    if not may_pay(u, width >= LEAST_CHANNELS):
-        return None
     share = linear.of_parts([small.get(index, part) for index, part in enumerate(joined.src)], list(small))
     upsampled = replace(share, x=share.x.step(Resize(share.x.shape, (1, 1, 2, 2)))).build()
     if upsampled.shape != u.shape:
         return None
-    if not (others := [index for index in range(len(widths)) if index not in small]):
-        return upsampled
-    rest = replace(linear.of_parts(joined.src, others), bias=None).build()
-    # The phases of a 3x3 Conv end outside the blocked layout, where the Add would be a pass of its own.
-    return rest.apply(Op.ADD, upsampled if window == POINTWISE else channelwise(upsampled))
+    if others := [index for index in range(len(widths)) if index not in small]:
+        rest = replace(linear.of_parts(joined.src, others), bias=None).build()
+        # The phases of a 3x3 Conv end outside the blocked layout, where the Add would be a pass of its own.
+        upsampled = rest + (upsampled if window == POINTWISE else channelwise(upsampled))
+    return Alternative({u: upsampled}, pays=width >= CPU.least_upsampled_channels)
 
 
-@specialize.choice(Op.CONV, exact=False, target=OrtCpu)
+@specialize.regional_rule(
+    Op.CONV,
+    since=11,
+    pays=lambda u: dim.typical(u.src[0].shape[1]) >= CPU.least_upsampled_channels,
+    exact=False,
+    target=OrtCpu,
+)
 def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Alternative]:
     """A 3x3 window over a doubled image sees only two different rows and columns, so a 2x2 Conv does its work."""
     x, filters, _ = u.src
     if u.arg_as(Conv).window != SAME_3X3 or not _is_plain(u) or not isinstance(x.shape[1], int) or not x.shape[1]:
         return
-    if not isinstance(u.arg, Reserved) and (small := _halved(x)) and may_pay(u, x.shape[1] >= LEAST_CHANNELS):
+    if not isinstance(u.arg, Reserved) and (small := _halved(x)):
         # Left as an expression, the new filters take no more room in the file than the old.
         taps = u.constant(np.einsum("ait,bju->abijtu", DOUBLED_TAPS, DOUBLED_TAPS).reshape(4, 9, 4))
-        merged = filters.reshape((filters.count // 9, 9)).apply(Op.MATMUL, taps)
+        merged = filters.reshape((filters.count // 9, 9)) @ taps
         merged = merged.reshape((4 * u.shape[1], x.shape[1], 2, 2))
         is_light = nbytes(filters) <= max(MOST_GROWN_BYTES, MOST_GROWN_SHARE * weight_bytes(users))
-        yield Alternative("phases", lambda: _in_phases(u, small, merged, (2, 2), (1, 1), users), is_light, True)
+        yield Alternative(lambda: _in_phases(u, small, merged, (2, 2), (1, 1), users), "phases", is_light)
         yield from reserving(u)
 
 
-@specialize.regional_rule(Op.CONV_TRANSPOSE, exact=False, must_pay=False, target=OrtCpu)
+@specialize.regional_rule(Op.CONV_TRANSPOSE, since=11, exact=False, target=OrtCpu)
 def convolve_instead_of_scattering(u: UOp, users: Users) -> Iterator[Proposal]:
     """A ConvTranspose whose windows overlap adds them up on one thread. A Conv of its phases need not."""
     (x, filters, _), conv, window = u.src, u.arg_as(Conv), u.arg_as(Conv).window
@@ -125,12 +128,12 @@ def _in_phases(u: UOp, x: UOp, filters: UOp, factors: Ints, crop: Ints, users: U
     batch, _, height, width = phases.shape
     pixels = phases.transpose(CHANNELS_LAST).reshape((batch, height * width * down * across, u.shape[1]))
     rows = _places(u, 2, crop[0], down, width * down * across, across).reshape((u.shape[2], 1))
-    places = rows.apply(Op.ADD, _places(u, 3, crop[1], across, down * across, 1))
-    return {u: pixels.apply(Op.GATHER, places, axis=1).transpose(CHANNELS_FIRST)}
+    places = rows + _places(u, 3, crop[1], across, down * across, 1)
+    return {u: pixels.gather(places, axis=1).transpose(CHANNELS_FIRST)}
 
 
 def _places(u: UOp, axis: int, start: int, factor: int, pixel_stride: dim.Dim, phase_stride: int) -> UOp:
     """Where each position along `axis` of `u` lies, if `factor` of them are the phases of one small pixel."""
     positions = u.arena.ramp(u.shape[axis], start)
-    jumps = positions.apply(Op.DIV, factor).apply(Op.MUL, u.arena.sizes([pixel_stride - factor * phase_stride], ()))
-    return positions.apply(Op.MUL, phase_stride).apply(Op.ADD, jumps)
+    jumps = positions / factor * u.arena.sizes([pixel_stride - factor * phase_stride], ())
+    return positions * phase_stride + jumps

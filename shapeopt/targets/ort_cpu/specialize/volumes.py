@@ -19,14 +19,13 @@ from shapeopt.rewrite.cost import elements, products
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import FUSED_ACTIVATIONS, has_whole_blocks
 from shapeopt.targets.ort_cpu.target import OrtCpu
 from shapeopt.targets.ort_cpu.weight_room import has_room
 
-LEAST_PRODUCTS_PER_COPY = 200  # multiplications for each element of the input and the result
 LEAST_ODD_DEPTH = 9  # the last pair of an odd depth is half waste
 LEAST_PLANE = 16  # pixels
-MOST_FILTERS = 32  # wider layers gain less for far more memory, and may lose without NCHWc
 
 
 def _in_plane(window: Window) -> Window:
@@ -41,7 +40,7 @@ def _numbered(like: UOp, shape: Shape) -> UOp:
 
 def _picked(x: UOp, places: UOp) -> UOp:
     """Planes of `x`, by their number. Unlike a Transpose, a Gather uses every thread."""
-    return x.reshape((dim.product(x.shape[:-2]), *x.shape[-2:])).apply(Op.GATHER, places, axis=0)
+    return x.reshape((dim.product(x.shape[:-2]), *x.shape[-2:])).gather(places, axis=0)
 
 
 def _pair_terms(linear: Linear, pairs: Dim) -> Iterator[UOp]:
@@ -54,10 +53,10 @@ def _pair_terms(linear: Linear, pairs: Dim) -> Iterator[UOp]:
     pad = Pad((0, 0, window.before[0], 0, 0), (0, 0, after, 0, 0))
     padded = x.arena.make(Op.PAD, (x, x.constant(0)), pad) if pad.axes else x
     middle = u.arena.ramp(2 * pairs, 1).reshape((pairs, 2))
-    outer = middle.apply(Op.ADD, u.arena.sizes((-1, 1)))
+    outer = middle + u.arena.sizes((-1, 1))
 
     def convolved(depths: UOp, filters: UOp, bias: UOp, group: int) -> UOp:
-        places = _numbered(u, padded.shape[:3]).apply(Op.GATHER, depths, axis=2).transpose((0, 2, 3, 1))
+        places = _numbered(u, padded.shape[:3]).gather(depths, axis=2).transpose((0, 2, 3, 1))
         image = _picked(padded, places.reshape((x.shape[0] * pairs, 2 * x.shape[1])))
         return u.arena.make(Op.CONV, (image, filters, bias), Conv(_in_plane(window), group)).from_nodes_of(u)
 
@@ -80,22 +79,21 @@ def _in_pairs(linear: Linear, users: Users) -> Proposal:
     if (after := users.only(u)) and after.op in FUSED_ACTIVATIONS and after.src[0] is u:
         u, image = after, after.redo(image, *after.src[1:]).from_nodes_of(after)
     places = _numbered(u, (batch, 2 * pairs, outputs)).transpose((0, 2, 1))
-    return {u: _picked(image, places.apply(Op.GATHER, u.arena.ramp(depth), axis=2))}
+    return {u: _picked(image, places.gather(u.arena.ramp(depth), axis=2))}
 
 
-@specialize.choice(Op.CONV, exact=False, target=OrtCpu)
+@specialize.regional_rule(Op.CONV, types=[FLOAT32], since=11, exact=False, target=OrtCpu)
 def convolve_planes_in_pairs(u: UOp, users: Users) -> Iterator[Alternative]:
     """A 3-D Conv that is three planes deep runs in the blocked layout, as 2-D Convs that make two planes at a time."""
     conv, window = u.arg_as(Conv), u.arg_as(Conv).window
-    if u.rank != 5 or u.dtype != FLOAT32 or conv.group != 1 or window.auto_pad or u.arena.dialect.opset < 11:
+    if u.rank != 5 or conv.group != 1 or window.auto_pad:
         return
     if (window.kernel[0], window.strides[0], window.dilations[0]) != (3, 1, 1) or not (linear := Linear.of(u)):
         return
     if not all(has_whole_blocks(x) and all(dim.at_most(1, size) for size in x.shape[2:]) for x in (u, linear.x)):
         return
-    if products(u) < LEAST_PRODUCTS_PER_COPY * (elements(u) + elements(linear.x)) or linear.x.is_constant:
-        return
+    pays = products(u) >= CPU.products_per_plane_copy * (elements(u) + elements(linear.x)) and not linear.x.is_constant
     depth, plane = dim.typical(u.shape[2]), dim.typical(dim.product(u.shape[3:]))
     is_wasteful = (depth % 2 and depth < LEAST_ODD_DEPTH) or plane < LEAST_PLANE
-    is_safe = not is_wasteful and dim.number(u.shape[1]) <= MOST_FILTERS and has_room(u, users)
-    yield Alternative("pairs", partial(_in_pairs, linear, users), is_safe, is_measured=True)
+    is_safe = not is_wasteful and dim.number(u.shape[1]) <= CPU.most_volume_filters and has_room(u, users)
+    yield Alternative(partial(_in_pairs, linear, users), "pairs", is_safe, pays)

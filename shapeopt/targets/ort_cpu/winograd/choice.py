@@ -17,6 +17,7 @@ from shapeopt.rewrite.cost import products
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import tile
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import SAME_3X3
 from shapeopt.targets.ort_cpu.target import OrtCpu
 from shapeopt.targets.ort_cpu.winograd.accuracy import require_even_values
@@ -36,21 +37,21 @@ class Reserved(Conv):
     """The tuner has picked this Conv for Winograd's method, so the rules before the `tile` stage leave it whole."""
 
 
-@tile.choice(Op.CONV, exact=False, keeps_promise=False, keeps_zeros=False, target=OrtCpu)
+@tile.regional_rule(Op.CONV, exact=False, keeps_zeros=False, target=OrtCpu)
 def winograd_convolution(u: UOp, users: Users) -> Iterator[Alternative]:
     """Where `--tune` finds it faster, a wide Conv takes up to 4 times fewer multiplications by Winograd's method."""
-    for rank, algorithms in enumerate(_promising(u)):
+    for rank, (algorithms, pays) in enumerate(_best(u)):
         name = "x".join(f"F({each.outputs},{each.taps})" for each in algorithms if each.outputs > 1)
         is_picked = isinstance(u.arg, Reserved) and not rank
-        yield Alternative(name, partial(_proposal, u, users, algorithms), is_picked, is_measured=is_picked)
+        yield Alternative(partial(_proposal, u, users, algorithms), name, is_picked, pays)
 
 
 def reserving(u: UOp) -> Iterator[Alternative]:
     """For an earlier rule that would take a Conv apart. The tuner would not undo that for a gain it cannot yet see."""
     # `convolve_planes_in_pairs` does without: on the narrow volumes that it takes, it is the faster.
-    if _promising(u):
+    if any(pays for _, pays in _best(u)):
         reserved = Reserved(u.arg_as(Conv).window)
-        yield Alternative("winograd", lambda: {u: u.arena.make(Op.CONV, u.src, reserved)}, keeps_promise=False)
+        yield Alternative(lambda: {u: u.arena.make(Op.CONV, u.src, reserved)}, "winograd", keeps_promise=False)
 
 
 def _proposal(u: UOp, users: Users, algorithms: Sequence[Algorithm]) -> Proposal:
@@ -70,15 +71,20 @@ def _is_wide_and_dense(u: UOp) -> bool:
     return is_wide and x.shape[1] == weight.shape[1] and all(dim.at_most(1, size) for size in u.shape[2:] + x.shape[2:])
 
 
-def _promising(u: UOp) -> list[Sequence[Algorithm]]:
-    """For small and for large tiles, the best way to cut the kernel, if it may beat the direct Conv."""
+def _best(u: UOp) -> list[tuple[Sequence[Algorithm], bool]]:
+    """For small and for large tiles, the best way to cut the kernel, and whether it may beat the direct Conv."""
     if not _is_wide_and_dense(u):
         return []
-    best = [min(_candidates(u.arg_as(Conv), outputs), key=partial(_share, u)) for outputs in (4, 2)]
     factors = upsampling_factors(u.src[0])
     if factors and u.arg_as(Conv).window == SAME_3X3 and not any(factor % 2 for factor in factors[2:]):
-        best = [[Algorithm(4, 3, 3, is_doubled=True)] * 2]
-    return [algorithms for algorithms in best if _share(u, algorithms) < MOST_SHARE]
+        doubled = [Algorithm(4, 3, 3, is_doubled=True)] * 2
+        return [(doubled, _share(u, doubled) < MOST_SHARE)]
+    if (key := (_best, u.src[0].shape, u.src[1].shape, u.arg)) not in u.arena.memo:  # layers repeat
+        best = (min(_candidates(u.arg_as(Conv), outputs), key=partial(_share, u)) for outputs in (4, 2))
+        u.arena.memo[key] = sorted(
+            ((each, _share(u, each) < MOST_SHARE) for each in best), key=lambda pair: not pair[1]
+        )
+    return list(u.arena.memo[key])
 
 
 def _candidates(conv: Conv, outputs: int) -> Iterator[Sequence[Algorithm]]:
@@ -104,6 +110,6 @@ def _share(u: UOp, algorithms: Sequence[Algorithm]) -> float:
     tiles, weights = dim.typical(tiling.batch * tiling.tiles), points * widened * outputs
     transforms = points * (points * widened + area * outputs)
     written = points * (2 * widened + outputs) + area * (inputs + 3 * outputs)
-    fast = tiles * (weights + transforms + OrtCpu.products_per_copy * written)
-    fast += OrtCpu.products_per_copy * weights * tiling.strips
+    fast = tiles * (weights + transforms + CPU.products_per_copy * written)
+    fast += CPU.products_per_copy * weights * tiling.strips
     return fast / max(products(u) * (1 if u.rank == 4 else UNBLOCKED), 1)

@@ -18,7 +18,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Transpose
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.winograd.matrices import Transforms, doubled_transforms, transforms
 from shapeopt.targets.ort_cpu.winograd.rows import Rows
 from shapeopt.targets.ort_cpu.winograd.tiling import Reach, Tiling, reshaped
@@ -75,10 +75,10 @@ def convolve(conv: UOp, x: Rows, algorithms: Sequence[Algorithm]) -> Rows:
 
     def strip(pixels: UOp, shape: dim.Shape) -> UOp:
         tiles = dim.product(shape[1:])
-        spectra = forward.apply(Op.MATMUL, reshaped(pixels, (gathered, tiles * inputs)))
+        spectra = forward @ reshaped(pixels, (gathered, tiles * inputs))
         spectra = reshaped(spectra, (points, tiles, inputs))
-        products = filters.apply(Op.MATMUL, _swapped(spectra)) if has_few_tiles else spectra.apply(Op.MATMUL, filters)
-        results = backward.apply(Op.MATMUL, reshaped(products, (points, tiles * outputs)))
+        products = filters @ _swapped(spectra) if has_few_tiles else spectra @ filters
+        results = backward @ reshaped(products, (points, tiles * outputs))
         return _swapped(reshaped(results, (area, outputs, tiles))) if has_few_tiles else results
 
     reaches = list(map(Algorithm.reach, algorithms, window.dilations, *_pads(window)))
@@ -94,15 +94,15 @@ def biased(x: Rows, bias: UOp) -> Rows:
     wide = bias.expand((repeats, x.channels)).reshape((repeats * x.channels,))
 
     def add(rows: UOp) -> UOp:
-        return reshaped(reshaped(rows, (dim.product(rows.shape[1:3]), *wide.shape)).apply(Op.ADD, wide), rows.shape)
+        return reshaped(reshaped(rows, (dim.product(rows.shape[1:3]), *wide.shape)) + wide, rows.shape)
 
-    return x.map(add if repeats != 1 else lambda rows: rows.apply(Op.ADD, bias))
+    return x.map(add if repeats != 1 else lambda rows: rows + bias)
 
 
 def _has_few_tiles(tiling: Tiling, outputs: int) -> bool:
     """A MatMul packs its right operand in each run. That should be the tiles, if they are few and fill its vectors."""
     tiles = dim.typical(tiling.batch * tiling.length)
-    return FEW_TILES * tiles <= outputs and -tiles % OrtCpu.vector <= tiles // 8
+    return FEW_TILES * tiles <= outputs and -tiles % CPU.vector <= tiles // 8
 
 
 def _swapped(matrices: UOp) -> UOp:
@@ -122,7 +122,7 @@ def _transformed(weight: UOp, algorithms: Sequence[Algorithm], *, transposed: bo
     matrix = _kronecker(weight, [algorithm.filter_transform() for algorithm in algorithms])
     points, segments, taps = matrix.shape
     by_tap = weight.transpose((*range(2, weight.rank), 1, 0)).reshape((dim.product(kernel), inputs * outputs))
-    product = reshaped(matrix, (points * segments, taps)).apply(Op.MATMUL, by_tap)
+    product = reshaped(matrix, (points * segments, taps)) @ by_tap
     filters = reshaped(product, (points, segments * inputs, outputs))
     return _swapped(filters) if transposed else filters
 
@@ -133,7 +133,7 @@ def _kronecker(like: UOp, factors: Sequence[Array]) -> UOp:
     def product(a: UOp, b: UOp) -> UOp:
         shapes = ([size for pair in zip(*sides) for size in pair] for sides in ((a.shape, ones), (ones, b.shape)))
         left, right = map(UOp.reshape, (a, b), shapes)
-        return reshaped(left.apply(Op.MUL, right), [m * n for m, n in zip(a.shape, b.shape)])
+        return reshaped(left * right, [m * n for m, n in zip(a.shape, b.shape)])
 
     ones = (1,) * factors[0].ndim
     return reduce(product, (like.constant(factor) for factor in factors if factor.size > 1))

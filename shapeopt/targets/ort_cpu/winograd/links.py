@@ -132,7 +132,7 @@ def _batch_norm(u: UOp) -> Link | None:
     if u.op is not Op.BATCH_NORM:
         return None
     scale, shift = scale_and_shift(u)
-    return Link(u.src[:1], lambda x: x.map(lambda rows: rows.apply(Op.MUL, scale).apply(Op.ADD, shift)))
+    return Link(u.src[:1], lambda x: x.map(lambda rows: rows * scale + shift))
 
 
 def _pool(u: UOp) -> Link | None:
@@ -169,9 +169,9 @@ def _pointwise(u: UOp) -> Link | None:
     def compute(x: Rows) -> Rows:
         if group == 1:
             matrix = weight.reshape(weight.shape[:2]).transpose((1, 0))
-            x = x.map(lambda rows: rows.apply(Op.MATMUL, matrix))
+            x = x.map(lambda rows: rows @ matrix)
         elif weight.uniform != 1:
-            x = x.map(lambda rows: rows.apply(Op.MUL, weight.reshape((group,))))
+            x = x.map(lambda rows: rows * weight.reshape((group,)))
         return biased(x, bias)
 
     return Link([image], compute, is_free=group > 1)
@@ -189,7 +189,7 @@ def _transposed_conv(u: UOp) -> Link | None:
 
     def compute(x: Rows) -> Rows:
         matrix = weight.transpose((0, *range(2, u.rank), 1)).reshape((x.channels, math.prod(kernel) * u.shape[1]))
-        blocks = x.map(lambda rows: rows.apply(Op.MATMUL, matrix)).split(math.prod(kernel))
+        blocks = x.map(lambda rows: rows @ matrix).split(math.prod(kernel))
         spatial = len(kernel)
         order = (0, *(axis + side for axis in range(1, spatial + 1) for side in (0, spatial)))
         places = reshaped(blocks.places, (*x.places.shape, *kernel)).transpose(order)
@@ -205,7 +205,7 @@ def _upsampling(u: UOp) -> Link | None:
     def compute(x: Rows) -> Rows:
         places = x.places
         for axis, factor in enumerate(factors[2:], 1):
-            places = places.apply(Op.GATHER, u.arena.ramp(u.shape[axis + 1]).apply(Op.DIV, factor), axis=axis)
+            places = places.gather(u.arena.ramp(u.shape[axis + 1]) / factor, axis=axis)
         return x.moved(places)
 
     return Link(u.src[:1], compute, is_free=False)
@@ -235,7 +235,7 @@ def _interleaved_phases(u: UOp) -> Link | None:
 
     def compute(x: Rows) -> Rows:
         parts = x.split(phases)
-        return parts.moved(reshaped(parts.places, pixels.shape[:2]).apply(Op.GATHER, indices, axis=1))
+        return parts.moved(reshaped(parts.places, pixels.shape[:2]).gather(indices, axis=1))
 
     return Link([image], compute, (gather, pixels))
 

@@ -34,40 +34,38 @@ class GroupNorm(NamedTuple):
         x = (x if x.is_finite else x.moved(x.places)).in_order(tiling)
         weights = list(map(_is_inside, tiling.tables(x.places, tiling.own_pixels, filler=-1), x.strips))
         mean = self._mean(x, weights)
-        centred = x.map(lambda rows: rows.apply(Op.SUB, mean))
-        variance = self._mean(centred.map(lambda rows: rows.apply(Op.MUL, rows)), weights)
+        centred = x.map(lambda rows: rows - mean)
+        variance = self._mean(centred.map(lambda rows: rows * rows), weights)
         scale, shift = (self._for_channels(values) for values in self.norm.src[1:])
         if batch_norm:
             factor, offset = scale_and_shift(batch_norm)
-            scale, shift = scale.apply(Op.MUL, factor), shift.apply(Op.MUL, factor).apply(Op.ADD, offset)
-        scale = scale.apply(Op.DIV, variance.apply(Op.ADD, self.norm.attrs["epsilon"]).apply(Op.SQRT))
-        return centred.map(lambda rows: rows.apply(Op.MUL, scale).apply(Op.ADD, shift))
+            scale, shift = scale * factor, shift * factor + offset
+        scale = scale / (variance + self.norm.attrs["epsilon"]).sqrt()
+        return centred.map(lambda rows: rows * scale + shift)
 
     def _mean(self, x: Rows, weights: list[UOp]) -> UOp:
         """Of [batch, 1, channels]."""
-        first, *others = (weight.apply(Op.MATMUL, rows) for weight, rows in zip(weights, x.strips))
+        first, *others = (weight @ rows for weight, rows in zip(weights, x.strips))
         sums = (first.apply(Op.SUM, *others) if others else first).reduce("Sum", [0])
         batch, groups = self.norm.shape[:2]
         totals = reshaped(sums, (batch, 1, groups, x.channels // groups)).reduce("Sum", [3])
         terms = count_of(self.image.shape[2:]) * (x.channels // groups)
-        count = sums.arena.sizes([terms], ()).apply(Op.CAST, to=sums.dtype)
-        return self._for_channels(reshaped(totals, (batch, 1, groups)).apply(Op.DIV, count))
+        count = sums.arena.sizes([terms], ()).cast(sums.dtype)
+        return self._for_channels(reshaped(totals, (batch, 1, groups)) / count)
 
     def _for_channels(self, values: UOp) -> UOp:
         """From one value for each group, along the last axis."""
         channels = self.image.shape[1]
         if (width := channels // self.norm.shape[1]) == 1:
             return values
-        return values.apply(
-            Op.GATHER, values.arena.ramp(channels).apply(Op.DIV, dim.number(width)), axis=values.rank - 1
-        )
+        return values.gather(values.arena.ramp(channels) / dim.number(width), axis=values.rank - 1)
 
 
 def scale_and_shift(batch_norm: UOp) -> tuple[UOp, UOp]:
     """As onnxruntime's kernel computes them."""
     scale, shift, mean, variance = batch_norm.src[1:]
-    scale = scale.apply(Op.DIV, variance.apply(Op.ADD, batch_norm.attrs["epsilon"]).apply(Op.SQRT))
-    return scale, shift.apply(Op.SUB, mean.apply(Op.MUL, scale))
+    scale = scale / (variance + batch_norm.attrs["epsilon"]).sqrt()
+    return scale, shift - mean * scale
 
 
 def _is_reshape(u: UOp) -> bool:
@@ -76,5 +74,5 @@ def _is_reshape(u: UOp) -> bool:
 
 def _is_inside(table: UOp, rows: UOp) -> UOp:
     """1 for each row that is a pixel and 0 for each that overhangs, as a left operand for `rows`."""
-    mask = table.apply(Op.GREATER, -1).apply(Op.CAST, to=rows.dtype)
+    mask = table.apply(Op.GREATER, -1).cast(rows.dtype)
     return reshaped(mask, (*rows.shape[:2], 1, rows.shape[2]))

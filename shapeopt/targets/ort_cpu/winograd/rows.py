@@ -39,7 +39,7 @@ class Rows:
         """A Concat of channels that copies nothing: a pixel is several rows of one `width`. Only `gather` reads it."""
         split = [part.split(dim.number(part.channels) // width) for part in parts]
         starts = accumulate((dim.total(dim.product(x.shape[:-1]) for x in part.strips) for part in split), initial=0)
-        first, *others = (x.places.apply(Op.ADD, x.places.arena.sizes([start], ())) for x, start in zip(split, starts))
+        first, *others = (x.places + x.places.arena.sizes([start], ()) for x, start in zip(split, starts))
         strips = tuple(strip for part in split for strip in part.strips)
         return Rows(strips, first.apply(Op.CONCAT, *others, axis=first.rank - 1))
 
@@ -48,7 +48,7 @@ class Rows:
         return self.strips[0].shape[-1]
 
     def image(self) -> UOp:
-        pixels = self._joined(with_zeros=False).apply(Op.GATHER, self.places, axis=0)
+        pixels = self._joined(with_zeros=False).gather(self.places, axis=0)
         return _transposed(pixels, (0, pixels.rank - 1, *range(1, pixels.rank - 1)))
 
     def map(self, function: Callable[[UOp], UOp]) -> Rows:
@@ -63,13 +63,13 @@ class Rows:
         if parts == 1:
             return self.moved(places)
         short = self.map(lambda x: reshaped(x, (*x.shape[:2], x.shape[2] * parts, self.channels // parts)))
-        return short.moved(places.apply(Op.MUL, parts).apply(Op.ADD, places.arena.ramp(parts)))
+        return short.moved(places * parts + places.arena.ramp(parts))
 
     def gather(self, tiling: Tiling, reaches: Sequence[Reach], *, pads_with_zeros: bool = True) -> list[UOp]:
         """For each strip of `tiling`, the rows that its tiles read."""
         rows = self._joined(with_zeros=pads_with_zeros)
         filler = -1 if pads_with_zeros else None
-        return [rows.apply(Op.GATHER, table, axis=0) for table in tiling.tables(self.places, reaches, filler)]
+        return [rows.gather(table, axis=0) for table in tiling.tables(self.places, reaches, filler)]
 
     def in_order(self, tiling: Tiling) -> Rows:
         if self.tiling == tiling:

@@ -17,7 +17,7 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Reshape
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Arena, UOp
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.cpu import CPU
 
 MOST_STRIPS = 24
 LEAST_STRIP = 16  # tiles of one image, so that filling up the last strip wastes little
@@ -66,7 +66,7 @@ class Tiling:
 
     @property
     def _wanted(self) -> Dim:
-        return dim.bracketed(dim.maximum(self.batch * self.tiles // OrtCpu.strip_tiles, 1))
+        return dim.bracketed(dim.maximum(self.batch * self.tiles // CPU.strip_tiles, 1))
 
     @cached_property
     def used(self) -> Dim:
@@ -126,9 +126,9 @@ class Tiling:
             offsets.append(_times(places.constant(spread), strides[axis + 1]))
         indices = _sum(_sum(*starts), _sum(*offsets))
         indices = reshaped(indices, (self.used, dim.product(indices.shape[1:])))
-        table = reshaped(padded, (count_of(image), *parts)).apply(Op.GATHER, indices, axis=0)
+        table = reshaped(padded, (count_of(image), *parts)).gather(indices, axis=0)
         picks = (arena.ramp(self._is_used(strip), strip) for strip in range(self.strips))
-        return [table.apply(Op.GATHER, pick, axis=0) for pick in picks] if self.strips > 1 else [table]
+        return [table.gather(pick, axis=0) for pick in picks] if self.strips > 1 else [table]
 
     def _padded(self, places: UOp, reaches: Sequence[Reach], filler: int | None) -> UOp:
         """Far enough for the tiles that overhang, and for those that only fill up the last strip."""
@@ -152,11 +152,11 @@ def reshaped(u: UOp, shape: Sequence[Dim]) -> UOp:
 
 
 def _times(indices: UOp, factor: Dim) -> UOp:
-    return indices if factor == 1 else indices.apply(Op.MUL, indices.arena.sizes([factor], ()))
+    return indices if factor == 1 else indices * indices.arena.sizes([factor], ())
 
 
 def _quotient(indices: UOp, divisor: Dim) -> UOp:
-    return indices if divisor == 1 else indices.apply(Op.DIV, indices.arena.sizes([divisor], ()))
+    return indices if divisor == 1 else indices / indices.arena.sizes([divisor], ())
 
 
 def _remainder(indices: UOp, divisor: Dim) -> UOp | None:
@@ -165,4 +165,4 @@ def _remainder(indices: UOp, divisor: Dim) -> UOp | None:
 
 
 def _sum(*terms: UOp | None) -> UOp:
-    return reduce(lambda a, b: a.apply(Op.ADD, b), filter(None, terms))
+    return reduce(lambda a, b: a + b, filter(None, terms))
