@@ -13,7 +13,7 @@ from shapeopt.passes.patterns.maxima import require_no_nan
 from shapeopt.rewrite.facts import may_make_nan
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU, computes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 LEAST_LENGTH = 256
 BLOCK_COST = 4  # starting the Max of a block and looking at its result, in steps of the scalar loop
@@ -21,7 +21,7 @@ LEAST_GAIN = 3  # in those steps
 
 
 # GatherND has a batch from opset 12.
-@lower.rule("ArgMax", "ArgMin", types=[INT64], since=12, pays=lambda u: _is_large(u.src[0]), target=OrtCpu)
+@lower.rule("ArgMax", "ArgMin", types=[INT64], since=12, pays=lambda u: _is_large(u.src[0]), target=AnyCpu)
 def split_arg_max(u: UOp) -> UOp | None:
     """On the CPU, an ArgMax or ArgMin of long rows finds the best block by a vectorized Max, and looks only there."""
     if not (x := u.src[0]).is_typed or x.dtype != FLOAT32 or x.rank < 2:  # the kernel for a vector is vectorized

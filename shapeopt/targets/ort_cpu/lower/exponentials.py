@@ -12,12 +12,12 @@ from shapeopt.passes.patterns.formula import match
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 SELU_ALPHA, SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 
-@lower.rule("Mish", Op.MUL, types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=OrtCpu)
+@lower.rule("Mish", Op.MUL, types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)
 def mish_from_one_exp(u: UOp) -> UOp | None:
     """The CPU's Softplus is scalar. Mish is `x * n / (2 - n)`, with `n = p * (2 - p)` and `p = Sigmoid(x)`."""
     found = u.src if u.op is Op.MAP else match(u, lambda x: x * x.map("Softplus").apply(Op.TANH))
@@ -31,7 +31,7 @@ def mish_from_one_exp(u: UOp) -> UOp | None:
 
 
 # Regional, so that it comes after Mish has been taken.
-@lower.regional_rule("Softplus", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=OrtCpu)
+@lower.regional_rule("Softplus", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)
 def softplus_from_exp_and_log(u: UOp, users: Users) -> Iterator[Proposal]:
     """The CPU's Softplus is scalar. It is `Relu(x) + log(1 + e^-|x|)`, plus what the sum with 1 rounds away."""
     (x,) = u.src
@@ -41,7 +41,7 @@ def softplus_from_exp_and_log(u: UOp, users: Users) -> Iterator[Proposal]:
     yield {u: total.log() + lost + x.relu()}
 
 
-@lower.rule("Elu", "Selu", "Celu", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=OrtCpu)
+@lower.rule("Elu", "Selu", "Celu", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)
 def elu_from_exp(u: UOp) -> UOp | None:
     """The CPU's Elu, Selu and Celu are scalar. Elu is `Max(x, Exp(Min(x, 0)) - 1)`, and the others scale that."""
     kind, x = opaque_type(u), u.src[0]

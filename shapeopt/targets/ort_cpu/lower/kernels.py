@@ -14,10 +14,10 @@ from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU, computes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
-@lower.rule(Op.LAYER_NORM, types=[FLOAT32], since=8, target=OrtCpu)
+@lower.rule(Op.LAYER_NORM, types=[FLOAT32], since=8, target=AnyCpu)
 def keep_add_out_of_norm(u: UOp) -> UOp | None:
     """The CPU's SkipLayerNormalization is slower than an Add and a norm, and a Sum is not fused into it."""
     x = u.src[0]
@@ -30,7 +30,7 @@ def is_along_inner_axis(softmax: UOp) -> bool:
     return softmax.attrs["axis"] < softmax.rank - 2 and 0 not in softmax.shape
 
 
-@lower.rule(Op.SOFTMAX, Op.LOG_SOFTMAX, pays=computes(CPU.least_for_change), target=OrtCpu)
+@lower.rule(Op.SOFTMAX, Op.LOG_SOFTMAX, pays=computes(CPU.least_for_change), target=AnyCpu)
 def flatten_behind_softmax(u: UOp) -> UOp | None:
     """The CPU's Softmax swaps its axis with the last one. That goes element by element unless they are neighbours."""
     axis, x = u.attrs["axis"], u.src[0]
@@ -40,7 +40,7 @@ def flatten_behind_softmax(u: UOp) -> UOp | None:
     return u.redo(flat).from_nodes_of(u).reshape(u.shape)
 
 
-@lower.regional_rule(Op.WHERE, target=OrtCpu)
+@lower.regional_rule(Op.WHERE, target=AnyCpu)
 def zero_nan_weights_in_one_pass(u: UOp, users: Users) -> Iterator[Alternative]:
     """A Softmax is never negative, so `Where(IsNaN(p), 0, p)` is a ThresholdedRelu at 0.
 

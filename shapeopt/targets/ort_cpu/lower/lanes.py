@@ -10,7 +10,7 @@ from shapeopt.passes.patterns.match import folded
 from shapeopt.rewrite.cost import elements, nbytes
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 LONGEST_SHORT_RUN = 8
 LEAST_ROWS = 32
@@ -18,7 +18,7 @@ MOST_REPEATED = 1 << 16  # elements
 MOST_DISCARDED = 2  # times what a Gather keeps
 
 
-@lower.rule(Op.ADD, Op.SUB, Op.MUL, Op.DIV, types=[FLOAT32], since=8, pays=repays_passes, target=OrtCpu)
+@lower.rule(Op.ADD, Op.SUB, Op.MUL, Op.DIV, types=[FLOAT32], since=8, pays=repays_passes, target=AnyCpu)
 def repeat_short_constant(u: UOp) -> UOp | None:
     """The CPU broadcasts one run at a time, so a constant for a few last channels is repeated along a whole row."""
     if u.rank < 3 or not isinstance(run := u.shape[-1], int):
@@ -42,7 +42,7 @@ def _has_large_matrices(u: UOp) -> bool:
     return is_large and min(map(dim.typical, (*x.shape[-2:], u.shape[-1]))) >= LEAST_ROWS
 
 
-@lower.rule("CumSum", types=[FLOAT32], pays=_has_large_matrices, target=OrtCpu)
+@lower.rule("CumSum", types=[FLOAT32], pays=_has_large_matrices, target=AnyCpu)
 def accumulate_down_columns(u: UOp) -> UOp | None:
     """The CPU's CumSum is scalar along the last axis, and vectorized along the one before it."""
     if u.rank < 2 or not u.src[0].is_typed or u.src[1].dims not in ((-1,), (u.rank - 1,)):
@@ -55,7 +55,7 @@ def accumulate_down_columns(u: UOp) -> UOp | None:
     Op.GATHER,
     types=[FLOAT32],
     pays=lambda u: _has_large_matrices(u) and elements(u.src[0]) <= MOST_DISCARDED * elements(u),
-    target=OrtCpu,
+    target=AnyCpu,
 )
 def gather_rows_of_transpose(u: UOp) -> UOp | None:
     """The CPU's Gather copies one element at a time along the last axis. Between two Transposes it copies rows."""

@@ -13,7 +13,7 @@ from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 LEAST_REPEATS = 2  # how often the scores use each element of the mask
 
@@ -24,7 +24,7 @@ LEAST_REPEATS = 2  # how often the scores use each element of the mask
     types=[FLOAT32],
     since=8,
     pays=lambda u: repays_passes(u) and elements(u.src[0]) * LEAST_REPEATS <= elements(u),
-    target=OrtCpu,
+    target=AnyCpu,
 )
 def cap_masked_scores(u: UOp) -> UOp | None:
     """On the CPU, scores that a mask sets to -inf or the lowest float are their Min with one small shared tensor."""

@@ -13,11 +13,11 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.maxima import require_poolable_values
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
 # One pool as a pool of rows and a pool of columns gains only in NCHWc, and loses without it.
-@lower.regional_rule(Op.POOL, target=OrtCpu)
+@lower.regional_rule(Op.POOL, target=AnyCpu)
 def pool_from_smaller_pool(u: UOp, users: Users) -> Iterator[Proposal]:
     """Max pools of 5, 9 and 13 over one image are three of 5 in a row, which read fewer pixels."""
     reaches = {pool: reach for pool in users[u.src[0]] if (reach := _reach(pool))}

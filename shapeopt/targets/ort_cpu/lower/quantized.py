@@ -22,10 +22,10 @@ from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU, repays_passes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
-@lower.regional_rule("Softmax", pays=repays_passes, target=OrtCpu)
+@lower.regional_rule("Softmax", pays=repays_passes, target=AnyCpu)
 def keep_softmax_in_floats(u: UOp, users: Users) -> Iterator[Proposal]:
     """The CPU's QLinearSoftmax is a scalar loop. A Flatten keeps a quantized Softmax from being fused into it."""
     if not is_dequantized(x := u.src[0]):
@@ -38,7 +38,7 @@ def keep_softmax_in_floats(u: UOp, users: Users) -> Iterator[Proposal]:
     yield {u: rows.apply(Op.SOFTMAX, axis=1).from_nodes_of(u).reshape(x.shape)}
 
 
-@lower.regional_rule(Op.ERF, types=[FLOAT32], pays=repays_passes, target=OrtCpu)
+@lower.regional_rule(Op.ERF, types=[FLOAT32], pays=repays_passes, target=AnyCpu)
 def spell_quantized_gelu_to_fuse(erf: UOp, users: Users) -> Iterator[Proposal]:
     """A GELU beside a quantizer gets the order of factors that onnxruntime fuses, which has the same bits.
 
@@ -80,7 +80,7 @@ def _halved_product(x: UOp, gate: UOp, users: Users) -> tuple[UOp, UOp] | None:
     return None
 
 
-@lower.regional_rule("MatMul", "Gemm", target=OrtCpu)
+@lower.regional_rule("MatMul", "Gemm", target=AnyCpu)
 def dequantize_weights_once(u: UOp, users: Users) -> Iterator[Alternative]:
     """The 8-bit weights of a product of floats, such as a tied output layer, are dequantized anew in every run.
 

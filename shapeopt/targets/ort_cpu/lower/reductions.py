@@ -26,7 +26,7 @@ from shapeopt.targets.ort.runs import LEAST_PIECE, STAGES, AxisRun, around, divi
 from shapeopt.targets.ort.target import Splitting
 from shapeopt.targets.ort_cpu.nchwc import follows_conv
 from shapeopt.targets.ort_cpu.scalar_reductions import MOST_CACHED, vectorized
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu, OrtCpu
 
 FAST = ("Sum", "Mean", "Max", "Min")  # the others are scalar loops
 JOINS = {"Sum": Op.ADD, "Max": Op.MAX, "Min": Op.MIN}
@@ -56,7 +56,7 @@ def mean_as_global_pool(u: UOp) -> UOp | None:
 
 
 @staged.register
-def _staged(target: OrtCpu, u: UOp, runs: list[AxisRun]) -> UOp | None:
+def _staged(target: AnyCpu, u: UOp, runs: list[AxisRun]) -> UOp | None:
     x, reduction, settings = u.src[0], u.arg_as(Reduce), target.splitting
     kind, lengths = reduction.kind, [dim.number(run.length) for run in runs if run.is_reduced]
     if kind not in FAST and (result := vectorized(u, runs, partial(_reduced, target))):
@@ -67,7 +67,7 @@ def _staged(target: OrtCpu, u: UOp, runs: list[AxisRun]) -> UOp | None:
     return result and result.reshape(u.shape)
 
 
-def _reduced(target: OrtCpu, x: UOp, kind: str, axes: Sequence[int]) -> UOp:
+def _reduced(target: AnyCpu, x: UOp, kind: str, axes: Sequence[int]) -> UOp:
     u = x.reduce(kind, axes)
     is_large = dim.typical(x.count) >= target.splitting.least_elements
     return (is_large and _staged(target, u, runs_of(x.shape, tuple(axes)))) or u

@@ -13,7 +13,7 @@ from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.nchwc import can_block
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu, OrtCpu
 
 BLOCKED_MAPPINGS = ("half_pixel", "asymmetric", "align_corners")
 MAPPING = "coordinate_transformation_mode"
@@ -36,7 +36,7 @@ def resize_linearly_in_blocks(u: UOp) -> UOp | None:
     return _linear(x, u.shape[2:], mapping)
 
 
-@lower.rule("Resize", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=OrtCpu)
+@lower.rule("Resize", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)
 def interpolate_as_images(u: UOp) -> UOp | None:
     """The CPU's linear Resize is twice as fast on images, so a signal is one row and a volume takes two steps."""
     if spatial_resize_mode(u) != "linear" or u.rank not in (3, 5):
@@ -59,7 +59,7 @@ def interpolate_as_images(u: UOp) -> UOp | None:
     return resized(x, (batch, channels * u.shape[2], *plane), u.shape[3:]).reshape(u.shape)
 
 
-@lower.rule(Op.VIEW, types=[FLOAT32], since=8, pays=repays_passes, target=OrtCpu)
+@lower.rule(Op.VIEW, types=[FLOAT32], since=8, pays=repays_passes, target=AnyCpu)
 def repeat_voxels_as_images(u: UOp) -> UOp | None:
     """The CPU's nearest Resize is fast up to rank 4, so a volume's planes are repeated and then its pixels."""
     if u.rank != 5 or not (factors := upsampling_factors(u)) or 1 in factors[3:]:

@@ -14,7 +14,7 @@ from shapeopt.ir.view import View, tiling
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU
 from shapeopt.targets.cpu_time import moves_one_axis
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
 def _as_gather(view: View, source: Shape) -> Spelling | None:
@@ -55,7 +55,7 @@ def _moves_much(u: UOp) -> bool:
     return any(dim.typical(step.view.extent) >= CPU.least_for_moves for step in u.arg_as(Move).steps)
 
 
-@lower.rule(Op.VIEW, pays=_moves_much, target=OrtCpu)
+@lower.rule(Op.VIEW, pays=_moves_much, target=AnyCpu)
 def split_slow_transpose(u: UOp) -> UOp | None:
     """On the CPU, a Transpose that would go element by element, or by tiny matrices, becomes two fast ones."""
     if u.dtype.itemsize != 4:

@@ -10,7 +10,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 LEAST_REDUCED = 64
 
@@ -19,7 +19,7 @@ def _reduces_many(u: UOp) -> bool:
     return dim.at_most(LEAST_REDUCED, dim.product(u.src[0].shape[axis] for axis in u.arg_as(Reduce).axes))
 
 
-@specialize.rule(Op.REDUCE, types=[FLOAT32], pays=_reduces_many, exact=False, target=OrtCpu)
+@specialize.rule(Op.REDUCE, types=[FLOAT32], pays=_reduces_many, exact=False, target=AnyCpu)
 def activate_extremes_only(u: UOp) -> UOp | None:
     """Gelu falls and then rises, so its largest value over an axis is at the largest or at the smallest input."""
     reduction, activation = u.arg_as(Reduce), u.src[0]

@@ -11,12 +11,12 @@ from shapeopt.passes.patterns.attention import score_bytes, scores_chain
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
 # Regional, as `fuse_attention` is, so that the latter has the first turn.
 @specialize.regional_rule(
-    Op.MATMUL, pays=lambda u: u.rank == 4 and score_bytes(u.src[0]) > CPU.cache_bytes, target=OrtCpu
+    Op.MATMUL, pays=lambda u: u.rank == 4 and score_bytes(u.src[0]) > CPU.cache_bytes, target=AnyCpu
 )
 def attend_head_by_head(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, attention whose scores would not fit in the cache is computed one head at a time."""

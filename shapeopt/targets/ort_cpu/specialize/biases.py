@@ -24,7 +24,7 @@ from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU, computes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 MOST_NOISE = 8  # the factor by which rounding errors may grow
 MOST_SPREAD = 1.5  # of the norm's scales
@@ -43,7 +43,7 @@ class Skip(NamedTuple):
 
 
 @specialize.regional_rule(
-    Op.LAYER_NORM, types=[FLOAT32], pays=computes(CPU.least_for_change), exact=False, must_pay=True, target=OrtCpu
+    Op.LAYER_NORM, types=[FLOAT32], pays=computes(CPU.least_for_change), exact=False, must_pay=True, target=AnyCpu
 )
 def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Alternative]:
     """The rows of a LayerNormalization have a known sum, so the products after it can hold their biases as weights.

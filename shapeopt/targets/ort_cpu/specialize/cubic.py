@@ -17,7 +17,7 @@ from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spati
 from shapeopt.rewrite.facts import may_be_infinite
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU, computes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 MAPPINGS = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
 EXACT_FACTORS = (2, 4, 8, 16)  # the runtime finds its coordinates in float32, which is exact for these
@@ -47,7 +47,7 @@ class ResizedAxis(NamedTuple):
 
 
 # A Conv of the phases would be as fast, but a quantizer would make it a ConvInteger and round the picture to 8 bits.
-@specialize.rule("Resize", pays=computes(CPU.least_for_change), exact=False, target=OrtCpu)
+@specialize.rule("Resize", pays=computes(CPU.least_for_change), exact=False, target=AnyCpu)
 def cubic_resize_as_matmuls(u: UOp) -> UOp | None:
     """The CPU's cubic Resize is scalar. Along each axis it is a product of a few weights with gathered rows."""
     if spatial_resize_mode(u) != "cubic" or u.rank != 4 or not (axes := _axes(u)):

@@ -13,7 +13,7 @@ from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_LAST
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 MOST_BINS = 64
 BINS_SECOND = (0, 2, 1, 3)
@@ -46,7 +46,7 @@ def _as_result(expected: UOp, linear: Linear) -> UOp:
     return expected + linear.bias if linear.bias else expected
 
 
-@specialize.rule(Op.CONV, types=[FLOAT32], pays=_has_few_bins, exact=False, target=OrtCpu)
+@specialize.rule(Op.CONV, types=[FLOAT32], pays=_has_few_bins, exact=False, target=AnyCpu)
 def weigh_bins_before_dividing(u: UOp) -> UOp | None:
     """A Softmax over channels transposes twice. Where a Conv sums it up, the exponentials are summed where they lie."""
     if not (found := _expectation(u)):
@@ -60,7 +60,7 @@ def weigh_bins_before_dividing(u: UOp) -> UOp | None:
     return _as_result(weighted / powers.reduce("Sum", [2]), linear)
 
 
-@specialize.rule(Op.CONV, types=[FLOAT32], pays=_has_few_bins, target=OrtCpu)
+@specialize.rule(Op.CONV, types=[FLOAT32], pays=_has_few_bins, target=AnyCpu)
 def weigh_bins_along_rows(u: UOp) -> UOp | None:
     """A Softmax over channels that a Conv sums up, and whose arithmetic must stay, is one over rows and a MatMul."""
     if not (found := _expectation(u)):

@@ -14,7 +14,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 LONGEST_DIRECT = 48  # points, up to which one product beats two
 MOST_COEFFICIENTS = 1 << 20
@@ -30,7 +30,7 @@ class Transform(NamedTuple):
     parts: int = 2  # 1 for only the real part of each result
 
 
-@specialize.rule("STFT", types=[FLOAT32], exact=False, target=OrtCpu)
+@specialize.rule("STFT", types=[FLOAT32], exact=False, target=AnyCpu)
 def stft_as_matmuls(u: UOp) -> Alternative | None:
     """The CPU's STFT is slow. Its frames are gathered, and transformed by two small matrix products."""
     if not _is_computed(u) or (signal := u.src[0]).shape[2:] not in ((), (1,)):
@@ -53,7 +53,7 @@ def stft_as_matmuls(u: UOp) -> Alternative | None:
     return Alternative({u: spectrum}, pays=_pays(points, frames, batch))
 
 
-@specialize.rule("DFT", types=[FLOAT32], exact=False, target=OrtCpu)
+@specialize.rule("DFT", types=[FLOAT32], exact=False, target=AnyCpu)
 def dft_as_matmuls(u: UOp) -> Alternative | None:
     """The CPU's DFT is slow. A transform of a fixed length is two small matrix products."""
     if not _is_computed(u) or (axis := _dft_axis(u)) is None:

@@ -15,7 +15,7 @@ from shapeopt.passes.patterns.match import moves_rows, traced
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 LEAST_WIDTH = 16  # of a row. Looking up one product takes about as long as a narrower row's whole work
 LEAST_LOOKED_UP = 1 << 14  # elements
@@ -23,7 +23,7 @@ MOST_ROWS_PER_COLUMN = 1.25
 MOST_ROWS_FOR_ANY_LENGTH = 160
 
 
-@specialize.rule("Einsum", Op.MATMUL, types=[FLOAT32], since=11, exact=False, target=OrtCpu)
+@specialize.rule("Einsum", Op.MATMUL, types=[FLOAT32], since=11, exact=False, target=AnyCpu)
 def look_up_after_product(u: UOp) -> Alternative | None:
     """A product with rows gathered from a small table is gathered from the product with the whole table."""
     if not any(x.is_typed and traced(x)[0].op is Op.GATHER for x in u.src) or u.is_constant:

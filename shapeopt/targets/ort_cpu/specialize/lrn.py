@@ -10,10 +10,10 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import repays_passes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
-@specialize.rule("LRN", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=OrtCpu)
+@specialize.rule("LRN", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)
 def lrn_as_pool(u: UOp) -> UOp | None:
     """The CPU's LRN is scalar. It divides by a power of an average pool of the squares, along the channels."""
     if u.rank != 4:

@@ -13,10 +13,10 @@ from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU, computes
 from shapeopt.targets.ort_cpu.lower.kernels import is_along_inner_axis
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
-@specialize.regional_rule(Op.SOFTMAX, Op.LOG_SOFTMAX, pays=computes(CPU.least_for_change), target=OrtCpu)
+@specialize.regional_rule(Op.SOFTMAX, Op.LOG_SOFTMAX, pays=computes(CPU.least_for_change), target=AnyCpu)
 def transpose_after_softmax(u: UOp, users: Users) -> Iterator[Proposal]:
     """A Softmax over channels transposes by itself, so it goes before a Transpose, where its axis may be the last."""
     x = u.src[0]

@@ -27,11 +27,11 @@ from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
 @specialize.regional_rule(
-    Op.MATMUL, types=[FLOAT32], pays=lambda u: max(map(elements, u.src)) >= CPU.least_for_change, target=OrtCpu
+    Op.MATMUL, types=[FLOAT32], pays=lambda u: max(map(elements, u.src)) >= CPU.least_for_change, target=AnyCpu
 )
 def read_heads_in_place(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, attention reads its heads by strides. If there is a batch, the tokens go before it to allow that."""
