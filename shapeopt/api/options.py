@@ -33,7 +33,7 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
     """Each field is also a keyword of `optimize`, and is set by a flag of the command."""
 
     target: str = _FROM_PROVIDERS
-    """`cpu`, `gpu` or `portable`. By default `gpu` if one of the providers is a GPU's, and otherwise `cpu`."""
+    """`cpu`, `gpu` or `portable`. By default, the one that suits the providers."""
     verify: bool = True
     """Run both models, and fail unless they agree."""
     strict: bool = False
@@ -74,7 +74,7 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
             if isinstance(field.default, tuple) and isinstance(value, str | os.PathLike | Mapping):
                 object.__setattr__(self, field.name, (value,))
         if isinstance(self.target, _Implied):
-            object.__setattr__(self, "target", _Implied("gpu" if self.has_gpu_provider else "cpu"))
+            object.__setattr__(self, "target", _Implied(self.implied_target))
 
     def part(self, kind: type[Part]) -> Part:
         return kind(**{field.name: getattr(self, field.name) for field in fields(kind)})

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-_ON_GPU = ("cuda", "tensorrt", "nvtensorrtrtx", "webgpu", "dml", "rocm", "migraphx")
+# The target that providers imply. Where they imply several, the first row wins. Any other provider implies `cpu`.
+_PROVIDERS_BY_TARGET = {
+    "portable": ("coreml", "qnn", "nnapi"),
+    "gpu": ("cuda", "tensorrt", "nvtensorrtrtx", "webgpu", "dml", "rocm", "migraphx", "openvino on a GPU"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,16 +36,17 @@ class VerifySettings:
     """A run that takes longer is stopped, and the model cannot be verified."""
 
     @property
-    def has_gpu_provider(self) -> bool:
-        def is_gpu(provider: str) -> bool:
-            device = options_for(provider, self.provider_options).get("device_type", "")  # OpenVINO's
-            return short_name(provider) in _ON_GPU or "GPU" in device
+    def implied_target(self) -> str:
+        def place(provider: str) -> str:
+            device = options_for(provider, self.provider_options).get("device_type", "")
+            return "openvino on a GPU" if "GPU" in device else short_name(provider)
 
-        return any(map(is_gpu, self.providers))
+        places = set(map(place, self.providers))
+        return next((target for target, row in _PROVIDERS_BY_TARGET.items() if not places.isdisjoint(row)), "cpu")
 
 
 def short_name(provider: str) -> str:
-    return provider.lower().removesuffix("executionprovider")
+    return provider.lower().replace("_", "").removesuffix("executionprovider")
 
 
 def options_for(provider: str, chosen: Mapping[str, str]) -> dict[str, str]:

@@ -87,11 +87,14 @@ def test_webgpu_may_refuse_only_an_empty_feed_that_the_cpu_takes(webgpu):
     assert "fails where" in verify(original, broken, providers=["webgpu"], input_data=feeds).mismatch
 
 
-def test_a_gpu_provider_implies_the_gpu_target():
+def test_the_providers_imply_the_target():
     assert Options().target == Options(providers=["openvino"]).target == "cpu"
     assert Options(providers="CUDAExecutionProvider").target == replace(Options(), providers=["webgpu"]).target == "gpu"
     assert Options(providers=["openvino"], provider_options={"device_type": "GPU.1"}).target == "gpu"
     assert replace(Options(target="cpu"), providers=["cuda"]).target == "cpu"
+    assert Options(providers=["cpu", "nv_tensorrt_rtx"]).target == "gpu"
+    for provider in ("CoreMLExecutionProvider", "qnn", "nnapi"):
+        assert Options(providers=provider).target == Options(providers=["cuda", provider]).target == "portable"
 
 
 @pytest.fixture
