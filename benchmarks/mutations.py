@@ -34,7 +34,7 @@ from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification.baseline import establish
+from shapeopt.verification.original.baseline import establish
 from shapeopt.verification.verifier import Verifier
 
 ROUNDING = 1e-5  # correct optimizers move float32 outputs by up to this much

@@ -9,7 +9,7 @@ from shapeopt.formats.model import Model
 from shapeopt.runtime.refusals import TOO_OLD
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.versions import RUNTIME
-from shapeopt.verification.candidate import CandidateTimedOut
+from shapeopt.verification.judging.candidate import CandidateTimedOut
 from shapeopt.verification.outcome import Verification
 from shapeopt.verification.verifier import Verifier
 

@@ -17,12 +17,13 @@ from shapeopt.runtime.interface import interface_change
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification import cut, evidence
-from shapeopt.verification.baseline import Baseline, establish
-from shapeopt.verification.candidate import CandidateCheck
-from shapeopt.verification.drift import severity
+from shapeopt.verification.comparing.drift import severity
+from shapeopt.verification.comparing.tolerance import Tolerances
+from shapeopt.verification.cutting import cut
+from shapeopt.verification.judging import evidence
+from shapeopt.verification.judging.candidate import CandidateCheck
+from shapeopt.verification.original.baseline import Baseline, establish
 from shapeopt.verification.outcome import Coverage, Verification
-from shapeopt.verification.tolerance import Tolerances
 
 
 class Verifier:

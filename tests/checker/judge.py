@@ -19,8 +19,8 @@ from helpers import rewrite
 import shapeopt
 from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
-from shapeopt.verification.compare import compare
-from shapeopt.verification.tolerance import Tolerance
+from shapeopt.verification.comparing.compare import compare
+from shapeopt.verification.comparing.tolerance import Tolerance
 
 RUNTIME = "onnxruntime"
 RTOL = {"float16": 2e-2, "float32": 2e-5, "float64": 1e-10}

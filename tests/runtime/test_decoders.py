@@ -9,7 +9,7 @@ from shapeopt.formats.walk import all_nodes
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification.baseline import establish
+from shapeopt.verification.original.baseline import establish
 
 CACHES = "float[B, 2, P, D] a, float[B, 2, P, D] b"
 LENGTHS = """sum = ReduceSum<keepdims = 0>(m, ones)  less = Sub(sum, ones)  last = Cast<to = 6>(less)

@@ -8,7 +8,7 @@ from shapeopt.runtime.feeds import runner, search
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification.baseline import establish
+from shapeopt.verification.original.baseline import establish
 from shapeopt.verification.verifier import Verifier
 
 

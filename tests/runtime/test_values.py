@@ -7,7 +7,7 @@ from runtime.checking import mismatch, model, verify
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification.baseline import establish
+from shapeopt.verification.original.baseline import establish
 
 
 def values(source, name="x", **settings):

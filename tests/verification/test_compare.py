@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from shapeopt.verification.compare import compare
-from shapeopt.verification.tolerance import Tolerance
+from shapeopt.verification.comparing.compare import compare
+from shapeopt.verification.comparing.tolerance import Tolerance
 
 TOLERANCE = Tolerance(rtol=1e-4, atol=0, most_noise=0.1)
 

@@ -15,11 +15,11 @@ from shapeopt.ir.tensor import Array
 from shapeopt.runtime.dataflow import MOVES, Dataflow
 from shapeopt.runtime.runnable import Runnable, probe_label
 from shapeopt.runtime.session import Refused, Values
-from shapeopt.verification import decisions
-from shapeopt.verification.compare import MOST_NOISE, compare, magnitudes
-from shapeopt.verification.probes import is_shared
-from shapeopt.verification.reference import Reference
-from shapeopt.verification.tolerance import Tolerance
+from shapeopt.verification.comparing.compare import MOST_NOISE, compare, magnitudes
+from shapeopt.verification.comparing.probes import is_shared
+from shapeopt.verification.comparing.tolerance import Tolerance
+from shapeopt.verification.excuses import decisions
+from shapeopt.verification.excuses.reference import Reference
 
 _SUMS = {"Add", "Sum"}
 _NORMS = {"GroupNormalization", "InstanceNormalization", "LayerNormalization"}

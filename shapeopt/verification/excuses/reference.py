@@ -13,11 +13,11 @@ from shapeopt.runtime.digest import Digest
 from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification.compare import Difference, compare, is_floats, typical, upsets
-from shapeopt.verification.nudges import nudged
-from shapeopt.verification.parts import PINNED, Part, Parts
-from shapeopt.verification.tolerance import Tolerance, Tolerances
-from shapeopt.verification.wide_sums import widened
+from shapeopt.verification.comparing.compare import Difference, compare, is_floats, typical, upsets
+from shapeopt.verification.comparing.parts import PINNED, Part, Parts
+from shapeopt.verification.comparing.tolerance import Tolerance, Tolerances
+from shapeopt.verification.excuses.nudges import nudged
+from shapeopt.verification.excuses.wide_sums import widened
 
 LEADING = 2  # feeds, which have ordinary sizes and values
 

@@ -9,9 +9,9 @@ from shapeopt.errors import CannotVerify
 from shapeopt.runtime.dataflow import Dataflow, counterparts, operands
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Refused, Values
-from shapeopt.verification.parts import PINNED
-from shapeopt.verification.probes import SELECTIONS, descendants, holds, last_shared
-from shapeopt.verification.reference import Reference
+from shapeopt.verification.comparing.parts import PINNED
+from shapeopt.verification.comparing.probes import SELECTIONS, descendants, holds, last_shared
+from shapeopt.verification.excuses.reference import Reference
 
 _QUANTIZERS = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "QuantizeLinear"}
 _STEPS = SELECTIONS | {

@@ -7,7 +7,7 @@ from onnx import GraphProto, NodeProto, helper
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.walk import all_graphs, all_nodes, given_names, subgraphs
 from shapeopt.runtime.runnable import Runnable
-from shapeopt.verification import bodies
+from shapeopt.verification.cutting import bodies
 
 
 def hoisted(runnable: Runnable, operators: Collection[str]) -> Runnable:

@@ -9,7 +9,7 @@ from shapeopt.formats.domains import DEFAULT_DOMAIN
 from shapeopt.formats.walk import declarations
 from shapeopt.runtime.dataflow import Dataflow, moves
 from shapeopt.runtime.runnable import Runnable
-from shapeopt.verification.cut import CutNode, home
+from shapeopt.verification.cutting.cut import CutNode, home
 
 _LIKELIEST_TYPES = ("float", "int64", "int32", "bool", "uint8", "string")
 # By operator, the rank of each operand. None where it is free, or that of another operand.

@@ -13,8 +13,8 @@ from shapeopt.runtime.refusals import unknown_operator
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification import bodies
-from shapeopt.verification.hoist import hoisted
+from shapeopt.verification.cutting import bodies
+from shapeopt.verification.cutting.hoist import hoisted
 
 
 class Changed(Exception):

@@ -5,11 +5,11 @@ from collections.abc import Collection, Hashable, Iterator
 
 from shapeopt.runtime.dataflow import operands
 from shapeopt.runtime.runnable import Runnable
-from shapeopt.verification.baseline import Baseline
-from shapeopt.verification.compare import is_empty
-from shapeopt.verification.exercised import excess, is_void, needs_finite_values
-from shapeopt.verification.parts import Part
-from shapeopt.verification.reference import Reference
+from shapeopt.verification.comparing.compare import is_empty
+from shapeopt.verification.comparing.exercised import excess, is_void, needs_finite_values
+from shapeopt.verification.comparing.parts import Part
+from shapeopt.verification.excuses.reference import Reference
+from shapeopt.verification.original.baseline import Baseline
 
 
 def unexercised(base: Baseline, reference: Reference, agreed: Collection[Part]) -> dict[str, str]:

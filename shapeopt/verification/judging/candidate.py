@@ -12,14 +12,16 @@ from shapeopt.runtime.inputs import summary
 from shapeopt.runtime.isolation import TimedOut
 from shapeopt.runtime.runnable import Result, Runnable
 from shapeopt.runtime.session import Engine, Refused
-from shapeopt.verification import damped, decisions, empties, probes
-from shapeopt.verification.baseline import Baseline
-from shapeopt.verification.compare import MOST_NOISE, Difference
-from shapeopt.verification.drift import drifts
-from shapeopt.verification.exercised import is_telling
+from shapeopt.verification.comparing import probes
+from shapeopt.verification.comparing.compare import MOST_NOISE, Difference
+from shapeopt.verification.comparing.drift import drifts
+from shapeopt.verification.comparing.exercised import is_telling
+from shapeopt.verification.comparing.parts import Part
+from shapeopt.verification.excuses import decisions, empties
+from shapeopt.verification.excuses.reference import LEADING, Reference
+from shapeopt.verification.judging import damped
+from shapeopt.verification.original.baseline import Baseline
 from shapeopt.verification.outcome import Drift
-from shapeopt.verification.parts import Part
-from shapeopt.verification.reference import LEADING, Reference
 
 _STANDS_OUT = 4
 _UNBINDING = "the models differ on an empty tensor, where the original's result is not binding"

@@ -6,7 +6,7 @@ import numpy as np
 
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.session import Values
-from shapeopt.verification.compare import leaves, peak
+from shapeopt.verification.comparing.compare import leaves, peak
 from shapeopt.verification.outcome import Drift
 
 

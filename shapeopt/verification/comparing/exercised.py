@@ -8,8 +8,8 @@ from onnx import NodeProto
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.session import Values
-from shapeopt.verification.compare import is_empty, is_floats, leaves, peak
-from shapeopt.verification.parts import Part
+from shapeopt.verification.comparing.compare import is_empty, is_floats, leaves, peak
+from shapeopt.verification.comparing.parts import Part
 
 _HUGE, _SENTINEL = 1e6, 1e30  # masks and fill values repeat themselves, or are near the largest float
 _ARITHMETIC = {"Add", "Div", "Max", "Min", "Mul", "Sub", "Sum"}

@@ -14,11 +14,11 @@ from shapeopt.runtime.feeds.runner import Runner
 from shapeopt.runtime.feeds.search import Attempt
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.session import Refused
-from shapeopt.verification.compare import is_floats, peak
-from shapeopt.verification.empties import has_empty
-from shapeopt.verification.exercised import excess, is_void, needs_finite_values
-from shapeopt.verification.parts import Part, Parts
-from shapeopt.verification.reference import LEADING
+from shapeopt.verification.comparing.compare import is_floats, peak
+from shapeopt.verification.comparing.exercised import excess, is_void, needs_finite_values
+from shapeopt.verification.comparing.parts import Part, Parts
+from shapeopt.verification.excuses.empties import has_empty
+from shapeopt.verification.excuses.reference import LEADING
 
 _EXPLOSIVE = 1000  # a result that shrinks so much with its feed was out of range, and is not just in small units
 _MOST_ALONE = 4  # inputs that are also changed one at a time

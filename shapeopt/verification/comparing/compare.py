@@ -8,7 +8,7 @@ import numpy as np
 
 from shapeopt.ir.tensor import Array
 from shapeopt.runtime.inputs import type_name
-from shapeopt.verification.tolerance import Tolerance
+from shapeopt.verification.comparing.tolerance import Tolerance
 
 MOST_NOISE = 0.1  # of a tensor's largest value: if noise could excuse more, any result might pass
 _USUAL = Tolerance()

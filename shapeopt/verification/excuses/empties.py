@@ -13,9 +13,9 @@ from shapeopt.runtime.feeds import repair
 from shapeopt.runtime.inputs import Shape
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Refused, Values
-from shapeopt.verification.compare import is_empty
-from shapeopt.verification.probes import descendants
-from shapeopt.verification.reference import Reference
+from shapeopt.verification.comparing.compare import is_empty
+from shapeopt.verification.comparing.probes import descendants
+from shapeopt.verification.excuses.reference import Reference
 
 _WINDOWS = {"AveragePool", "Conv", "ConvTranspose", "GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool", "MaxPool"}
 

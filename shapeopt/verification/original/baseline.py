@@ -17,11 +17,14 @@ from shapeopt.runtime.refusals import cannot_run, unknown_operator
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Engine, Refused, Values
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.verification import branches, cut, decisions, probes
-from shapeopt.verification.better_feeds import with_better_feeds
-from shapeopt.verification.parts import Parts
-from shapeopt.verification.reference import Reference
-from shapeopt.verification.stand_ins import stand_ins
+from shapeopt.verification.comparing import probes
+from shapeopt.verification.comparing.parts import Parts
+from shapeopt.verification.cutting import cut
+from shapeopt.verification.cutting.stand_ins import stand_ins
+from shapeopt.verification.excuses import decisions
+from shapeopt.verification.excuses.reference import Reference
+from shapeopt.verification.original import branches
+from shapeopt.verification.original.better_feeds import with_better_feeds
 
 
 @dataclass(frozen=True)

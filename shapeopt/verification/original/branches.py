@@ -8,7 +8,7 @@ from shapeopt.runtime.dataflow import Dataflow
 from shapeopt.runtime.feeds.conditions import taken
 from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.session import Values
-from shapeopt.verification import bodies, cut
+from shapeopt.verification.cutting import bodies, cut
 
 
 def watched(runnable: Runnable) -> tuple[Runnable, list[str]]:

@@ -1,0 +1,1 @@
+"""Which tensors are compared, in which parts, and how closely."""

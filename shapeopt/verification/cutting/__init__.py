@@ -1,0 +1,1 @@
+"""Running a model around the operators that onnxruntime cannot load."""

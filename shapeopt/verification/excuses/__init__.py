@@ -1,0 +1,1 @@
+"""What the original explains of a difference: its noise, a flipped decision, an empty tensor."""

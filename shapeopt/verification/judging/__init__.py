@@ -1,0 +1,1 @@
+"""Holding a candidate against the original, and saying what that has shown."""

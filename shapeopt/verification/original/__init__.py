@@ -1,0 +1,1 @@
+"""Getting the original to run, on feeds that exercise it."""
