@@ -42,7 +42,12 @@ def program() -> None:
     """
 
 
-@program.command(cls=Command, params=[*flags.OPTIMIZING, *reports.FLAGS])
+@program.command(
+    cls=Command,
+    params=[*flags.OPTIMIZING, *reports.FLAGS],
+    usual="--output --out-dir --target --deploy --bench --input-shape --test-shape --input-data --provider --verify "
+    "--report --html",
+)
 @click.argument("models", nargs=-1, required=True, type=_PATH, metavar="MODEL...")
 @click.option("-o", "--output", type=_PATH, help="The file to write: MODEL.opt.onnx by default. It may be MODEL.")
 @click.option("--out-dir", type=_PATH, help="Write each model, or a whole folder, into this folder.")
@@ -88,7 +93,11 @@ def optimize(
     return max(each.exit_status for each in found)
 
 
-@program.command(cls=Command, params=[*flags.FILTERS, *flags.KERNELS, *flags.OPTIMIZING, *reports.FLAGS])
+@program.command(
+    cls=Command,
+    params=[*flags.FILTERS, *flags.KERNELS, *flags.OPTIMIZING, *reports.FLAGS],
+    usual="--why --kernels --all --rule --node --target --deploy --input-shape --test-shape --html --json",
+)
 @click.argument("model", type=_PATH)
 @click.option("--why", is_flag=True, help="Show near misses, lost sizes and the costliest movement that remains.")
 @click.option("--kernels", is_flag=True, help="List the result's kernels.")
@@ -119,7 +128,11 @@ def inspect(
     return result.report.exit_status
 
 
-@program.command(cls=Command, params=[*flags.RUNNING, *flags.TOLERANCE, *flags.INTERFACE])
+@program.command(
+    cls=Command,
+    params=[*flags.RUNNING, *flags.TOLERANCE, *flags.INTERFACE],
+    usual="--input-data --test-shape --input-range --provider --rtol --atol --input-shape --json --quiet",
+)
 @click.argument("a", type=_PATH)
 @click.argument("b", type=_PATH)
 @_json
@@ -138,7 +151,11 @@ def verify(a: Path, b: Path, json: bool, quiet: bool, **given: Any) -> int:
     return 0
 
 
-@program.command(cls=Command, params=list(flags.RUNNING))
+@program.command(
+    cls=Command,
+    params=list(flags.RUNNING),
+    usual="--input-data --test-shape --provider --seconds --threads --advice --html --report --json",
+)
 @click.argument("a", type=_PATH)
 @click.argument("b", type=_PATH, required=False)
 @click.option("--seconds", type=click.FloatRange(0, 86400), metavar="X", help="How long to time each provider: 3.")

@@ -11,7 +11,7 @@ from . import terminal, values
 
 
 class Flag(click.Option):
-    """`--help` lists it under its topic."""
+    """`--help-all` lists it under its topic."""
 
     def __init__(self, *names: str, topic: str, **settings: Any) -> None:
         super().__init__(names, **settings)
@@ -30,19 +30,36 @@ def printing(text: Callable[[click.Context], str]) -> Callable[[click.Context, c
 
 
 class Command(click.Command):
+    """If it names its `usual` flags, `--help` shows only those, and `--help-all` shows every flag by topic."""
+
+    def __init__(self, *arguments: Any, usual: str = "", **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._usual = {*usual.split(), "--help", "--help-all"} if usual else set()
+        if usual:
+            flag = click.help_option(
+                "--help-all", callback=printing(self._whole_help), help="Show every flag and exit."
+            )
+            flag(self)
+
     def get_help_option(self, ctx: click.Context) -> click.Option | None:
         if option := super().get_help_option(ctx):
             option.callback = printing(click.Context.get_help)
         return option
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        is_short = self._usual and not ctx.meta.get("whole_help")
         topics: dict[str, list[tuple[str, str]]] = {"Options": []}
         for param in self.get_params(ctx):
-            if isinstance(param, click.Option) and (record := param.get_help_record(ctx)):
-                topics.setdefault(param.topic if isinstance(param, Flag) else "Options", []).append(record)
+            if (record := param.get_help_record(ctx)) and not (is_short and self._usual.isdisjoint(param.opts)):
+                topic = param.topic if isinstance(param, Flag) and not is_short else "Options"
+                topics.setdefault(topic, []).append(record)
         for topic, records in topics.items():
             with formatter.section(topic):
                 formatter.write_dl(records)
+
+    def _whole_help(self, ctx: click.Context) -> str:
+        ctx.meta["whole_help"] = True
+        return self.get_help(ctx)
 
 
 def chosen(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import fields
 
 import onnx
@@ -152,6 +153,16 @@ def test_verify(command, folder):
     status, _, err = command("verify sin.onnx cos.onnx")
     assert status == 1
     assert err.startswith("error: the models differ: ")
+
+
+def test_help_shows_the_usual_flags_and_help_all_the_rest(command):
+    usual, whole = (
+        set(re.findall(r"^  (?:-., )?(--[\w-]+)", command(f"optimize {flag}").out, re.MULTILINE))
+        for flag in ("-h", "--help-all")
+    )
+    assert {"--output", "--target", "--help-all"} <= usual
+    assert len(usual - {"--help", "--help-all"}) <= 12
+    assert whole > usual | {"--split-ratio", "--max-nodes"}
 
 
 def test_bench(command):
