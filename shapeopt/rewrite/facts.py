@@ -282,7 +282,8 @@ def _tame(u: UOp, *given: Facts) -> Facts:
 def _layer(u: UOp, *given: Facts) -> Facts:
     """Trained weights round each result in a way of its own, and a trained bias leaves no zero."""
     if u.op in NORMS:
-        x = _carried(u, _tame(u, *given) if u.attrs["epsilon"] > 0 else Facts(), given[:1])
+        least_variance = given[4].low if u.op is Op.BATCH_NORM else 0
+        x = _carried(u, _tame(u, *given) if least_variance + u.attrs["epsilon"] > 0 else Facts(), given[:1])
     else:
         x = _carried(u, _tame(u, _times(*given[:2]), *given[2:]), given[:2], Exactness.ZEROS)
         x = x._replace(low=0) if u.op is not Op.GEMM and all(each.low >= 0 for each in given) else x

@@ -110,9 +110,10 @@ def test_random_convolutions_against_float64(seed, small_layers, monkeypatch):
     build = Builder(int(rng.choice([11, 13, 14, 18, 21])))
     x = build.input(["N", 6, *"DHW"[:spatial]] if is_dynamic else usual)
     conv = build.model(build("Conv", x, weight, bias, pads=pads, dilations=dilations))
-    options = {"test_shapes": {x: usual}, "feeds": [], "skip": ["specialize"], "max_fold_size": 10000}
-    (offered,) = pipeline.rewrite(load(conv), RewriteOptions(**options), picks={}).choices.values()
-    done = tuned(conv, str(rng.choice(offered.alternatives[1:])), **options)
+    options = {"test_shapes": {x: usual}, "skip": ["specialize"], "max_fold_size": 10000}
+    choices = pipeline.rewrite(load(conv), RewriteOptions(**options), picks={}).choices.values()
+    (offered,) = (each for each in choices if each.rule == RULE)
+    done = tuned(conv, str(rng.choice(offered.alternatives[1:])), feeds=[], **options)
     assert "Conv" not in done.ops, done.refusals
     for each in [usual, shape(0, 9), shape(1, 1), shape(1, 6), shape(2, 30)] if is_dynamic else [usual]:
         values = rand(*each)
