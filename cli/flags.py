@@ -95,7 +95,7 @@ REWRITING = _topic(
     "Rewriting",
     (
         "--target",
-        "cpu or gpu for onnxruntime, by default as the providers are; portable for other runtimes and converters.",
+        "cpu, gpu or web for onnxruntime, by default as the providers are; portable for other runtimes and converters.",
         _one(click.Choice(["cpu", "gpu", "portable"])),
     ),
     ("--skip", "Do not use this rule or stage. `shapeopt rules` lists them.", _RULES),
@@ -145,7 +145,7 @@ RUNNING = _topic(
     ),
     ("--input-range input_ranges", "The values of a generated input, as in image:0,255.", _many(values.RANGE)),
     ("--seed", "The seed of generated inputs.", _one(int, "N")),
-    ("--provider providers", "cpu (the default), cuda, tensorrt, webgpu, or a full name.", _many(str, "NAME")),
+    ("--provider providers", "cpu (the default), cuda, tensorrt, webgpu, wasm, or a full name.", _many(str, "NAME")),
     ("--provider-option provider_options", "For all providers, or one as PROVIDER:KEY=VALUE.", _many(values.SETTING)),
     ("--custom-ops", "A shared library of custom operators.", _many(click.Path(readable=False), "LIB")),
     ("--max-memory", "The GiB that a run may allocate besides the weights: 4.", _one(float, "GIB")),

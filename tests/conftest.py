@@ -6,7 +6,9 @@ from contextlib import contextmanager
 import pytest
 from helpers import IS_OLD
 
+from shapeopt.errors import CannotVerify
 from shapeopt.runtime.refusals import TOO_OLD
+from shapeopt.runtime.wasm.node import Installation
 
 # A syntax, a type or an opset that came later, or a function that a test wants to replace.
 CAME_LATER = re.compile(
@@ -36,3 +38,14 @@ def pytest_runtest_setup(item):
 def pytest_runtest_call():
     with skipping_what_came_later():
         return (yield)
+
+
+@pytest.fixture
+def onnxruntime_web():
+    """Where it is installed. It does not depend on Python's packages, so the lowest versions leave it out."""
+    if IS_OLD:
+        pytest.skip("runs with the newest versions only")
+    try:
+        return Installation.find()
+    except CannotVerify as error:
+        pytest.skip(str(error))

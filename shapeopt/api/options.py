@@ -33,7 +33,7 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
     """Each field is also a keyword of `optimize`, and is set by a flag of the command."""
 
     target: str = _FROM_PROVIDERS
-    """`cpu`, `gpu` or `portable`. By default, the one that suits the providers."""
+    """`cpu`, `gpu`, `web` or `portable`. By default, the one that suits the providers."""
     verify: bool = True
     """Run both models, and fail unless they agree."""
     strict: bool = False

@@ -150,7 +150,7 @@ def _verification(found: Verification) -> Iterator[Block]:
     if found.decisions_pinned and found.end_to_end:
         yield Line(f"end to end, with no decision pinned: {_drift(found.end_to_end)}", "warning")
     for provider, placement in found.providers.items():
-        if provider != "cpu":
+        if provider != "cpu" and placement:
             yield Line(f"nodes run with {provider}: {_placement(placement)}")
     if coverage.nodes_run < coverage.nodes:
         cut = f"; cut at {some(coverage.cut_operators)}" * bool(coverage.cut_operators)

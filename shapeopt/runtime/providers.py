@@ -13,8 +13,10 @@ from shapeopt.errors import CannotVerify
 from shapeopt.runtime import versions
 from shapeopt.runtime.settings import options_for
 from shapeopt.runtime.settings import short_name as short_name
+from shapeopt.runtime.wasm.node import Installation
 
 CPU = "CPUExecutionProvider"
+WASM = "wasm"  # not one of onnxruntime's: it stands for onnxruntime-web
 _BUILT_IN: list[str] = ort.get_available_providers()  # before any plugin is registered
 _PACKAGES = {
     "cuda": "onnxruntime-gpu[cuda,cudnn]",
@@ -37,6 +39,11 @@ def find_all(names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(map(_find, names))) or [CPU]
 
 
+def runtime_of(provider: str) -> str:
+    """Its name and version."""
+    return str(Installation.find()) if provider == WASM else versions.RUNTIME
+
+
 def require_work(provider: str, placement: Mapping[str, int]) -> None:
     """A provider that was given no node has checked nothing."""
     if any(placement.values()) and not placement.get(short_name(provider)):
@@ -46,7 +53,9 @@ def require_work(provider: str, placement: Mapping[str, int]) -> None:
 
 def _find(name: str) -> str:
     """The full name of an installed provider. A plugin `NAME` is the package `onnxruntime_ep_NAME`."""
-    short = short_name(name)
+    if (short := short_name(name)) == WASM:
+        Installation.find()
+        return WASM
     package = f"onnxruntime_ep_{short}"
     if short not in _installed() and short.isidentifier() and importlib.util.find_spec(package):
         if not versions.HAS_PLUGINS:

@@ -3,9 +3,9 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,26 +14,26 @@ import onnxruntime as ort
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime import providers, versions
 from shapeopt.runtime.capture import captured_log
+from shapeopt.runtime.refusals import Refused as Refused
+from shapeopt.runtime.refusals import plain, refusing
 from shapeopt.runtime.settings import VerifySettings
+from shapeopt.runtime.wasm.node import Installation
+from shapeopt.runtime.wasm.session import WebSession
 
 Values = dict[str, Any]  # by name: an array, or a list or dict for a sequence or a map
 
 NOT_IN_NUMPY = re.compile(r"bfloat16|float[468]e|int[24]\b", re.IGNORECASE)
-_LOG_PREFIX = re.compile(r"\x1b\[[\d;]*m|\d{4}-\d\d-\d\d [\d:.]+ \[[A-Z]:onnxruntime[^\]]*\]")
-_BOILERPLATE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|Non-zero status code returned |Status Message: "
-    r"|\S+\.(?:cc|h|cpp|cu):\d+ (?:[^\n]*?onnxruntime::[^\n]*?\)(?: const)?(?: \[with .*?\])? (?=[^\s&*,)>])|\S+ )"
-)
-
-
-class Refused(Exception):
-    """onnxruntime would not load a model or run a feed. The message is its reason, on one line."""
 
 
 @dataclass(frozen=True)
 class Engine:
     provider: str = providers.CPU
     optimized: bool = False
+    web: Installation | None = field(init=False, default=None)  # found now: a worker may have another working folder
+
+    def __post_init__(self) -> None:
+        if self.provider == providers.WASM:
+            object.__setattr__(self, "web", Installation.find())
 
     def __str__(self) -> str:
         return f"{providers.short_name(self.provider)}, optimizations {'on' if self.optimized else 'off'}"
@@ -49,7 +49,7 @@ class Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # an idle session leaves the cores free
         if not engine.optimized:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        with _refusals():
+        with refusing():
             for library in dict.fromkeys(Path(library).resolve() for library in settings.custom_ops):
                 options.register_custom_ops_library(str(library))
         try:
@@ -64,12 +64,12 @@ class Session:
 
     def run(self, feed: Mapping[str, Any]) -> Values:
         """Every output whose type numpy has."""
-        with _refusals():
+        with refusing():
             return dict(zip(self._outputs, self._ort.run(self._outputs, feed, self._quiet)))
 
     def time(self, feed: Mapping[str, Any]) -> float:
         """The seconds that one run takes."""
-        with _refusals():
+        with refusing():
             start = time.perf_counter()
             self._ort.run(self._outputs, feed, self._quiet)
             return time.perf_counter() - start
@@ -89,14 +89,22 @@ class Session:
         return dict(counts)
 
 
+def open_session(
+    model: Path, engine: Engine, settings: VerifySettings, options: ort.SessionOptions
+) -> Session | WebSession:
+    if engine.web:
+        return WebSession(model, engine.web, engine.optimized, options)
+    return Session(model, engine, settings, options)
+
+
 def _start(model: Path | bytes, provider: str, settings: VerifySettings, options: ort.SessionOptions) -> Any:
-    with ExitStack() as stack, _refusals():
+    with ExitStack() as stack, refusing():
         log = [] if provider == providers.CPU else stack.enter_context(captured_log())
         chosen = providers.attach(provider, options, settings.provider_options)
         session = ort.InferenceSession(model, options, chosen, enable_fallback=False)
     session.disable_fallback()  # older runtimes ignore the argument
     if provider not in session.get_providers():
-        raise _not_started(provider, _plain("; ".join(filter(_plain, log))) or "onnxruntime gave no reason")
+        raise _not_started(provider, plain("; ".join(filter(plain, log))) or "onnxruntime gave no reason")
     return session
 
 
@@ -128,15 +136,3 @@ def bounded_options(settings: VerifySettings, weight_bytes: int = 0) -> ort.Sess
     options.add_session_config_entry("session.use_env_allocators", "1")
     options.enable_mem_pattern = False  # it pays only when a shape comes again
     return options
-
-
-@contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # onnxruntime's errors have no base class of their own
-        raise Refused(_plain(str(error))) from None
-
-
-def _plain(message: str) -> str:
-    return " ".join(_BOILERPLATE.sub("", _LOG_PREFIX.sub("", message)).split())

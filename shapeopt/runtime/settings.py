@@ -9,6 +9,7 @@ from typing import Any
 _PROVIDERS_BY_TARGET = {
     "portable": ("coreml", "qnn", "nnapi"),
     "gpu": ("cuda", "tensorrt", "nvtensorrtrtx", "webgpu", "dml", "rocm", "migraphx", "openvino on a GPU"),
+    "web": ("wasm",),
 }
 
 

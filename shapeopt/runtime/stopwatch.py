@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import onnxruntime as ort
 
 from shapeopt.runtime import providers
-from shapeopt.runtime.session import Engine, Session, Values
+from shapeopt.runtime.session import Engine, Session, Values, open_session
 from shapeopt.runtime.settings import VerifySettings
+from shapeopt.runtime.wasm.session import WebSession
 
 Event = dict[str, Any]  # of onnxruntime's profiler
 
@@ -99,14 +100,16 @@ class Stopwatch:
         with self._session(path) as session:
             milliseconds = 1000 * (time.perf_counter() - start)
             session.time(self.feed)
+            if isinstance(session, WebSession):  # it is in a process of its own
+                return session.footprint()
             return milliseconds, _resident_bytes() - before if before else None
 
-    def _session(self, path: Path, profile: Path | None = None) -> closing[Session]:
+    def _session(self, path: Path, profile: Path | None = None) -> closing[Session | WebSession]:
         options = ort.SessionOptions()
         options.intra_op_num_threads = self.threads
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)
-        return closing(Session(path, self.engine, self.settings, options))
+        return closing(open_session(path, self.engine, self.settings, options))
 
 
 def _resident_bytes() -> int:

@@ -16,7 +16,7 @@ import onnxruntime as ort
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime.digest import Digest, digest
 from shapeopt.runtime.providers import CPU
-from shapeopt.runtime.session import Engine, Refused, Session, Values, bounded_options
+from shapeopt.runtime.session import Engine, Refused, Values, bounded_options, open_session
 from shapeopt.runtime.settings import VerifySettings
 
 Answer = TypeVar("Answer")
@@ -33,7 +33,7 @@ class Host:
         self._bounds = settings, weight_bytes
         if not engine.optimized:  # packing copies every weight, and pays only over many runs
             options.add_session_config_entry("session.disable_prepacking", "1")
-        self._session, self._seconds = Session(path, engine, settings, options), settings.max_run_seconds
+        self._session, self._seconds = open_session(path, engine, settings, options), settings.max_run_seconds
         return self._session.placement()
 
     def run(self, feed: Values, seconds: float = _LONGEST_WAIT) -> Values:

@@ -27,12 +27,12 @@ class Decisions:
 
 
 def this_machine(provider: str, threads: int) -> Machine:
-    import onnxruntime
+    from shapeopt.runtime.providers import runtime_of  # replaying choices needs no runtime
 
     processor = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration), Path("/proc/cpuinfo").open(encoding="utf-8", errors="replace") as lines:
         processor = next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return Machine(processor, f"onnxruntime {onnxruntime.__version__}", provider, threads)
+    return Machine(processor, runtime_of(provider), provider, threads)
 
 
 def read(path: Path) -> Decisions:

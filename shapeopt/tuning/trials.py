@@ -86,7 +86,7 @@ class TrialRunner:
     ) -> None:
         self.layout, self.trials = Neighbourhood(original), 0
         # Other providers return before their kernels end, or run the whole graph as one.
-        self.sees_kernels = stopwatch.engine.provider == providers.CPU
+        self.sees_kernels = stopwatch.engine.provider in (providers.CPU, providers.WASM)
         self._options, self._stopwatch, self._folder, self._deadline = options, stopwatch, folder, deadline
         self._allowed, self._serials = self.seconds_left, itertools.count()
         self._slowest_trial = self._shortest_race = 0.0

@@ -1,0 +1,1 @@
+"""The provider `wasm`: onnxruntime-web, which browsers run, in a Node process."""

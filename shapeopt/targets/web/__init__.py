@@ -1,0 +1,1 @@
+"""onnxruntime-web: the CPU kernels of onnxruntime as WebAssembly."""

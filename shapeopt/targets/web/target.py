@@ -1,0 +1,7 @@
+"""onnxruntime-web's WebAssembly build, which has vectors of four floats and no NCHWc."""
+
+from shapeopt.targets.ort_cpu.target import AnyCpu
+
+
+class Web(AnyCpu):
+    name = "web"
