@@ -92,7 +92,7 @@ class Node:
 
     def call(self, method: str, buffers: Sequence[bytes] = (), **arguments: object) -> dict[str, Any]:
         """The answer, with its `buffers`. Raises RuntimeError if the runtime refuses or crashes."""
-        if self._printed.closed:
+        if not self.is_alive:
             raise RuntimeError(f"{PACKAGE} crashed")
         try:
             self._send([json.dumps({"method": method, **arguments}).encode(), *buffers])
@@ -114,7 +114,8 @@ class Node:
         return text
 
     def stop(self) -> None:
-        with suppress(OSError), self._printed, self._process:
+        self._printed.close()
+        with suppress(OSError), self._process:
             self._process.kill()
 
     def _send(self, parts: Sequence[bytes]) -> None:
