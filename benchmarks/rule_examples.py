@@ -20,6 +20,7 @@ from checker.example import Example, examples
 Feed = dict[str, np.ndarray]
 SCALES = ("Small", "Usual", "Very large")
 FREE, SMALL = "free", 2
+MOST_OTHER = 32  # of the other free sizes, where there are several
 MOST_ELEMENTS = 1 << 21  # of the inputs and outputs at the very large size
 
 
@@ -47,7 +48,8 @@ def _feeds(example: Example, model: onnx.ModelProto, axis: int) -> list[Feed | N
     def run(size: int) -> tuple[Feed | None, int]:
         rng, feed = np.random.default_rng(0), {}
         for each in example.inputs:
-            shape = [size if name == FREE else usual for name, usual in zip(each.shape, guessed[each.name])]
+            most = MOST_OTHER if sum(isinstance(name, str) for name in each.shape) > 2 else math.inf
+            shape = [size if name == FREE else min(usual, most) for name, usual in zip(each.shape, guessed[each.name])]
             feed[each.name] = np.asarray(2 * rng.random(shape)).astype(example.dtype(each.type))
         try:
             return feed, sum(value.size for value in (*feed.values(), *original.run(None, feed)))

@@ -26,6 +26,7 @@ from shapeopt.rewrite.driver import Rewriter
 from shapeopt.rewrite.growth import allowance
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.registry import RULES, Rule
+from shapeopt.rewrite.removed import REMOVED
 from shapeopt.rewrite.target import TARGETS, Target
 from shapeopt.rewrite.trace import Site
 
@@ -83,7 +84,7 @@ def _arena(model: Model, target: Target, options: RewriteOptions) -> Arena:
 
 def _chosen_rules(target: Target, options: RewriteOptions) -> Callable[[Rule], bool]:
     names = {*RULES, *(rule.stage for rule in RULES.values())}
-    for name in set(options.skip) - names:
+    for name in set(options.skip) - names - REMOVED:
         hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
         raise BadInput(f"--skip: there is no rule {name!r}{hint}")
 

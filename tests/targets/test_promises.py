@@ -68,7 +68,7 @@ def test_filters_take_any_scale():
 @pytest.mark.parametrize(("size", "products"), [(1, 1), (8, 2)])
 def test_matrices_of_unlike_ranges_stay_apart(size, products):
     weights = {"a": rand(64, 64), "b": size * rand(64, 64, seed=1)}
-    done = Rewrite(model("float[1, 64] x", "y = MatMul(x, a); y2 = MatMul(x, b)", **weights))
+    done = Rewrite(model("float[1, 64] x", "y = MatMul(x, a); y2 = MatMul(x, b)", **weights), target="gpu")
     assert done.ops.count("MatMul") == products
 
 

@@ -16,7 +16,6 @@ def cubic(mapping, operands):
 
 SPELLINGS = [
     ("mish_from_one_exp", "b = Mish(a)"),
-    ("softplus_from_exp_and_log", "b = Softplus(a)"),
     ("elu_from_exp", "b = Selu(a)"),
     ("prelu_in_blocks", "b = PRelu(a, slopes)"),
     ("lrn_as_pool", "b = LRN<size = 5, alpha = 0.01>(a)"),

@@ -17,6 +17,7 @@ import shapeopt
 from shapeopt import pipeline
 from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.rewrite.removed import REMOVED
 from shapeopt.tuning import choices_file
 
 STORED = Path(__file__).with_name("stored")
@@ -48,6 +49,11 @@ def test_a_stored_file_finds_its_sites_and_its_picks_are_taken(name):
     report = shapeopt.inspect(model, choices=file, **options)
     assert not any("found no site" in hint for hint in report.hints)
     assert (rule in report.rules) == (set(stored.picks.values()) != {"unchanged"})
+
+
+def test_a_rule_that_is_gone_may_still_be_skipped():
+    assert REMOVED.isdisjoint(rule.name for rule in shapeopt.rules())
+    assert shapeopt.inspect(stored_model("elu_from_exp"), skip=sorted(REMOVED)).rules.keys() == {"elu_from_exp"}
 
 
 def test_a_pick_for_a_rule_that_is_gone_spares_the_others(tmp_path):

@@ -34,8 +34,8 @@ def follows_conv(u: UOp, depth: int = 3) -> bool:
     return u.op is Op.CONV or (depth > 0 and u.op in ELEMENTWISE and any(follows_conv(x, depth - 1) for x in u.src))
 
 
-def channelwise(x: UOp, factor: float = 1) -> UOp:
-    """`x * factor` as a depthwise Conv, which brings `x` into the blocked layout and can take on an Add."""
+def channelwise(x: UOp) -> UOp:
+    """`x` times 1 as a depthwise Conv, which brings `x` into the blocked layout and can take on an Add."""
     channels = dim.number(x.shape[1])
-    filters = folded(x.constant(factor).expand((channels, 1, 1, 1)))
+    filters = folded(x.constant(1).expand((channels, 1, 1, 1)))
     return x.arena.make(Op.CONV, (x, filters, x.arena.absent), Conv(Window.plain((1, 1)), channels))

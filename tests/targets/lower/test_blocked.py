@@ -12,22 +12,12 @@ def perms(done):
     return [list(node.attribute[0].ints) for node in done.model.graph.node if node.op_type == "Transpose"]
 
 
-def test_the_l2_norm_of_image_channels_is_a_pool_of_squares():
-    assert after_conv("y = ReduceL2(c, $[2, 3])").ops == ["Conv", "Mul", "GlobalAveragePool", "Mul", "Sqrt"]
-    assert after_conv("y = ReduceL2(c, $[1, 3])").ops == ["Conv", "ReduceL2"]
-    assert "square_in_blocks" not in after_conv("y = ReduceL2(c, $[2, 3])", 1).fired
-
-
-@pytest.mark.parametrize(("size", "fires"), [(7, True), (28, False)])
-def test_the_gate_of_a_small_image_is_upsampled(size, fires):
+@pytest.mark.parametrize("size", [7, 28])
+def test_the_gate_of_a_small_image_is_upsampled_only_at_the_last_step(size):
     body = "r = Relu(c); p = GlobalAveragePool(r); e = Conv(p, excite); g = Sigmoid(e); y = Mul(r, g)"
-    assert ("Resize" in after_conv(body, size, excite=rand(16, 16, 1, 1)).ops) == fires
-
-
-def test_a_pool_less_its_source_stays_blocked():
-    pooled = "p = AveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(c);"
-    assert after_conv(pooled + "y = Sub(p, c)").ops[-1] == "Add"
-    assert after_conv(pooled + "g = GlobalMaxPool(c); y = Sub(p, g)").ops[-1] == "Sub"
+    done = after_conv(body, size, excite=rand(16, 16, 1, 1))
+    offered = [choice.rule for choice in done.result.choices.values() if choice.for_clock]
+    assert "Resize" not in done.ops and ("gate_in_blocks" in offered) == (size == 7)
 
 
 def test_tokens_leave_a_conv_by_a_transpose_of_the_image():
@@ -83,10 +73,3 @@ def test_a_second_perceptron_takes_no_tokens_too():
     """It can read its image's shape from the first one's, where a 0 must not copy a size of its source."""
     body = PLAIN.replace("y =", "p =") + "; r = Add(p, x); n = MatMul(r, gate); t = Relu(n); y = MatMul(t, back)"
     assert perceptron(body).ops.count("Conv") == 4
-
-
-@pytest.mark.parametrize(("last", "convs"), [("y = Conv(s, k)", 5), ("y = Exp(s)", 3)])
-def test_a_gated_residual_enters_the_blocks_once(last, convs):
-    gated = "p = GlobalMaxPool(c); g = Sigmoid(p); m = Mul(c, g);"
-    body = gated + "h = Conv(m, k); r = Relu(h); o = Conv(r, k); s = Add(o, m);" + last
-    assert after_conv(body, 20, k=rand(16, 16, 1, 1)).ops.count("Conv") == convs

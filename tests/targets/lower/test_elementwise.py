@@ -31,12 +31,6 @@ def test_a_gate_on_another_value_is_no_mish():
     assert "mish_from_one_exp" not in done.fired
 
 
-def test_softplus_keeps_the_bits_of_small_results():
-    done = Rewrite(model(ROW, "y = Softplus(x)"))
-    assert "Softplus" not in done.ops
-    assert_each_agrees(done, wide())
-
-
 @pytest.mark.parametrize(
     "op", ["Elu", "Elu<alpha = 0.3>", "Elu<alpha = -2.0>", "Selu", "Selu<alpha = 3.0, gamma = 0.5>", "Celu"]
 )
@@ -50,7 +44,7 @@ def test_elu_in_an_old_opset():
     assert "elu_from_exp" in Rewrite(model(ROW, "y = Elu(x)", opset=9)).fired
 
 
-@pytest.mark.parametrize("op", ["Mish", "Softplus", "Elu"])
+@pytest.mark.parametrize("op", ["Mish", "Elu"])
 @pytest.mark.parametrize(
     ("x", "options"),
     [("float[2, 64] x", {}), ("float16[4096] x", {}), (ROW, {"exact": True}), (ROW, {"target": "gpu"})],

@@ -26,20 +26,3 @@ def test_random_broadcasts(seed):
     body = f"y = {['Add', 'Sub', 'Mul', 'Div'][seed % 4]}({operands})"
     case = model(f"float[N, 64, {width}, {run}] x", body, c=rand(*[1] * (seed % 3), run))
     assert "repeat_short_constant" in Rewrite(case, tolerance=0).fired
-
-
-@pytest.mark.parametrize("attrs", ["", "<exclusive = 1>", "<reverse = 1>"])
-def test_a_running_sum_goes_down_columns(attrs):
-    done = Rewrite(model("float[N, 64, W] x", f"y = CumSum{attrs}(x, $-1)"), SIZES, tolerance=0)
-    assert done.ops == ["Transpose", "CumSum", "Transpose"]
-
-
-@pytest.mark.parametrize(("shape", "axis"), [("64, 128", 0), ("2, 4096", 1)])
-def test_other_running_sums_stay(shape, axis):
-    assert Rewrite(model(f"float[{shape}] x", f"y = CumSum(x, ${axis})")).ops == ["CumSum"]
-
-
-@pytest.mark.parametrize(("count", "ops"), [(128, ["Transpose", "Gather", "Transpose"]), (40, ["Gather"])])
-def test_a_gather_of_most_elements_copies_rows(count, ops):
-    indices = np.random.default_rng(0).integers(-128, 128, count)
-    assert Rewrite(model("float[N, 128, 128] x", "y = Gather<axis = 2>(x, i)", i=indices), tolerance=0).ops == ops

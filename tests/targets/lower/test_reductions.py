@@ -65,42 +65,6 @@ def test_random_scalar_reductions(seed):
     reduction(kind, ", ".join(map(str, ["N", *shape])), axes, feeds=feeds)
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_an_arg_max_of_long_rows_finds_the_same_of_equal_values(seed):
-    rng = random.Random(seed)
-    shape = rng.choice(([1, 50257], [2, 30000], [40, 6625], [3, 50, 1000], [200, 512]))
-    attrs = f"axis = -1, keepdims = {rng.randint(0, 1)}, select_last_index = {rng.randint(0, 1)}"
-    is_dynamic = rng.random() < 0.5
-    inputs = f"float[{'N' if is_dynamic else 1}, {str(shape)[1:]} x"
-    feeds = [{"x": np.round(rand(n, *shape))} for n in ((0, 1, 2) if is_dynamic else (1,))]
-    feeds.append({"x": np.full((1, *shape), rng.choice((np.inf, -np.inf)), np.float32)})
-    done = Rewrite(text_model(inputs, f"y = Arg{rng.choice(('Max', 'Min'))}<{attrs}>(x)"), feeds=feeds)
-    assert "split_arg_max" in done.fired
-
-
-@pytest.mark.parametrize(
-    ("shape", "axis", "options"),
-    [("512, 512", 0, {}), ("4096, 32", 1, {}), ("2, 40009", 1, {}), ("65536", 0, {}), ("512, 512", 1, {"exact": True})],
-)
-def test_other_arg_maxes_stay(shape, axis, options):
-    assert Rewrite(text_model(f"float[{shape}] x", f"y = ArgMax<axis = {axis}>(x)"), **options).ops == ["ArgMax"]
-
-
-@pytest.mark.parametrize(
-    ("before", "is_split"),
-    [
-        ("v = Sqrt(x)", False),
-        ("r = Relu(x); q = Div(r, r); v = Tanh(q)", False),
-        ("r = Relu(x); l = Log(r); v = Mul(l, r)", False),
-        ("r = Relu(x); l = Log(r); v = Add(l, x)", True),
-        ("v = LogSoftmax(x)", True),
-    ],
-)
-def test_an_arg_max_still_skips_the_nans_that_the_graph_makes(before, is_split):
-    done = Rewrite(text_model("float[64, 1024] x", f"{before}; y = ArgMin<axis = 1>(v)"))
-    assert ("split_arg_max" in done.fired) == is_split
-
-
 @pytest.mark.parametrize("kind", ["Sum", "Mean", "Max"])
 def test_a_prime_length_has_a_body_and_a_tail(kind):
     x = rand(40009, 7)
@@ -154,8 +118,10 @@ def test_the_gpu_splits_by_the_classic_rule_where_cuda_has_no_kernel():
 
 def test_the_mean_of_a_convolved_image_is_a_global_pool():
     text = "g (float[N, 4, 6, 6] x) => (float[N, 4, 1, 1] y) <int64[2] a = {{2, 3}}> {{ c = {}  y = ReduceMean(c, a) }}"
-    assert Rewrite(parse(text.format("Conv(x, w)"), w=rand(4, 4, 3, 3))).ops == ["Conv", "GlobalAveragePool"]
-    assert Rewrite(text.format("Tanh(x)")).ops == ["Tanh", "ReduceMean"]
+    convolved, picks = parse(text.format("Conv(x, w)"), w=rand(4, 4, 3, 3)), {"mean_as_global_pool": "rewritten"}
+    assert Rewrite(convolved).ops == ["Conv", "ReduceMean"]
+    assert Rewrite(convolved, picks=picks).ops == ["Conv", "GlobalAveragePool"]
+    assert Rewrite(text.format("Tanh(x)"), picks=picks).ops == ["Tanh", "ReduceMean"]
 
 
 def test_an_integer_sum_is_exact_although_its_parts_would_overflow():

@@ -69,33 +69,3 @@ def test_small_groups_are_widened_only_when_tuned(width, first, groups):
     assert not Rewrite(grouped, SIZES).fired
     conv = Rewrite(grouped, SIZES, picks={"widen_groups_to_blocks": "blocks"}).model.graph.node[-1]
     assert [attribute.i for attribute in conv.attribute if attribute.name == "group"] == [groups]
-
-
-SOFTMAXES = [
-    "t = Transpose<perm = [0, 2, 1, 3]>(x); p = Softmax<axis = 1>(t)",
-    "t = Transpose<perm = [0, 3, 1, 2]>(x); s = Softmax<axis = 3>(t); p = Transpose<perm = [0, 3, 2, 1]>(s)",
-    "t = Reshape(x, $[0, 16, 4, 300]); p = Softmax<axis = 1>(t)",
-]
-
-
-def head(softmax, after="y = Neg(d)", outputs=1, bias=""):
-    weights = {"w": np.arange(16 * outputs, dtype=np.float32).reshape(-1, 16, 1, 1), "b": rand(outputs)}
-    body = f"x = Reshape(boxes, $[0, 4, 16, 300]); {softmax}; d = Conv(p, w{bias}); {after}"
-    return Rewrite(model("float[N, 64, 300] boxes", body, **weights), [{"N": 2}, {"N": 1}, {"N": 0}])
-
-
-@pytest.mark.parametrize("bias", ["", ", b"])
-@pytest.mark.parametrize("softmax", SOFTMAXES[:2])
-def test_bins_are_weighed_where_they_lie(softmax, bias):
-    assert not {"Softmax", "Transpose", "Conv"} & set(head(softmax, bias=bias).ops)
-
-
-@pytest.mark.parametrize("softmax", SOFTMAXES)
-def test_the_softmax_stays_before_a_difference(softmax):
-    done = head(softmax, "l, r = Split<axis = 2>(d, $[2, 2]); y = Sub(l, r)")
-    assert "weigh_bins_along_rows" in done.fired and done.ops.count("Transpose") == 1
-
-
-def test_other_sums_of_a_softmax_stay():
-    assert "Conv" in head(SOFTMAXES[2], outputs=2).ops
-    assert "Conv" in head(SOFTMAXES[2].replace("axis = 1", "axis = 2")).ops

@@ -22,13 +22,13 @@ def decoder(keys="Concat<axis = 2>(past, k)", tables=TABLES, turn="n, a", inputs
 
 
 def test_a_decoding_step_has_one_product_and_one_rotation():
-    done = decoder()
+    done = decoder(target="gpu")
     assert [done.ops.count(op) for op in ("MatMul", "Add", "Neg")] == [1, 1, 0]
     assert "merge_sibling_products" in done.fired
 
 
 def test_products_stay_apart_without_a_cache():
-    done = decoder(keys="Tanh(k)")
+    done = decoder(keys="Tanh(k)", target="gpu")
     assert [done.ops.count(op) for op in ("MatMul", "Add", "Neg")] == [3, 2, 0]
 
 

@@ -16,12 +16,14 @@ from shapeopt.targets.ort.target import Ort
 
 
 @lower.regional_rule(Op.MATMUL, target=Ort)
-def merge_sibling_products(u: UOp, users: Users) -> Iterator[Alternative]:
-    """The queries, keys and values of a decoding step come from one product and a Split."""
-    # A merged decoder is refused: its other branch keeps the weights as they were, and the gain would be 1%.
+def merge_sibling_products(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
+    """The queries, keys and values of a decoding step come from one product and a Split.
+
+    On a CPU that gains 1% and takes more memory, so only `--tune` may take it there.
+    """
     x = u.src[0]
     if x.is_constant or len(linears := siblings_of(u, users)) < 2:
         return
     is_small = min(elements(each.weight) for each in linears) <= CPU.most_merged_weights
     if is_decode_step(linears, users):
-        yield Alternative(lambda: merged(linears), pays=is_small)
+        yield Alternative(lambda: merged(linears), pays=is_small and target.prefers_fusions)

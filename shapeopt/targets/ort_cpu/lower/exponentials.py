@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from shapeopt.ir.graph import Users
 from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.formula import match
-from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.target import AnyCpu
@@ -28,17 +24,6 @@ def mish_from_one_exp(u: UOp) -> UOp | None:
     p = x.apply(Op.CLIP, u.arena.absent, 0).exp() * abs(x).apply(Op.SIGMOID)
     n = p * (2 - p)
     return x * (n / (2 - n))
-
-
-# Regional, so that it comes after Mish has been taken.
-@lower.regional_rule("Softplus", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)
-def softplus_from_exp_and_log(u: UOp, users: Users) -> Iterator[Proposal]:
-    """The CPU's Softplus is scalar. It is `Relu(x) + log(1 + e^-|x|)`, plus what the sum with 1 rounds away."""
-    (x,) = u.src
-    small = (-abs(x)).exp()
-    total = small + 1
-    lost = small - (total - 1)
-    yield {u: total.log() + lost + x.relu()}
 
 
 @lower.rule("Elu", "Selu", "Celu", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)

@@ -26,15 +26,11 @@ def keep_add_out_of_norm(u: UOp) -> UOp | None:
     return u.redo(x.src[0].apply(Op.SUM, x.src[1]).labelled_like(x), *u.src[1:]).from_nodes_of(u)
 
 
-def is_along_inner_axis(softmax: UOp) -> bool:
-    return softmax.attrs["axis"] < softmax.rank - 2 and 0 not in softmax.shape
-
-
 @lower.rule(Op.SOFTMAX, Op.LOG_SOFTMAX, pays=computes(CPU.least_for_change), target=AnyCpu)
 def flatten_behind_softmax(u: UOp) -> UOp | None:
     """The CPU's Softmax swaps its axis with the last one. That goes element by element unless they are neighbours."""
     axis, x = u.attrs["axis"], u.src[0]
-    if not is_along_inner_axis(u):
+    if axis >= u.rank - 2 or 0 in u.shape:
         return None
     flat = x.reshape((*u.shape[: axis + 1], dim.product(u.shape[axis + 1 :])))
     return u.redo(flat).from_nodes_of(u).reshape(u.shape)

@@ -19,6 +19,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import is_wide_float
+from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.rounding.sums import LONGEST, SHORT
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU
@@ -42,8 +43,11 @@ def _least(size: Dim) -> int:
 
 
 @lower.rule(Op.REDUCE, types=[FLOAT32], exact=False, target=OrtCpu)
-def mean_as_global_pool(u: UOp) -> UOp | None:
-    """On the CPU, the mean of each image channel is a GlobalAveragePool, which reads the layout of a Conv."""
+def mean_as_global_pool(u: UOp) -> Alternative | None:
+    """On the CPU, the mean of each image channel is a GlobalAveragePool, which reads the layout of a Conv.
+
+    It loses before onnxruntime 1.24 and without that layout, so only `--deploy` and `--tune` take it.
+    """
     x, reduction = u.src[0], u.arg_as(Reduce)
     if (reduction.kind, reduction.axes, u.rank) != ("Mean", (2, 3), 4):
         return None
@@ -52,7 +56,7 @@ def mean_as_global_pool(u: UOp) -> UOp | None:
     if (sizes := dim.static(x.shape[2:])) and math.prod(sizes) > LONGEST and max(sizes) <= SHORT:
         # A pool adds its terms one after another, so each row gets a sum of its own.
         x = u.arena.make(Op.POOL, (x,), Pool("Mean", Window.plain((1, sizes[1])), whole=True))
-    return u.arena.make(Op.REDUCE, (x,), replace(reduction, pooled=True))
+    return Alternative({u: u.arena.make(Op.REDUCE, (x,), replace(reduction, pooled=True))}, keeps_promise=False)
 
 
 @staged.register
