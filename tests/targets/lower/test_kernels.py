@@ -54,7 +54,8 @@ def test_a_matmul_gets_the_swap_that_it_does_for_free():
 
 
 def test_only_the_cpu_keeps_an_add_out_of_a_norm():
-    model = parse(SKIP_NORM, w=rand(8), b=rand(8, seed=1))
+    assert Rewrite(parse(SKIP_NORM, w=rand(8), b=rand(8, seed=1))).ops == ["Add", "LayerNormalization"]
+    model = parse(SKIP_NORM.replace("8", "32"), w=rand(32), b=rand(32, seed=1))
     assert Rewrite(model).ops == ["Sum", "LayerNormalization"]
     assert Rewrite(model, target="gpu").ops == ["Add", "LayerNormalization"]
 

@@ -17,7 +17,11 @@ from shapeopt.targets.cpu import CPU, computes
 from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
-@lower.rule(Op.LAYER_NORM, types=[FLOAT32], since=8, target=AnyCpu)
+def _has_wide_rows(norm: UOp) -> bool:
+    return dim.typical(norm.shape[-1]) >= CPU.least_unfused_width
+
+
+@lower.rule(Op.LAYER_NORM, types=[FLOAT32], since=8, pays=_has_wide_rows, target=AnyCpu)
 def keep_add_out_of_norm(u: UOp) -> UOp | None:
     """The CPU's SkipLayerNormalization is slower than an Add and a norm, and a Sum is not fused into it."""
     x = u.src[0]

@@ -19,6 +19,7 @@ from shapeopt.targets.ort_cpu.target import AnyCpu
 
 LEAST_WIDTH = 16  # of a row. Looking up one product takes about as long as a narrower row's whole work
 LEAST_LOOKED_UP = 1 << 14  # elements
+MOST_SHARING = 16  # heads and samples that use one gathered row. More of them repay gathering it
 MOST_ROWS_PER_COLUMN = 1.25
 MOST_ROWS_FOR_ANY_LENGTH = 160
 
@@ -86,7 +87,9 @@ def _looked_up(
     pick = Node("GatherElements", (Type(u.dtype, shape),), attrs=(("axis", len(kept)),))
     (picked,) = u.arena.node(pick, (products, aligned.expand(shape)))
     picked = picked.transpose([order.index(label) for label in result])
-    return Alternative({u: picked}, pays=_pays(table, indices, sizes[free[0]]))
+    return Alternative(
+        {u: picked}, pays=elements(u) <= MOST_SHARING * elements(indices) and _pays(table, indices, sizes[free[0]])
+    )
 
 
 def _pays(table: UOp, indices: UOp, columns: dim.Dim) -> bool:
