@@ -10,7 +10,7 @@ from checker.variations import variants
 import shapeopt
 
 VARIANTS = 40
-KNOWN_FAULTS = parse((FOLDER.parent / "known_faults.txt").read_text(encoding="utf-8"))
+FIXED_FAULTS = parse((FOLDER.parent / "fixed_faults.txt").read_text(encoding="utf-8"))
 EXAMPLES = [pytest.param(example, id=rule) for rule, some in examples().items() for example in some]
 
 
@@ -31,13 +31,14 @@ def test_an_example_fires_its_rule(example):
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_the_variants_of_an_example_stay_the_same_model(example):
     cases = islice(variants(example, seed=0, most_at_once=2), VARIANTS)
-    trials = (Trial(variant, model) for variant, model in cases if variant not in KNOWN_FAULTS)
+    trials = (Trial(variant, model) for variant, model in cases)
     if reports := [report(trial, fault) for trial in trials if (fault := trial.fault())]:
         pytest.fail("\n".join(reports), pytrace=False)
 
 
 @pytest.mark.recent_runtime
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="once it passes, move it to the examples")
-@pytest.mark.parametrize("example", KNOWN_FAULTS, ids=lambda example: example.rule)
-def test_a_known_fault(example):
-    assert not Trial(example, example.model()).fault()
+@pytest.mark.parametrize("example", FIXED_FAULTS, ids=lambda example: example.rule)
+def test_a_fault_stays_fixed(example):
+    trial = Trial(example, example.model())
+    assert not (fault := trial.fault()), report(trial, fault)
+    assert trial.expected, "onnxruntime does not run the example"

@@ -29,9 +29,13 @@ def signed_values(graph: Graph, *, with_outputs: bool) -> set[UOp]:
 
 
 def may_change_signs(trade: Trade, is_exact: bool) -> bool:
-    """An exact rule keeps them if the same operators settle them before and after. Regrouping those does not."""
+    """An exact rule keeps them if the same operators settle them before and after. Regrouping those does not.
+
+    Nor does any change to a Max or Min of many values: the order in which a kernel meets them picks the zero.
+    """
     dead, born = ({_kind(u) for u in side if _settles_signs(u)} for side in (trade.dead, trade.born))
-    if dead == born and (is_exact or not dead):
+    chooses = any(getattr(u.arg, "kind", "") in ("Max", "Min") and _settles_signs(u) for u in trade.dead)
+    if dead == born and (is_exact or not dead) and not chooses:
         return False
     computed = (u for pair in trade.proposal.items() if not pair[0].is_constant for u in pair)
     return any(local_facts(u).negative_zero and 0 not in (u.type.shape or ()) for u in computed)
