@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from shapeopt.emit.sizes import SizeBuilder
-from shapeopt.ir.args import AsRead, Type
+from shapeopt.ir.args import Type
 from shapeopt.ir.operators import is_fill, opaque_type
 from shapeopt.ir.steps import (
     DepthToSpace,
@@ -19,7 +19,7 @@ from shapeopt.ir.steps import (
     Tile,
     Transpose,
 )
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import AsRead, UOp
 
 
 def write_step(sizes: SizeBuilder, x: UOp, step: Step, read: AsRead | None = None) -> UOp:

@@ -11,13 +11,13 @@ from shapeopt.emit.spelled_out import spelled_out
 from shapeopt.emit.splits import Place, find_splits
 from shapeopt.emit.writer import Writer
 from shapeopt.ir import dim, generate, steps
-from shapeopt.ir.args import AsRead, Attrs, Conv, Ints, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
+from shapeopt.ir.args import Attrs, Conv, Ints, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Graph, Reading, Users, toposort, with_bodies
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import Spelling
-from shapeopt.ir.uop import SMALL_BYTES, Arena, UOp
+from shapeopt.ir.uop import SMALL_BYTES, Arena, AsRead, UOp
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.driver import Claim
 from shapeopt.rewrite.registry import Rule

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from shapeopt.emit.writer import Writer
 from shapeopt.ir import dim
-from shapeopt.ir.args import AsRead, Type
+from shapeopt.ir.args import Type
 from shapeopt.ir.steps import Slice, Spelling, Step
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import AsRead, UOp
 from shapeopt.rewrite.driver import Claim
 from shapeopt.rewrite.stages import lower
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from shapeopt.ir.args import AsRead, Node, Type
+from shapeopt.ir.args import Node, Type
 from shapeopt.ir.steps import Reshape, unit_axes
-from shapeopt.ir.uop import Arena, UOp
+from shapeopt.ir.uop import Arena, AsRead, UOp
 
 # The opset from which a list of integers is an input and no longer an attribute.
 AXES_INPUT = {"Squeeze": 13, "Unsqueeze": 13, "Split": 13, "ReduceSum": 13}

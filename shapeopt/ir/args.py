@@ -4,17 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.steps import Spelling
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.view import View
-
-if TYPE_CHECKING:
-    from shapeopt.ir.graph import Graph
-    from shapeopt.ir.uop import UOp
 
 Ints = tuple[int, ...]
 
@@ -138,12 +134,6 @@ class Ramp:
     dtype: DType
 
 
-class Body(NamedTuple):
-    attribute: str
-    graph: Graph
-    is_listed: bool = False  # the attribute holds a list of graphs
-
-
 @dataclass(frozen=True)
 class Node:
     """An ONNX operator that has no UOp of its own. Its sources are its inputs, then each body's captures."""
@@ -155,27 +145,9 @@ class Node:
     given: Attrs = field(default_factory=Attrs, compare=False)  # the same, decoded, for the few that a rule reads
     domain: str = ""
     overload: str = ""
-    bodies: tuple[Body, ...] = ()
+    bodies: tuple[Any, ...] = ()  # each is a `graph.Body`, which is made of UOps in turn
     identity: int = 0  # not 0 for a node that is never merged or folded
 
     @property
     def captures(self) -> int:
         return sum(len(body.graph.captures) for body in self.bodies)
-
-
-class Operand(NamedTuple):
-    """An input of a node as it was read: one of its UOp's sources, or else a constant that went into the `arg`."""
-
-    position: int | None
-    constant: UOp | None
-
-
-@dataclass(frozen=True, eq=False)
-class AsRead:
-    """How the model wrote the node that a UOp was lifted from. It is written so again, unless a rule replaces it."""
-
-    op_type: str
-    encoded: tuple[bytes, ...]
-    attrs: Attrs  # the same, decoded
-    operands: tuple[Operand, ...] | None  # None if they are sizes, which are built anew
-    pieces: Spelling = ()  # of a Split, the slice that each output is

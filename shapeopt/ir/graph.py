@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from shapeopt.ir.args import Node
@@ -67,9 +68,29 @@ class Graph:
         """This graph and all the bodies in it."""
         yield self
         for u in self.order:
-            if isinstance(u.arg, Node):
-                for body in u.arg.bodies:
-                    yield from body.graph.nested()
+            for body in bodies(u):
+                yield from body.graph.nested()
+
+
+class Body(NamedTuple):
+    attribute: str
+    graph: Graph
+    is_listed: bool = False  # the attribute holds a list of graphs
+
+
+def bodies(u: UOp) -> tuple[Body, ...]:
+    return u.arg.bodies if isinstance(u.arg, Node) else ()
+
+
+def inputs_of(u: UOp) -> tuple[UOp, ...]:
+    """Its sources, without those that its bodies capture."""
+    return u.src[: len(u.src) - u.arg.captures] if isinstance(u.arg, Node) else u.src
+
+
+def closures(u: UOp) -> list[tuple[Body, tuple[UOp, ...]]]:
+    """Each body of `u`, with the values that it captures."""
+    captured = iter(u.src[len(inputs_of(u)) :])
+    return [(body, tuple(islice(captured, len(body.graph.captures)))) for body in bodies(u)]
 
 
 def toposort(
@@ -96,16 +117,12 @@ def toposort(
 
 def with_bodies(u: UOp, change: Callable[[Graph, tuple[UOp, ...]], tuple[Graph, tuple[UOp, ...]]]) -> UOp:
     """`u` after `change` has seen each body with the values that it captures."""
-    node = u.arg_as(Node)
-    position = len(u.src) - node.captures
-    src, bodies = list(u.src[:position]), []
-    for body in node.bodies:
-        end = position + len(body.graph.captures)
-        graph, captured = change(body.graph, u.src[position:end])
-        bodies.append(body._replace(graph=graph))
+    src, changed = inputs_of(u), []
+    for body, captured in closures(u):
+        graph, captured = change(body.graph, captured)
+        changed.append(body._replace(graph=graph))
         src += captured
-        position = end
-    return u.arena.make(u.op, tuple(src), replace(node, bodies=tuple(bodies)), u.type).labelled_like(u)
+    return u.arena.make(u.op, src, replace(u.arg_as(Node), bodies=tuple(changed)), u.type).labelled_like(u)
 
 
 class Users:

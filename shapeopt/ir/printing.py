@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from shapeopt.ir.args import Attrs, Conv, Move, Node, Pad, Pool, Ramp, Reduce, Sizes, Type, Window
-from shapeopt.ir.graph import Graph
+from shapeopt.ir.graph import Graph, closures, inputs_of
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Tensor
@@ -39,13 +39,11 @@ def _lines(graph: Graph, captured: dict[UOp, str], numbers: Iterator[int]) -> It
             names[u] = "_"
         elif u not in names:
             names[u] = f"%{next(numbers)}"
-            sources = [names[source] for source in u.src]
-            position = len(sources) - (u.arg.captures if isinstance(u.arg, Node) else 0)
-            yield f"{names[u]} = {_expression(u, sources[:position])}"
-            outer = iter(sources[position:])
-            for attribute, body, _ in u.arg.bodies if isinstance(u.arg, Node) else ():
+            yield f"{names[u]} = {_expression(u, [names[source] for source in inputs_of(u)])}"
+            for (attribute, body, _), captures in closures(u):
+                outer = {param: names[value] for param, value in zip(body.captures, captures)}
                 yield f"{INDENT}{attribute}:"
-                yield from (2 * INDENT + line for line in _lines(body, dict(zip(body.captures, outer)), numbers))
+                yield from (2 * INDENT + line for line in _lines(body, outer, numbers))
     yield f"return {', '.join(names[u] for u in graph.outputs)}"
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from shapeopt.ir import dim, generate, steps
-from shapeopt.ir.args import AsRead, Attrs, Move, Node, Pad, Ramp, Reduce, Sizes, Type
+from shapeopt.ir.args import Attrs, Move, Node, Pad, Ramp, Reduce, Sizes, Type
 from shapeopt.ir.arithmetic import Arithmetic
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.ops import BOOL, INT64, PREDICATES, RELATIONS, Op, Relation, broadcast_shapes, result_shape
@@ -33,6 +34,24 @@ class Origin(NamedTuple):
     name: str
     op_type: str
     annotations: bytes = b""  # its doc string, metadata and the like
+
+
+class Operand(NamedTuple):
+    """An input of a node as it was read: one of its UOp's sources, or else a constant that went into the `arg`."""
+
+    position: int | None
+    constant: UOp | None
+
+
+@dataclass(frozen=True, eq=False)
+class AsRead:
+    """How the model wrote the node that a UOp was lifted from. It is written so again, unless a rule replaces it."""
+
+    op_type: str
+    encoded: tuple[bytes, ...]
+    attrs: Attrs  # the same, decoded
+    operands: tuple[Operand, ...] | None  # None if they are sizes, which are built anew
+    pieces: steps.Spelling = ()  # of a Split, the slice that each output is
 
 
 class UOp(Arithmetic):

@@ -8,7 +8,7 @@ from typing import Any
 from onnx import AttributeProto, helper
 
 from shapeopt.ir.args import Node
-from shapeopt.ir.graph import Graph, with_bodies
+from shapeopt.ir.graph import Graph, bodies, with_bodies
 from shapeopt.ir.uop import UOp
 
 
@@ -23,7 +23,7 @@ def edited(graph: Graph, change: Callable[[UOp, UOp], UOp]) -> Graph:
     new: dict[UOp, UOp] = {}
     for u in graph.order:
         result = u.with_sources(tuple(new[source] for source in u.src))
-        if isinstance(u.arg, Node) and u.arg.bodies:
+        if bodies(u):
             result = with_bodies(result, lambda body, captured: (edited(body, change), captured))
         new[u] = change(u, result).labelled_like(u)
     return graph.mapped(new.__getitem__)

@@ -10,8 +10,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from shapeopt.ir.args import Node
-from shapeopt.ir.graph import Graph, Users, toposort, with_bodies
+from shapeopt.ir.graph import Graph, Users, bodies, toposort, with_bodies
 from shapeopt.ir.ops import LEAVES, Op
 from shapeopt.ir.uop import Arena, Declined, Origin, UOp
 from shapeopt.rewrite.context import Context
@@ -115,7 +114,7 @@ class Rewriter:
     def _sweep(self, stage: Stage, graph: Graph, given: Proposal, needs: Sensitivity) -> Graph:
         """Rebuild the graph in order, and apply local rules to each value until none is accepted."""
         rules, settled = self._indexed(stage)[0], self._settled[stage]
-        if not given and not any(_has_bodies(u) or (u.op in rules and u not in settled) for u in graph.order):
+        if not given and not any(bodies(u) or (u.op in rules and u not in settled) for u in graph.order):
             return graph
         pending, users = graph.uses, cache(partial(Users, graph))
         ledger = Ledger({})
@@ -131,7 +130,7 @@ class Rewriter:
                 new[old] = u
                 continue
             uses[u] = pending[old]
-            if _has_bodies(u):
+            if bodies(u):
                 entered = with_bodies(u, partial(self._enter, stage, partial(needs.of_bodies, old)))
                 if entered is not u:
                     ledger.settle(ledger.weigh({u: entered}))
@@ -232,10 +231,6 @@ class Rewriter:
 def _unread(u: UOp, weigh: Callable[[Proposal], Trade]) -> Surroundings:
     """For a value whose readers are not known, so that they may need anything of it."""
     return Surroundings(weigh, Sensitivity(Graph((), (u,)), lambda: max(Need)), u)
-
-
-def _has_bodies(u: UOp) -> bool:
-    return isinstance(u.arg, Node) and bool(u.arg.bodies)
 
 
 def _is_inner(u: UOp, users: Users) -> bool:

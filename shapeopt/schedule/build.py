@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from shapeopt.ir import dim
 from shapeopt.ir.args import Sizes
 from shapeopt.ir.dim import Symbol
-from shapeopt.ir.graph import Graph, Reading
+from shapeopt.ir.graph import Graph, Reading, closures
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.schedule.indexers import is_indexed
@@ -16,7 +16,6 @@ from shapeopt.schedule.kernel import Buffer, BufferKind, Call, Kernel, Schedule
 from shapeopt.schedule.loops import LoopNest
 from shapeopt.schedule.order import in_dependency_order
 from shapeopt.schedule.policy import PerOperator, Policy
-from shapeopt.schedule.storage import bodies
 
 LEAF_KINDS: dict[Op, BufferKind] = {Op.PARAM: "input", Op.CONST: "constant", Op.SIZES: "sizes"}
 
@@ -77,8 +76,7 @@ class Scheduler:
         reads = tuple(dict.fromkeys(buffer for buffer in operands if buffer))
         params = {buffer: number for number, buffer in enumerate(writes + reads)}
         call = Call(tuple(params[buffer] if buffer else None for buffer in operands))
-        captured = iter(u.src[len(u.src) - sum(len(body.captures) for body in bodies(u)) :])
-        inner = tuple(self._body(body, captured) for body in bodies(u))
+        inner = tuple(self._body(body.graph, captured) for body, captured in closures(u))
         needed = {symbol for body in inner for kernel in body.kernels for symbol in kernel.sizes} & self.sizes.keys()
         return Kernel(
             values=(u,),
@@ -91,7 +89,7 @@ class Scheduler:
             bodies=inner,
         )
 
-    def _body(self, body: Graph, captured: Iterator[UOp]) -> Schedule:
+    def _body(self, body: Graph, captured: Iterable[UOp]) -> Schedule:
         buffers = {param: self.buffers[value] for param, value in zip(body.captures, captured)}
         return Scheduler(body, self.policy, buffers, self.sizes, self.numbers).run()
 

@@ -21,10 +21,6 @@ def is_alias(u: UOp) -> bool:
     return u.op is Op.IDENTITY or (isinstance(u.arg, Move) and u.arg.view.is_reshape)
 
 
-def bodies(u: UOp) -> list[Graph]:
-    return [body.graph for body in u.arg.bodies] if isinstance(u.arg, Node) else []
-
-
 class Storage:
     """The values that are not `dropped` are in memory. If `stepwise`, so is each step of a View."""
 

@@ -7,11 +7,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from shapeopt.ir.args import Node
-from shapeopt.ir.graph import Graph
+from shapeopt.ir.graph import Graph, bodies
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import nbytes, traffic
-from shapeopt.schedule.storage import Storage, bodies, is_alias
+from shapeopt.schedule.storage import Storage, is_alias
 
 
 class Totals(NamedTuple):
@@ -34,7 +34,7 @@ def _without_inputs(graph: Graph) -> Totals:
     kernels, moved = len(storage.launches), sum(map(storage.traffic, storage.launches))
     held = list(_held_bytes(graph, storage))
     for time, launch in enumerate(storage.launches):
-        if inner := [_without_inputs(body) for body in bodies(launch)]:
+        if inner := [_without_inputs(body.graph) for body in bodies(launch)]:
             kernels += sum(body.kernels for body in inner)
             moved += sum(body.bytes_moved for body in inner)
             # The results of an If are those of its branch, and take no memory beside them.

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from ir.graphs import names, new_input
 
-from shapeopt.ir.args import Body, Node
-from shapeopt.ir.graph import Graph
+from shapeopt.ir.args import Node
+from shapeopt.ir.graph import Body, Graph
 from shapeopt.ir.ops import INT64, Op
 from shapeopt.ir.uop import Declined, Origin
 from shapeopt.rewrite import registry

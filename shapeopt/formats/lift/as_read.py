@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from shapeopt.formats.lift.call import Call
-from shapeopt.ir.args import AsRead, Move, Operand
+from shapeopt.ir.args import Move
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import AsRead, Operand, UOp
 
 
 def main_part(call: Call, result: UOp) -> UOp:

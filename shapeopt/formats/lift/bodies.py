@@ -11,9 +11,8 @@ from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import PartialType, declared
 from shapeopt.formats.lift.scope import Path
 from shapeopt.ir import dim
-from shapeopt.ir.args import Body
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.graph import Graph
+from shapeopt.ir.graph import Body, Graph
 from shapeopt.ir.uop import UOp
 
 Lifted = tuple[Graph, list[UOp]]  # a body, and what it captures

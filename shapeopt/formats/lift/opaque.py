@@ -10,8 +10,9 @@ from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import PartialType
 from shapeopt.formats.lift.movement import fill_value, note_inferred_size
 from shapeopt.formats.lift.scope import Scope
-from shapeopt.ir.args import Attrs, Body, Node
+from shapeopt.ir.args import Attrs, Node
 from shapeopt.ir.dim import Dim, tangled_axes
+from shapeopt.ir.graph import Body
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import NO_ATTRS, UOp
 from shapeopt.rewrite.size_readings import has_misinferred, note_misinferred

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from shapeopt.emit.spell import RESPELLINGS
-from shapeopt.ir.args import AsRead
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import AsRead, UOp
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
