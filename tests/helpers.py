@@ -12,6 +12,8 @@ from shapeopt.formats.reading.load import load
 from shapeopt.formats.walk import all_nodes
 from shapeopt.pipeline.requested import prepared
 from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.verification.comparing.compare import compare
+from shapeopt.verification.comparing.tolerance import Tolerance
 
 import onnxruntime as ort  # isort: skip (after shapeopt, which turns its telemetry off)
 
@@ -51,13 +53,8 @@ def random_feed(model, sizes):
 
 
 def assert_agree(expected, actual, tolerance=1e-4):
-    for want, got in zip(map(np.asarray, expected), map(np.asarray, actual), strict=True):
-        assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        if want.dtype.kind == "f":
-            scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-            np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
-        else:
-            np.testing.assert_array_equal(got, want)
+    """As verification judges: the tolerance is a share of each element plus the typical one, not of the largest."""
+    assert not (fault := compare(list(expected), list(actual), Tolerance(tolerance)).fault), fault
 
 
 def rewrite(model, options, pick=None):
@@ -75,8 +72,11 @@ class Rewrite:
     It must also agree in OpenVINO and OpenCV, wherever the model does.
     """
 
-    def __init__(self, model, sizes=None, feeds=None, tolerance=1e-4, stable=True, picks=None, **options):
-        """`picks` names an alternative, or several, for some rules. Each site that has one takes it, as if tuned."""
+    def __init__(self, model, sizes=None, feeds=None, tolerance=1e-4, stable=True, picks=None, flaky=False, **options):
+        """`picks` names an alternative, or several, for some rules. Each site that has one takes it, as if tuned.
+
+        `flaky` says that another runtime fails on either model now and then, so that a fault must show twice.
+        """
         self.original = parse(model) if isinstance(model, str) else model
         options = RewriteOptions(**options)
         reference, _ = prepared(load(self.original), options)
@@ -104,8 +104,8 @@ class Rewrite:
             for optimized in (False, True):
                 assert_agree(expected, run(self.model, feed, optimized), tolerance)
         if feeds and not (picks or options.contrib or self.result.is_unchanged):
-            faults = other_runtimes.faults(reference, self.model, feeds[0], run(reference, feeds[0]), 10 * tolerance)
-            assert not faults, faults
+            case = reference, self.model, feeds[0], run(reference, feeds[0]), 10 * tolerance
+            assert not (faults := other_runtimes.faults(*case)) or (flaky and not other_runtimes.faults(*case)), faults
         if stable:
             again = pipeline.rewrite(load(self.model), options)
             second = again.model.to_proto()

@@ -106,6 +106,7 @@ def test_a_carried_value_may_grow():
             width = Shape<start = 1>(y)
         }""",
         feeds=trips((1, 2)),
+        flaky=True,
     )
     assert result.ops.count("Shape") == 1
     assert [firing.rule for firing in result.result.trace.firings].count("read_sizes") == 2

@@ -120,4 +120,4 @@ class Grower:
 
 @pytest.mark.parametrize("seed", range(200))
 def test_random_graphs_agree(seed):
-    Rewrite(Grower(seed).grow(), [{"N": 3}, {"N": 1}], target=("portable", "cpu")[seed % 2])
+    assert Rewrite(Grower(seed).grow(), [{"N": 3}, {"N": 1}], target=("portable", "cpu")[seed % 2]).fired

@@ -119,4 +119,5 @@ def random_model(seed):
 def test_random_graphs_agree_and_cost_no_more(seed):
     sizes = [SIZES, {"N": 1, "T": 1}, {"N": 2, "T": 3}]
     done = Rewrite(random_model(seed), sizes=sizes, target="portable")
+    assert done.fired
     assert sum(map(cost, done.result.after.order)) <= sum(map(cost, done.result.before.order))

@@ -62,12 +62,13 @@ def test_a_view_stays_when_its_result_is_needed_as_it_is():
 
 
 def test_an_axis_that_may_broadcast_is_not_joined_with_another():
-    portable(
+    done = portable(
         """g (float[A, 4, 6] x, float[B, 4, 6] z) => (float[C, 6] y) <int64[2] rows = {-1, 6}> {
         t = Transpose<perm = [1, 0, 2]>(x)  u = Transpose<perm = [1, 0, 2]>(z)  s = Add(t, u)
         back = Transpose<perm = [1, 0, 2]>(s)  y = Reshape(back, rows) }""",
         sizes=[{"A": 3, "B": 1}, {"A": 1, "B": 3}, {"A": 2, "B": 2}],
     )
+    assert "move_views" in done.fired
 
 
 def test_a_matmul_between_images_is_a_pointwise_conv():

@@ -106,7 +106,8 @@ def made_runnable(seed):
     raise AssertionError(seed)
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_clean_ups_are_exact(seed):
-    model, feeds = made_runnable(seed)
-    Rewrite(model, feeds=feeds, tolerance=0, exact=True, target="portable")
+@pytest.mark.parametrize("first", range(0, 200, 10))
+def test_clean_ups_are_exact(first):
+    cases = map(made_runnable, range(first, first + 10))
+    done = [Rewrite(model, feeds=feeds, tolerance=0, exact=True, target="portable") for model, feeds in cases]
+    assert sum(bool(each.fired) for each in done) >= 5

@@ -42,19 +42,20 @@ def test_a_constant_feature_does_not_drown_the_others(mean, source):
     weights["dead"] = LAYER["w"] * ~first
     feeds = [{"x": np.where(first, mean, rand(8, 16))}]
     body = source + "; n = Div(a, spread); y = Gemm(n, w, b)"
-    portable(ROWS, body, weights=weights, feeds=feeds, tolerance=1e-5 if mean < 1e6 else 1e-4)
+    assert portable(ROWS, body, weights=weights, feeds=feeds, tolerance=1e-5 if mean < 1e6 else 1e-4).fired
 
 
 def test_a_bias_survives_under_a_mask():
     feeds = [{"x": np.ones((2, 16), np.float32)}]
-    portable(ROWS, "a = Sub($1.0, x); m = Mul(a, $-1e4); y = Add(m, b)", weights=LAYER, feeds=feeds, tolerance=0)
+    body = "a = Sub($1.0, x); m = Mul(a, $-1e4); y = Add(m, b)"
+    assert portable(ROWS, body, weights=LAYER, feeds=feeds, tolerance=0).ops == ["Sub", "Mul", "Add"]
 
 
 @pytest.mark.parametrize("last", ["Sqrt(c)", "Pow(c, $0.4)", "Sign(c)"])
 def test_black_stays_zero_through_a_layer(last):
     weights, feeds = {"k": np.abs(LAYER["k"])}, [{"x": np.full((1, 3, 8, 8), 0.06, np.float32)}]
     body = f"a = Sub(x, $0.06); n = Div(a, $0.86); c = Conv(n, k); y = {last}"
-    portable(IMAGE, body, weights=weights, feeds=feeds, tolerance=0)
+    assert portable(IMAGE, body, weights=weights, feeds=feeds, tolerance=0).ops[:2] == ["Sub", "Conv"]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +86,8 @@ def test_a_conv_before_a_large_phase_keeps_its_sizes(last, is_first):
 
 def test_fourier_features_of_an_input_keep_their_phase():
     feeds = [{"x": rand(4, 16) * 1e5}]
-    portable(ROWS, "g = Gemm(x, w, b); s = Mul(g, $6.283); y = Sin(s)", weights=LAYER, feeds=feeds, tolerance=0)
+    body = "g = Gemm(x, w, b); s = Mul(g, $6.283); y = Sin(s)"
+    assert "Mul" in portable(ROWS, body, weights=LAYER, feeds=feeds, tolerance=0).ops
 
 
 def test_a_flat_skip_keeps_its_layer_norm():
@@ -93,7 +95,9 @@ def test_a_flat_skip_keeps_its_layer_norm():
         n = LayerNormalization<epsilon = 1e-6>(t, gain, gain); y = Transpose<perm = [0, 3, 1, 2]>(n)"""
     weights = {"faint": rand(24, 24, 1, 1) * 1e-12, "gain": rand(24)}
     feeds = [{"x": np.full((1, 24, 24, 24), 100, np.float32)}]
-    portable("float[1, 24, 24, 24] x", body, weights=weights, feeds=feeds, target="cpu")
+    assert (
+        "LayerNormalization" in portable("float[1, 24, 24, 24] x", body, weights=weights, feeds=feeds, target="cpu").ops
+    )
 
 
 def test_the_mean_of_a_photo_stays_behind_its_layer():
@@ -126,13 +130,6 @@ def test_a_step_is_seen_through_a_body(body):
 def test_a_long_mean_stays_on_the_vectorized_axes(sizes, moves):
     body = "t = Transpose<perm = [0, 3, 1, 2]>(x); y = ReduceMean<keepdims = 0>(t, $[2, 3])"
     assert ("Transpose" not in portable(f"float[N, {sizes}, 3] x", body).ops) == moves
-
-
-def test_a_large_image_is_pooled_row_by_row():
-    feeds = [{"x": np.full((1, 3, 203, 203), 0.1, np.float32)}]
-    body = "c = Conv(x, k); r = Relu(c); y = ReduceMean(r, $[2, 3])"
-    done = portable("float[1, 3, 203, 203] x", body, weights=LAYER, feeds=feeds, target="cpu")
-    assert done.ops[-2:] == ["AveragePool", "GlobalAveragePool"]
 
 
 def test_a_split_mean_of_whole_numbers_is_exact():

@@ -184,9 +184,9 @@ def test_look_alikes_stay(parts):
     assert FUSED.isdisjoint(fused(attention(**parts), tolerance=1e-2).ops)
 
 
-@pytest.mark.parametrize("scale", [0, -0.5, 1e-9, 30])
-def test_any_scale_keeps_its_effect(scale):
-    fused(attention(scale=scale))
+@pytest.mark.parametrize(("scale", "fuses"), [(0, False), (-0.5, True), (1e-9, True), (30, True)])
+def test_any_scale_keeps_its_effect(scale, fuses):
+    assert ("fuse_attention" in fused(attention(scale=scale)).fired) == fuses
 
 
 def test_on_the_cpu_a_fusion_is_left_to_tuning():

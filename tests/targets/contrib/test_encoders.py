@@ -57,7 +57,7 @@ def test_a_mask_keeps_each_batch_that_the_model_takes(layers, is_classifier, opt
     feeds = sorted(accepted(model), key=lambda feed: -feed["x0"].size - feed["mask"].size)
     is_widened = any(len(feed["x0"]) == 1 != len(feed["mask"]) for feed in feeds)
     assert is_widened == ((layers, is_classifier) != (2, True))
-    Rewrite(model, feeds=feeds, **options)
+    assert Rewrite(model, feeds=feeds, **options).fired
 
 
 def test_without_contrib_the_first_token_is_picked_before_its_query_is_made():

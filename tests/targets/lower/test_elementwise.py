@@ -154,4 +154,4 @@ def test_a_mask_that_may_hide_something_stays(case):
 def test_a_fill_that_broadcasts_the_scores_keeps_their_shape(shape):
     scores = f"s = MatMul(q, k); like = Shape(e); f = Expand($-inf, {shape})"
     case = masked("Where(m, s, f)", "bool[32, 32] m, float[E, 1, 1, 1] e", scores)
-    Rewrite(case, [{"N": 1, "E": 2}], test_shapes={"e": (1, 1, 1, 1)})
+    assert "Where" in Rewrite(case, [{"N": 1, "E": 2}], test_shapes={"e": (1, 1, 1, 1)}).ops

@@ -55,14 +55,18 @@ def test_only_a_product_of_fractions_is_split():
         assert len(stages(done)) == count
 
 
-@pytest.mark.parametrize("seed", range(32))
-def test_random_scalar_reductions(seed):
+def random_scalar_reduction(seed):
     rng = random.Random(seed)
     kind = ("L1", "L2", "SumSquare", "LogSumExp")[seed % 4]
     shape = rng.sample([rng.choice((128, 130, 257, 600)), rng.choice((48, 97, 192)), rng.choice((12, 16)), 1], 4)
     axes = sorted(rng.sample(range(1, 5), rng.randint(1, 3)))
     feeds = [{"x": rand(n, *shape) * rng.choice((1e-9, 1, 1e9))} for n in (0, 1, 2)]
-    reduction(kind, ", ".join(map(str, ["N", *shape])), axes, feeds=feeds)
+    return reduction(kind, ", ".join(map(str, ["N", *shape])), axes, feeds=feeds)
+
+
+@pytest.mark.parametrize("kind", range(4))
+def test_random_scalar_reductions(kind):
+    assert sum(bool(random_scalar_reduction(seed).fired) for seed in range(kind, 32, 4)) >= 6
 
 
 @pytest.mark.parametrize("kind", ["Sum", "Mean", "Max"])
@@ -74,7 +78,7 @@ def test_a_prime_length_has_a_body_and_a_tail(kind):
 
 @pytest.mark.parametrize("kind", ["L1", "L2", "SumSquare"])
 def test_a_norm_over_the_channels_of_a_dynamic_image(kind):
-    reduction(kind, "1, 128, H, W", [1], sizes=[{"H": 2, "W": 3}, {"H": 1, "W": 0}])
+    assert "split_reduction" in reduction(kind, "1, 128, H, W", [1], sizes=[{"H": 2, "W": 3}, {"H": 1, "W": 0}]).fired
 
 
 def test_separate_axes_are_reduced_one_after_the_other():

@@ -62,7 +62,8 @@ BETWEEN = {
 
 @pytest.mark.parametrize("name", BETWEEN)
 def test_the_image_stays_in_tile_order(name):
-    done = chain(f"{BETWEEN[name]}; y = {SAME}(m, v, t)")
+    tolerance = 1e-4 if "Sqrt" in BETWEEN[name] else 2e-5  # a root magnifies what is near 0
+    done = chain(f"{BETWEEN[name]}; y = {SAME}(m, v, t)", tolerance=tolerance)
     assert "Conv" not in done.ops and image_transposes(done) == 2
 
 
