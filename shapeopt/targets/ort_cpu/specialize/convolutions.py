@@ -46,11 +46,14 @@ def average_by_convolving(u: UOp) -> Alternative | None:
 
 
 def _padded(constant: UOp, axis: int, extra: int, *, shared: bool = False) -> UOp:
-    """With `extra` copies of the last channel. If `shared`, they and that channel together weigh what it did."""
+    """With one more copy of each of the first `extra` channels. If `shared`, each twin weighs half.
+
+    Many copies of one channel would each add the same error once the weights are quantized.
+    """
 
     def compute(values: Array) -> Array:
-        padded = np.pad(values, [(0, extra * (index == axis)) for index in range(values.ndim)], "edge")
-        np.moveaxis(padded, axis, 0)[-extra - 1 :] /= extra + 1 if shared else 1
+        padded = np.pad(values, [(0, extra * (index == axis)) for index in range(values.ndim)], "wrap")
+        np.moveaxis(padded, axis, 0)[np.arange(-extra, extra)] /= 2 if shared else 1
         return padded
 
     shape = tuple(size + extra * (index == axis) for index, size in enumerate(constant.shape))
@@ -63,7 +66,7 @@ def _dense(u: UOp | None) -> Linear | None:
 
 @specialize.regional_rule(Op.CONV, types=[FLOAT32], exact=False, target=OrtCpu)
 def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
-    """A depthwise Conv between dense ones gets copies of a channel, up to a count that the blocked layout takes."""
+    """A depthwise Conv between dense ones gets copies of some channels, up to a count that the blocked layout takes."""
     conv, depthwise = u.arg_as(Conv), Linear.of(u)
     is_depthwise = conv.group > 1 and u.src[1].shape[:2] == (conv.group, 1) and u.rank == 4
     is_unblocked = conv.group > CPU.block and conv.group % UNBLOCKED_UNLESS_MULTIPLE_OF
@@ -78,7 +81,7 @@ def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     extra = -conv.group % CPU.block
 
     def widened(linear: Linear) -> tuple[UOp, UOp]:
-        # Copies of a real channel: a weight of zero would make NaN of an infinity.
+        # Copies of real channels: a weight of zero would make NaN of an infinity.
         bias = _padded(linear.bias, 0, extra) if linear.bias else u.arena.absent
         return _padded(linear.weight, 0, extra), bias
 
