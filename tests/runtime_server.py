@@ -5,6 +5,7 @@ import pickle
 import signal
 import sys
 from functools import cache, lru_cache
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 
@@ -34,6 +35,21 @@ def _in_opencv(model, feed, outputs):
     return list(net.forward(outputs))
 
 
+def _in_tract(model, feed, outputs):
+    """It is told the shapes of the feed, whose names are in the order of the inputs."""
+    import tract
+
+    with NamedTemporaryFile(suffix=".onnx", buffering=0) as file:
+        file.write(model)
+        loaded = tract.onnx().load(file.name)
+    for index, x in enumerate(feed.values()):
+        kind = "bool" if x.dtype == bool else f"{x.dtype.kind}{8 * x.itemsize}"
+        loaded.set_input_fact(index, ",".join([*map(str, x.shape), kind]))
+    for index in range(len(outputs)):
+        loaded.set_output_fact(index, None)
+    return [output.to_numpy() for output in loaded.into_model().into_runnable().run(list(feed.values()))]
+
+
 @lru_cache(4)
 def _session(model, optimized):
     import onnxruntime
@@ -48,6 +64,7 @@ def _session(model, optimized):
 _RUNNERS = {
     "openvino": _in_openvino,
     "cv2": _in_opencv,
+    "tract": _in_tract,
     "onnxruntime": lambda model, feed, outputs: _session(model, False).run(outputs, feed),
     "onnxruntime, optimized": lambda model, feed, outputs: _session(model, True).run(outputs, feed),
 }
@@ -62,7 +79,7 @@ def _serve():
         try:
             answer = _RUNNERS[runtime](*arguments)
         except Exception as error:
-            answer = " ".join(str(error).split())
+            answer = " ".join(str(error).partition("Stack backtrace")[0].split())
         signal.alarm(0)
         pickle.dump(answer, answers)
         answers.flush()

@@ -31,7 +31,7 @@ INEXACT = {rule.name for rule in shapeopt.rules() if not rule.exact}
 class Trial:
     def __init__(self, example, model):
         self.example, self.original = example, model
-        self.fired = set()
+        self.fired, self.keeps_promise = set(), True
 
     @cached_property
     def result(self):
@@ -41,6 +41,7 @@ class Trial:
 
         done = rewrite(load(self.original), RewriteOptions(**self.example.options), self.example.tuned and pick)
         self.fired = {firing.rule for firing in done.trace.firings}
+        self.keeps_promise = not any(choice.picked in choice.for_clock for choice in done.choices.values())
         if done.is_unchanged:
             return self.original
         onnx.checker.check_model(result := done.model.to_proto(), full_check=True)
@@ -71,13 +72,17 @@ class Trial:
         results = {name: self._run(original, feed) for name, feed in self.feeds.items()}
         return {name: outputs for name, outputs in results.items() if not isinstance(outputs, str)}
 
-    def _run(self, model, feed, runtime=RUNTIME):
-        return other_runtimes.run(runtime, model, feed, self.example.outputs)
+    @property
+    def tolerance(self):
+        return Tolerance(max(RTOL[self._precision], self.example.tolerance))
+
+    def _run(self, model, feed):
+        return other_runtimes.run(RUNTIME, model, feed, self.example.outputs)
 
     def _difference(self, feed, expected, actual):
         if isinstance(actual, str):
             return f"the result fails where the original runs: {actual}"
-        noisy, tolerance = None, Tolerance(max(RTOL[self._precision], self.example.tolerance), atol=0)
+        noisy, tolerance = None, self.tolerance
         for i, name in enumerate(self.example.outputs):
             if compare(expected[i], actual[i], tolerance).fault:
                 noisy = noisy or list(noisy_outputs(self.original, feed, NUDGE[self._precision]))

@@ -2,9 +2,11 @@
 
 from itertools import islice
 
+import other_runtimes
 import pytest
 from checker.example import FOLDER, examples, parse
 from checker.judge import Trial, report
+from checker.places import broken_promises
 from checker.variations import variants
 
 import shapeopt
@@ -12,6 +14,11 @@ import shapeopt
 VARIANTS = 40
 FIXED_FAULTS = parse((FOLDER.parent / "fixed_faults.txt").read_text(encoding="utf-8"))
 EXAMPLES = [pytest.param(example, id=rule) for rule, some in examples().items() for example in some]
+
+
+@pytest.fixture
+def runtimes(onnxruntime_web):
+    return [*other_runtimes.INSTALLED, "wasm"]
 
 
 def test_each_rule_has_an_example_and_each_example_a_rule():
@@ -33,6 +40,13 @@ def test_the_variants_of_an_example_stay_the_same_model(example):
     cases = islice(variants(example, seed=0, most_at_once=2), VARIANTS)
     trials = (Trial(variant, model) for variant, model in cases)
     if reports := [report(trial, fault) for trial in trials if (fault := trial.fault())]:
+        pytest.fail("\n".join(reports), pytrace=False)
+
+
+@pytest.mark.recent_runtime
+@pytest.mark.parametrize("example", EXAMPLES)
+def test_an_example_keeps_the_promises(example, runtimes):
+    if reports := [report(trial, fault) for trial, fault in broken_promises(example, runtimes)]:
         pytest.fail("\n".join(reports), pytrace=False)
 
 

@@ -19,6 +19,7 @@ CAST_TYPES = ["BOOL", "UINT8", "INT8", "INT32", "INT64", "FLOAT16", "FLOAT", "DO
 OPSETS = [9, 11, 12, 13, 14, 17, 18, 19, 20, 21, 23]
 OPTIONS = [
     {"target": "portable", "contrib": False},
+    {"target": "web", "contrib": False},
     {"target": "gpu"},
     {"target": "gpu", "contrib": True},
     {"target": "cpu", "contrib": True},
