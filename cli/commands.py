@@ -52,6 +52,7 @@ def program() -> None:
 @click.option("-o", "--output", type=_PATH, help="The file to write: MODEL.opt.onnx by default. It may be MODEL.")
 @click.option("--out-dir", type=_PATH, help="Write each model, or a whole folder, into this folder.")
 @click.option("--verify/--no-verify", default=True, help="Run both models and compare them: on by default.")
+@click.option("--bench", is_flag=True, help="Time both models, and print the speedup and the load time.")
 @click.option("--fail-if-changed", is_flag=True, help="Write nothing, and give status 1 if a model can be improved.")
 @_quiet
 def optimize(
@@ -90,7 +91,7 @@ def optimize(
                     result.error,
                     quiet=quiet,
                 )
-    return max(each.exit_status for each in found)
+    return int(max(each.exit_status for each in found))
 
 
 @program.command(
@@ -153,18 +154,22 @@ def verify(a: Path, b: Path, json: bool, quiet: bool, **given: Any) -> int:
 
 @program.command(
     cls=Command,
-    params=list(flags.RUNNING),
+    params=[*flags.RUNNING, *reports.FLAGS],
     usual="--input-data --test-shape --provider --seconds --threads --advice --html --report --json",
 )
 @click.argument("a", type=_PATH)
 @click.argument("b", type=_PATH, required=False)
 @click.option("--seconds", type=click.FloatRange(0, 86400), metavar="X", help="How long to time each provider: 3.")
 @click.option("--threads", type=click.IntRange(0, 4096), metavar="N", help="By default onnxruntime chooses.")
+@click.option("--advice/--no-advice", default=True, help="Build and time the ways to make it faster: on by default.")
 @_json
-def bench(a: Path, b: Path | None, json: bool, **given: Any) -> int:
-    """Time model A, or A and B in turns, and show where the time goes."""
-    with terminal.progress(a.name, quiet=False) as progress:
-        benchmarks = shapeopt.bench(a, b, progress=progress, **chosen(given))
+def bench(
+    a: Path, b: Path | None, json: bool, report: Path | None, summary: Path | None, html: Path | None, **given: Any
+) -> int:
+    """Time model A, or A and B in turns. Show where the time goes, and what would help."""
+    files = _report_files(ReportFiles(report, summary, html), [a, b] if b else [a], given, [], {})
+    with files.collecting("benchmarks") as benchmarks, terminal.progress(a.name, quiet=False) as progress:
+        benchmarks += shapeopt.bench(a, b, progress=progress, **chosen(given))
     if json:
         terminal.show(shapeopt.as_json(benchmarks=benchmarks).rstrip())
     else:
@@ -186,7 +191,9 @@ def _report_files(
 ) -> ReportFiles:
     """`files`, once it is sure that nothing is written over a file that is needed."""
     if files.paths or copies or len(targets) > 1:  # a single output is checked by its run
-        named = chosen({name: given[name] for name in ("input_data", "custom_ops", "external_data", "choices", "tune")})
+        named = chosen(
+            {name: given.get(name) for name in ("input_data", "custom_ops", "external_data", "choices", "tune")}
+        )
         shapeopt.check_paths(models, targets, files.paths, copies=copies, **named)
     return files
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -18,7 +19,7 @@ _FILE = click.Path(path_type=Path, readable=False)
 FLAGS = [
     Flag("--report", topic="Reports", type=_FILE, metavar="FILE", help="Write a JSON report, on failure too."),
     Flag("--summary", topic="Reports", type=_FILE, metavar="FILE", help="Append a Markdown summary."),
-    Flag("--html", topic="Reports", type=_FILE, metavar="FILE", help="Write a page that draws each rewrite."),
+    Flag("--html", topic="Reports", type=_FILE, metavar="FILE", help="Write a page with charts and drawings."),
 ]
 
 
@@ -33,24 +34,27 @@ class ReportFiles:
         return [path for path in (self.json, self.markdown, self.html) if path]
 
     @contextmanager
-    def collecting(self) -> Iterator[list[shapeopt.Report]]:
-        """Yields a list whose reports are written at the end, whatever happens. A bad path fails at the start."""
+    def collecting(self, key: str = "models") -> Iterator[list[Any]]:
+        """Yields a list of reports or benchmarks, which are written at the end whatever happens, in JSON under `key`.
+
+        A bad path fails at the start.
+        """
         for path in self.paths:
             if path.suffix.lower() == ".onnx":  # as in `--html *.onnx`
                 raise shapeopt.BadInput(f"{path}: cannot hold a report: it is named as a model")
         for path in self.paths:
             _write(path, "", "a")
-        reports: list[shapeopt.Report] = []
+        reports: list[Any] = []
         try:
             yield reports
         finally:
             with ExitStack() as writes:  # one that fails does not stop the others
-                for path, text, mode in self._contents(reports):
+                for path, text, mode in self._contents(key, reports):
                     writes.callback(_write_beside, reports, path, text, mode)
 
-    def _contents(self, reports: Sequence[shapeopt.Report]) -> Iterator[tuple[Path, str, str]]:
+    def _contents(self, key: str, reports: Sequence[Any]) -> Iterator[tuple[Path, str, str]]:
         if self.json:
-            yield self.json, shapeopt.as_json(models=reports), "w"
+            yield self.json, shapeopt.as_json(**{key: reports}), "w"
         if self.markdown:
             yield self.markdown, "\n" + "".join(map(shapeopt.as_markdown, reports)), "a"
         if self.html:
@@ -58,17 +62,17 @@ class ReportFiles:
 
 
 @contextmanager
-def secondary(reports: Sequence[shapeopt.Report]) -> Iterator[None]:
+def secondary(reports: Sequence[object]) -> Iterator[None]:
     """A report that cannot be written is only a warning once a model is written, which the status must not deny."""
     try:
         yield
     except shapeopt.BadInput as error:
-        if not any(report.output for report in reports):
+        if not any(getattr(report, "output", None) for report in reports):
             raise
         terminal.complain(str(error), "warning")
 
 
-def _write_beside(reports: Sequence[shapeopt.Report], path: Path, text: str, mode: str) -> None:
+def _write_beside(reports: Sequence[object], path: Path, text: str, mode: str) -> None:
     with secondary(reports):
         _write(path, text, mode)
 

@@ -24,8 +24,9 @@ def exceeded(options: Options, report: Report, result: Model) -> Iterator[str]:
     if options.forbid_ops and (found := _operators(result).intersection(options.forbid_ops)):
         yield f"the result still has {', '.join(sorted(found))}, which --forbid-op forbids"
     for benchmark in report.benchmarks:
-        assert benchmark.speedup and options.max_slowdown is not None
-        if 1 / benchmark.speedup.high > options.max_slowdown:  # the whole interval, so that noise fails no build
+        assert benchmark.speedup
+        # The whole interval must be over it, so that noise fails no build.
+        if options.max_slowdown and 1 / benchmark.speedup.high > options.max_slowdown:
             yield (
                 f"the result takes {1 / benchmark.speedup.value:.2f} times as long on {benchmark.provider}, "
                 f"over --max-slowdown {options.max_slowdown:g}"

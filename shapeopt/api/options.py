@@ -50,6 +50,8 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
     """With `tune`, the file to store its decisions in. Without, a file whose decisions are replayed."""
     threads: int = 0
     """The threads of timed runs. With 0, onnxruntime chooses."""
+    bench: bool = False
+    """Time the original and the result, and report the speedup, the load times and the time of each layer."""
     max_nodes: int | None = None
     """Fail if the result has more nodes."""
     max_slowdown: float | None = None

@@ -11,6 +11,7 @@ from pathlib import Path
 from shapeopt import pipeline
 from shapeopt.api import budgets, choices, paths, validity
 from shapeopt.api.backoff import Backoff, Firings, Outcome, Plan
+from shapeopt.api.command_lines import RUNNING, command_line
 from shapeopt.api.options import Options, Progress
 from shapeopt.api.reference import reference_for
 from shapeopt.api.source import Source, read
@@ -22,6 +23,7 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.writing import save
 from shapeopt.report import measure
 from shapeopt.report.data import Report
+from shapeopt.runtime.inputs import inputs_of
 from shapeopt.runtime.settings import VerifySettings
 
 
@@ -34,7 +36,7 @@ class Run:
         self._options, self._report, self._progress = options, report, progress
         report.target = options.target
         progress("reading")
-        loaded = read(source)
+        self._loaded = loaded = read(source)
         self._files = [File.at(loaded.path), *loaded.data_files.values()] if loaded.path else []
         self._file_bytes = measure.stored_bytes(loaded)
         self._output = None if options.fail_if_changed else output
@@ -45,11 +47,11 @@ class Run:
         reference = reference_for(loaded, options, progress, checks=checks)
         self._reference, report.fixed_axes, report.batch_axes, self._as_read = reference
         self._on_disk = loaded.path if self._reference is loaded else None
+        self._running = {name: getattr(options, name) for name in RUNNING}  # as the user gave them
         self._options = options = _with_profile(options, self._reference)
         with _collector_paused():
             self._choices = choices.Choices(self._reference, self._on_disk, options, report, progress)
         self._plan = self._choices.plan  # of the result
-        report.assumed_sizes = measure.assumed_sizes(self._reference, self._plan.options.test_shapes)
         if defaults := prepare.overridable(self._reference.proto.graph):
             report.hints.append(
                 f"the inputs list {len(defaults):,} of the weights, so no rule may change them; "
@@ -71,6 +73,7 @@ class Run:
         """Returns a way to get the result."""
         with self._staging:
             self._settle()
+            self._time()
             self._check_budgets()
             self._choices.store()
             if not (self._staged and self._output):
@@ -79,6 +82,8 @@ class Run:
             self._progress("committing")
             self._staged.commit()
         self._report.output = str(self._output)
+        if (source := self._report.model) and self._is_comparable and self._output.resolve() != Path(source).resolve():
+            self._report.bench_command = command_line("bench", [source, self._output], self._running)
         return partial(read, self._output.absolute())  # the old files, which the result reads, may be gone
 
     def _settle(self) -> None:
@@ -152,6 +157,8 @@ class Run:
         as_read = inline_functions(self._as_read)
         report.before = measure.figures(as_read, rewritten.before, self._file_bytes, rewritten.trace.firings)
         report.after = measure.figures(rewritten.model, rewritten.after, file_bytes=0)  # known once it is laid out
+        shapes = self._plan.options.test_shapes
+        report.assumed_sizes, report.guessed_sizes = measure.assumed_sizes(self._reference, rewritten.before, shapes)
         same = rewritten.is_unchanged and not report.batch_axes
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
@@ -190,15 +197,35 @@ class Run:
             with file.open():
                 pass
 
-    def _check_budgets(self) -> None:
-        report = self._report
-        if self._options.max_slowdown is not None and self._result is not self._reference:
-            from shapeopt.runtime.timing import benchmark
+    @property
+    def _is_comparable(self) -> bool:
+        """Whether the model as it was read does the same work as the result, on any feed of the result."""
+        if self._options.inputs or self._options.outputs:
+            return False
+        old, new = ({spec.name: spec.dims or () for spec in inputs_of(m.proto)} for m in (self._loaded, self._result))
+        return all(isinstance(was, str) or was == now for name in new for was, now in zip(old[name], new[name]))
 
-            models = [(self._reference, self._on_disk), (self._result, self._staged.path if self._staged else None)]
-            settings, threads = self._options.part(VerifySettings), self._options.threads
-            report.benchmarks = benchmark(models, settings, threads=threads, progress=self._progress)
-        if exceeded := list(budgets.exceeded(self._options, report, self._result)):
+    def _time(self) -> None:
+        """`--bench` counts the gain of fixed sizes and frozen weights too. A budget is for the rewrites alone."""
+        options, is_gate = self._options, self._options.max_slowdown is not None
+        if not (options.bench or is_gate) or self._result is self._reference:
+            return
+        from shapeopt.api.timed import timed
+        from shapeopt.runtime.timing import Effort
+
+        is_as_read = self._is_comparable and not is_gate
+        original = (self._loaded, self._loaded.path) if is_as_read else (self._reference, self._on_disk)
+        models = [original, (self._result, self._staged.path if self._staged else None)]
+        effort = Effort(threads=options.threads, in_depth=options.bench, is_gate=is_gate)
+        try:
+            self._report.benchmarks = timed(models, options, effort, self._progress)
+        except CannotVerify as error:
+            if is_gate:
+                raise
+            self._report.hints.append(f"--bench timed nothing, since {error}")
+
+    def _check_budgets(self) -> None:
+        if exceeded := list(budgets.exceeded(self._options, self._report, self._result)):
             raise CheckFailed("; ".join(exceeded))
 
 

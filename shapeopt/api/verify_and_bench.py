@@ -1,20 +1,22 @@
 """`verify` and `bench`: run models that any tool has made."""
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from onnx import ModelProto
+
+from shapeopt.api.advice import advise
 from shapeopt.api.checker import conclusive
 from shapeopt.api.options import Options, Progress
 from shapeopt.api.reference import reference_for
 from shapeopt.api.source import Source, read
+from shapeopt.api.timed import timed
 from shapeopt.errors import CannotVerify, CheckFailed
 from shapeopt.pipeline.requested import prepared
 from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.timing import benchmark
-from shapeopt.tuning.sizes import bench_shapes
+from shapeopt.runtime.timing import Effort
 from shapeopt.verification.outcome import Verification
 from shapeopt.verification.verifier import Verifier
 
@@ -49,23 +51,18 @@ def bench(
     options: Options | None = None,
     *,
     seconds: float = 3.0,
+    advice: bool = True,
     progress: Progress = lambda _: None,
     **changes: Any,
 ) -> list[Benchmark]:
-    """Time one model, or two in turns, for `seconds` on each provider. With `threads` 0, onnxruntime chooses."""
+    """Time one model, or two in turns, for `seconds` on each provider. With `threads` 0, onnxruntime chooses.
+
+    With `advice`, the ways to optimize the last model are then tried, for at most eight times as long.
+    """
     options = replace(options or Options(), **changes)
-    settings, threads = options.part(VerifySettings), options.threads
-    models = [read(source) for source in (first, second) if source is not None]
-    timed = partial(
-        benchmark,
-        [(m, m.path) for m in models],
-        seconds=seconds,
-        threads=threads,
-        with_footprints=True,
-        progress=progress,
-    )
-    guesses = Options(test_shapes=options.test_shapes)
-    if not options.input_data and (smaller := bench_shapes(prepared(models[0], guesses)[0], guesses)):
-        with suppress(CannotVerify):  # the model may refuse them
-            return timed(replace(settings, test_shapes=smaller))
-    return timed(settings)
+    sources = [source for source in (first, second) if source is not None]
+    models, names = list(map(read, sources)), [None if isinstance(each, ModelProto) else str(each) for each in sources]
+    advisor = partial(advise, models[-1], names[-1] or "MODEL", options, seconds, progress) if advice else None
+    effort = Effort(seconds, options.threads, in_depth=True)
+    found = timed([(each, each.path) for each in models], options, effort, progress, advisor)
+    return [replace(each, models=names) for each in found]

@@ -25,6 +25,7 @@ class Figures:
     bytes_moved: int
     peak_bytes: int
     all_kernels: int  # of the nodes as they stand in the file, size computations included
+    sizes_known: bool = True  # if not, the bytes rest on guesses at sizes that only the running model knows
 
 
 @dataclass(frozen=True)
@@ -198,6 +199,8 @@ class Report:
     assumed_sizes: dict[str, int] = field(default_factory=dict)
     added_nodes: list[AddedNodes] = field(default_factory=list)
     lost_sizes: list[LostSizes] | None = None
+    guessed_sizes: list[str] = field(default_factory=list)  # those of `assumed_sizes` that the user did not give
+    bench_command: str | None = None
 
     def fail(self, error: Exception) -> None:
         self.status = "failed"

@@ -1,49 +1,62 @@
 """The form for a browser: one page that runs no script and loads nothing."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from html import escape
 from importlib import resources
 
-from shapeopt.report import details, outline
+from shapeopt.report import details, outline, speed
 from shapeopt.report.data import Box, Report, Rewrite, RuleEffect
-from shapeopt.report.document import Block, Heading, Line, Table
+from shapeopt.report.document import Heading
 from shapeopt.report.drawing import draw
-from shapeopt.report.wording import printable, size
+from shapeopt.report.layer_chart import layer_chart
+from shapeopt.report.markup import block, tag, text
+from shapeopt.report.wording import size
+from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.version import __version__
 
 _MOST = 20  # entries in a list, so that the page stays small for any model
 _MOST_BOXES = 24
+_ESTIMATES = " Kernels, traffic and activation memory are estimates, at typical sizes."
 _PAGE = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>shapeopt report</title><style>{style}</style></head>
-<body>{body}<footer>shapeopt {version}. Kernels, traffic and memory are estimates, at typical sizes.</footer></body>
+<body>{body}<footer>shapeopt {version}.{caveat}</footer></body>
 </html>
 """
 
 
-def as_html(reports: Sequence[Report]) -> str:
+def as_html(reports: Sequence[Report | Benchmark]) -> str:
     style = resources.files("shapeopt.report").joinpath("page.css").read_text(encoding="utf-8")
-    body = "\n".join(_tag("article", _article(report)) for report in reports)
-    return _PAGE.format(style=style, body=body, version=__version__)
+    articles = (_article(each) if isinstance(each, Report) else _benchmark(each) for each in reports)
+    body = "\n".join(tag("article", article) for article in articles)
+    caveat = _ESTIMATES * any(isinstance(each, Report) for each in reports)
+    return _PAGE.format(style=style, body=body, version=__version__, caveat=caveat)
+
+
+def _benchmark(found: Benchmark) -> Iterator[str]:
+    yield from map(block, speed.latencies(found))
+    yield from map(block, speed.verdict(found))
+    yield from layer_chart(found, "AB" if found.speedup else [""])
+    yield from map(block, speed.breakdown(found))
 
 
 def _article(report: Report) -> Iterator[str]:
-    yield from map(_block, outline.summary(report))
+    yield from map(block, outline.summary(report))
+    for found in report.benchmarks:
+        yield from layer_chart(found, ("before", "after"))
     if report.before and report.after:
-        yield _tag("div", _charts(report), "charts")
+        yield tag("div", _charts(report), "charts")
     if report.rewrites:
-        yield _block(Heading("Rewrites", 2))
+        yield block(Heading("Rewrites", 2))
         yield from (_effect(effect, is_open=index < 3) for index, effect in enumerate(report.rewrites))
-    yield from map(_block, details.tuned_sites(report, _MOST))
-    yield from map(_block, details.remainder(report, _MOST))
-    yield from map(_block, details.listings(report))
+    yield from map(block, details.tuned_sites(report, _MOST))
+    yield from map(block, details.remainder(report, _MOST))
+    yield from map(block, details.listings(report))
 
 
 def _charts(report: Report) -> Iterator[str]:
     figures = []
-    for name, (label, spell) in outline.FIGURES.items():
-        old, new = getattr(report.before, name), getattr(report.after, name)
+    for label, old, new, spell in outline.known_figures(report):
         figures.append(_bars(label, max(old, new), before=(old, spell(old)), after=(new, spell(new))))
     yield _chart("Before (grey) and after (blue)", figures)
     if counts := details.changed_operators(report):
@@ -58,52 +71,29 @@ def _charts(report: Report) -> Iterator[str]:
 
 
 def _chart(title: str, rows: Iterable[str]) -> str:
-    return _tag("figure", [_text("figcaption", title), _tag("dl", rows)])
+    return tag("figure", [text("figcaption", title), tag("dl", rows)])
 
 
 def _bars(label: str, most: int, **values: tuple[int, str]) -> str:
     bars = (
-        f'<div class="bar {side}" title="{side}"><i style="--share: {value / (most or 1):.3f}"></i>{text}</div>'
-        for side, (value, text) in values.items()
+        f'<div class="bar {side}" title="{side}"><i style="--share: {value / (most or 1):.3f}"></i>{words}</div>'
+        for side, (value, words) in values.items()
     )
-    return _text("dt", label) + _tag("dd", bars)
+    return text("dt", label) + tag("dd", bars)
 
 
 def _effect(effect: RuleEffect, *, is_open: bool) -> str:
-    title = _tag("summary", [_text("b", effect.rule), _text("span", details.outcome(effect), "faint")])
-    parts = [title, *map(_rewrite, effect.rewrites[:_MOST]), *map(_block, details.more(effect.rewrites, _MOST))]
+    title = tag("summary", [text("b", effect.rule), text("span", details.outcome(effect), "faint")])
+    parts = [title, *map(_rewrite, effect.rewrites[:_MOST]), *map(block, details.more(effect.rewrites, _MOST))]
     return f"<details{' open' * is_open}>{''.join(parts)}</details>"
 
 
 def _rewrite(rewrite: Rewrite) -> str:
-    caption = _text("p", details.outcome(rewrite) + details.places(rewrite, most=6))
+    caption = text("p", details.outcome(rewrite) + details.places(rewrite, most=6))
     sides = [_side("before", rewrite.before), _side("after", rewrite.after)] if rewrite.before else []
-    return _tag("section", [caption, *sides], "rewrite")
+    return tag("section", [caption, *sides], "rewrite")
 
 
 def _side(side: str, boxes: Sequence[Box]) -> str:
-    picture = draw(boxes) if len(boxes) <= _MOST_BOXES else _text("p", details.chain(boxes))
-    return _tag("figure", [_text("figcaption", side), picture], side)
-
-
-def _block(block: Block) -> str:
-    match block:
-        case Heading(text, level):
-            return _text(f"h{level}", text)
-        case Line(text, tone, indent):
-            return _text("p", text, f"{tone} indent{indent}")
-        case Table(header, rows, align):
-            lines = (
-                _tag("tr", (_text(tag, cell, "number" * (side == ">")) for cell, side in zip(cells, align)))
-                for tag, cells in (("th", header), *(("td", row) for row in rows))
-            )
-            return _tag("table", lines)
-
-
-def _text(name: str, text: str, classes: str = "") -> str:
-    return _tag(name, [escape(printable(text))], classes)
-
-
-def _tag(name: str, markup: Iterable[str], classes: str = "") -> str:
-    attribute = f' class="{classes}"' if classes else ""
-    return f"<{name}{attribute}>{''.join(markup)}</{name}>"
+    picture = draw(boxes) if len(boxes) <= _MOST_BOXES else text("p", details.chain(boxes))
+    return tag("figure", [text("figcaption", side), picture], side)

@@ -7,9 +7,9 @@ from shapeopt.formats.disk import wire
 from shapeopt.formats.domains import operator_name
 from shapeopt.formats.lift.known import MERGE_DUPLICATES
 from shapeopt.formats.model import Model
-from shapeopt.formats.profile import size_profile
 from shapeopt.formats.walk import all_nodes
 from shapeopt.formats.writing import serialize
+from shapeopt.ir import dim
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.operators import written_operators
 from shapeopt.report.data import AddedNodes, Figures
@@ -25,19 +25,40 @@ def figures(model: Model, graph: Graph, file_bytes: int, firings: Iterable[Firin
     operators.pop("Constant", None)  # a weight by another spelling
     kernels = sum(count for name, count in operators.items() if name not in (*RESHAPES, "Identity"))
     twins = (u for firing in firings if firing.rule == MERGE_DUPLICATES.name for u in firing.removed)
-    return Figures(sum(operators.values()), operators, file_bytes, *summary.figures(graph, twins), kernels)
+    return Figures(
+        sum(operators.values()), operators, file_bytes, *summary.figures(graph, twins), kernels, _knows_sizes(graph)
+    )
 
 
-def assumed_sizes(model: Model, given: Mapping[str, Sequence[int]]) -> dict[str, int]:
-    """What the size profile takes each dynamic axis of an input to be, under its name if it has one."""
-    graph = model.proto.graph
-    profile, sizes = size_profile(graph, given), dict[str, int]()
-    for value in graph.input:
-        for index, (axis, size) in enumerate(zip(value.type.tensor_type.shape.dim, profile.get(value.name, ()))):
-            if not axis.HasField("dim_value") or axis.dim_value < 0:
-                name = axis.dim_param.strip("?")
-                sizes[name if name and sizes.get(name, size) == size else f"{value.name}[{index}]"] = size
-    return sizes
+def _knows_sizes(graph: Graph) -> bool:
+    """Whether every tensor's size follows from those of the inputs."""
+    shapes = {u.type.shape for each in graph.nested() for u in each.order if u.type.dtype is not None}
+    given = {symbol for param in graph.params for size in param.type.shape or () for symbol in dim.symbols(size)}
+    return all(shape is not None and all(dim.symbols(size) <= given for size in shape) for shape in shapes)
+
+
+def assumed_sizes(model: Model, graph: Graph, given: Mapping[str, Sequence[int]]) -> tuple[dict[str, int], list[str]]:
+    """What the figures take each dynamic axis of an input to be, under its name if it has one, and which are guesses.
+
+    `graph` is the UOp form of `model`. It knows the sizes that the operators leave no choice about.
+    """
+    axes = [
+        (value.name, index, axis.dim_param.strip("?"), size)
+        for value, param in zip(model.proto.graph.input, graph.params)
+        for index, (axis, size) in enumerate(zip(value.type.tensor_type.shape.dim, param.type.shape or ()))
+        if not axis.HasField("dim_value") or axis.dim_value < 0
+    ]
+    named = {name for tensor, _, name, _ in axes if tensor in given and name}
+    told = {
+        symbol for tensor, _, name, size in axes if tensor in given or name in named for symbol in dim.symbols(size)
+    }
+    sizes, guessed = dict[str, int](), dict[str, None]()
+    for tensor, index, name, size in axes:
+        key = name if name and sizes.get(name, dim.typical(size)) == dim.typical(size) else f"{tensor}[{index}]"
+        sizes[key] = dim.typical(size)
+        if not dim.symbols(size) <= told:
+            guessed[key] = None
+    return sizes, list(guessed)
 
 
 def added_nodes(firings: Iterable[Firing]) -> list[AddedNodes]:

@@ -3,23 +3,24 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
-from shapeopt.report import details
-from shapeopt.report.data import AddedNodes, Figures, Report, RuleInfo, Tuning
+from shapeopt.report import details, speed
+from shapeopt.report.data import Report, RuleInfo, Tuning
 from shapeopt.report.document import Block, Heading, Line, Table
-from shapeopt.report.wording import counted, size, some
-from shapeopt.runtime.benchmark import Benchmark, Estimate, Timing
+from shapeopt.report.wording import counted, feed, interval, placement, size, some
+from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.verification.outcome import Drift, Verification
 
 Subject = Report | Verification | Benchmark | Sequence[RuleInfo]
 
-FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
+_FIGURES: dict[str, tuple[str, Callable[[int], str]]] = {
     "nodes": ("nodes", "{:,}".format),
     "all_kernels": ("kernels", "{:,}".format),
     "bytes_moved": ("bytes moved", size),
     "peak_bytes": ("activation memory", size),
     "file_bytes": ("file size", size),
 }
-_OPERATORS_TIMED, _SIZES_SHOWN = 12, 6
+_FROM_SIZES = ("bytes_moved", "peak_bytes")
+_SIZES_SHOWN = 6
 
 
 def outline(subject: Subject, most: int | None) -> Iterator[Block]:
@@ -36,7 +37,7 @@ def outline(subject: Subject, most: int | None) -> Iterator[Block]:
             yield from _unloadable(subject)
             yield from _verification(subject)
         case Benchmark():
-            yield from _benchmark(subject)
+            yield from speed.outline(subject)
         case _:
             yield from _rules(subject)
 
@@ -47,11 +48,8 @@ def summary(report: Report) -> Iterator[Block]:
     if report.verification:
         yield from _unloadable(report.verification)
     if report.before and report.after:
-        yield _figures(report.before, report.after)
-        if report.assumed_sizes:
-            sizes = [f"{name}={length}" for name, length in report.assumed_sizes.items()]
-            yield Line(f"assuming {some(sizes, _SIZES_SHOWN)}; --test-shape sets others", "faint")
-        yield from _growth(report.before, report.after, report.added_nodes)
+        yield from _figures(report)
+        yield from _growth(report)
     if report.fixed_axes:
         yield Line(f"fixed: {', '.join(report.fixed_axes)}")
     if report.batch_axes:
@@ -70,26 +68,39 @@ def summary(report: Report) -> Iterator[Block]:
     if report.tuning:
         yield from _tuning(report.tuning)
     for benchmark in report.benchmarks:
-        assert benchmark.speedup
-        yield Line(f"speedup on {benchmark.provider}: {_estimate(benchmark.speedup, 'x')}")
+        yield from speed.headline(benchmark)
     yield from (Line(f"hint: {hint}", "warning") for hint in report.hints)
     if report.error:
         yield Line(f"error: {report.error}", "bad")
+    elif report.status == "optimized" and not report.benchmarks and not report.tuning:
+        how = f": {report.bench_command}" if report.bench_command else ", optimize with --bench"
+        yield Line(f"to measure the speedup{how}")
 
 
-def _figures(before: Figures, after: Figures) -> Table:
-    rows = []
-    for name, (label, spell) in FIGURES.items():
-        old, new = getattr(before, name), getattr(after, name)
-        rows.append((label, spell(old), spell(new), change(old, new)))
-    return Table(("", "before", "after", "change"), rows, "<>>>")
+def known_figures(report: Report) -> Iterator[tuple[str, int, int, Callable[[int], str]]]:
+    """Each with its label, its values before and after, and its spelling."""
+    assert report.before and report.after
+    for name, (label, spell) in _FIGURES.items():
+        if name not in _FROM_SIZES or (report.before.sizes_known and report.after.sizes_known):
+            yield label, getattr(report.before, name), getattr(report.after, name), spell
 
 
-def _growth(before: Figures, after: Figures, causes: Sequence[AddedNodes]) -> Iterator[Block]:
+def _figures(report: Report) -> Iterator[Block]:
+    """Bytes moved are easily taken for speed, so they are shown only beside the rewrites that save them."""
+    figures = [each for each in known_figures(report) if each[0] != "bytes moved" or report.rewrites is not None]
+    rows = [(label, spell(old), spell(new), change(old, new)) for label, old, new, spell in figures]
+    yield Table(("", "before", "after", "change"), rows, "<>>>")
+    if report.guessed_sizes and any(label == "activation memory" for label, *_ in figures):
+        sizes = [f"{name}={report.assumed_sizes[name]}" for name in report.guessed_sizes]
+        yield Line(f"assuming {some(sizes, _SIZES_SHOWN)}; --test-shape sets others", "faint")
+
+
+def _growth(report: Report) -> Iterator[Block]:
     """What more nodes are good for."""
-    if after.nodes <= before.nodes:
+    before, after, causes = report.before, report.after, report.added_nodes
+    if not (before and after and after.nodes > before.nodes):
         return
-    changes = {label: change(getattr(before, name), getattr(after, name)) for name, (label, _) in FIGURES.items()}
+    changes = {label: change(old, new) for label, old, new, _ in known_figures(report)}
     gains = [f"{label} {text}" for label, text in changes.items() if text.startswith("-")]
     if gains or causes:
         reason = ", ".join(gains) or "forms that the target prefers"
@@ -105,14 +116,12 @@ def change(old: int, new: int) -> str:
 
 def _tuning(found: Tuning) -> Iterator[Block]:
     machine, sites = found.machine, counted(found.changed, "site")
-    effort = f"{counted(found.trials, 'trial')} in {found.seconds:.0f} s" + f" at {_feed(found.feed)}" * bool(
-        found.feed
-    )
+    effort = f"{counted(found.trials, 'trial')} in {found.seconds:.0f} s" + f" at {feed(found.feed)}" * bool(found.feed)
     if found.replayed:
-        yield Line(f"choices replayed: {sites} changed" + f", as tuned at {_feed(found.feed)}" * bool(found.feed))
+        yield Line(f"choices replayed: {sites} changed" + f", as tuned at {feed(found.feed)}" * bool(found.feed))
     elif found.speedup:
         memory = f", {size(found.extra_bytes)} more once loaded" * (found.extra_bytes > 0)
-        yield Line(f"tuned: {_estimate(found.speedup, 'x')} as fast as untuned, with {sites} changed{memory}", "good")
+        yield Line(f"tuned: {interval(found.speedup, 'x')} as fast as untuned, with {sites} changed{memory}", "good")
         yield Line(effort, "faint", 1)
     else:
         yield Line(f"tuned: nothing was surely faster than the untuned result; {effort}")
@@ -122,10 +131,6 @@ def _tuning(found: Tuning) -> Iterator[Block]:
         threads = f", {counted(machine.threads, 'thread')}" * bool(machine.threads)
         where = f"{machine.processor}, {machine.runtime} on {machine.provider}{threads}"
         yield Line(f"note: the result is for one machine ({where}); do not quantize or convert it", "warning")
-
-
-def _feed(shapes: dict[str, list[int]]) -> str:
-    return some([f"{name}{shape}".replace(" ", "") for name, shape in shapes.items()]) or "no inputs"
 
 
 def _unloadable(found: Verification) -> Iterator[Block]:
@@ -149,9 +154,9 @@ def _verification(found: Verification) -> Iterator[Block]:
     yield Line(f"verified on {', '.join(found.providers)}: {outputs}{inner} on {feeds}, {agreement}", "good")
     if found.decisions_pinned and found.end_to_end:
         yield Line(f"end to end, with no decision pinned: {_drift(found.end_to_end)}", "warning")
-    for provider, placement in found.providers.items():
-        if provider != "cpu" and placement:
-            yield Line(f"nodes run with {provider}: {_placement(placement)}")
+    for provider, nodes in found.providers.items():
+        if provider != "cpu" and nodes:
+            yield Line(f"nodes run with {provider}: {placement(nodes)}")
     if coverage.nodes_run < coverage.nodes:
         cut = f"; cut at {some(coverage.cut_operators)}" * bool(coverage.cut_operators)
         yield Line(f"note: {coverage.nodes_run:,} of the original's {coverage.nodes:,} nodes ran{cut}", "warning")
@@ -162,50 +167,6 @@ def _drift(drift: Drift) -> str:
     if drift.reshaped:
         return f"output '{drift.output}' changes its shape"
     return f"output '{drift.output}' moves by {drift.difference:.2g}, where its values reach {drift.magnitude:.3g}"
-
-
-def _placement(nodes: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} on {provider}" for provider, count in nodes.items())
-
-
-def _benchmark(found: Benchmark) -> Iterator[Block]:
-    yield Heading(f"{found.provider}: {_feed(found.feed)}")
-    labels = "AB"[: len(found.timings)]
-    rows = [
-        (
-            label,
-            _estimate(timing.milliseconds, " ms"),
-            f"{timing.runs:,}",
-            *_loading(timing),
-            _placement(timing.providers),
-        )
-        for label, timing in zip(labels, found.timings)
-    ]
-    yield Table(("", "latency (95% interval)", "runs", "load time", "resident memory", "nodes"), rows, "<<>>><")
-    if speedup := found.speedup:
-        verdict = "B is faster" if speedup.low > 1 else "B is slower" if speedup.high < 1 else "no clear difference"
-        yield Line(f"speedup {_estimate(speedup, 'x')}: {verdict}", "good" if speedup.low > 1 else "plain")
-    yield Heading("Milliseconds by operator", 2)
-    profiles = [timing.operators for timing in found.timings]
-    ranked = sorted(sorted(set().union(*profiles)), key=lambda name: -max(each.get(name, 0) for each in profiles))
-    groups = {name: [name] for name in ranked[:_OPERATORS_TIMED]} | {"(others)": ranked[_OPERATORS_TIMED:]}
-    times = [(label, *(_share(each, names) for each in profiles)) for label, names in groups.items() if names]
-    yield Table(("", *labels), times, "<" + ">" * len(labels))
-
-
-def _loading(timing: Timing) -> tuple[str, str]:
-    time, memory = timing.load_milliseconds, timing.resident_bytes
-    return "" if time is None else f"{time:,.0f} ms", "" if memory is None else size(memory)
-
-
-def _share(profile: dict[str, float], names: list[str]) -> str:
-    spent = sum(profile.get(name, 0) for name in names)
-    return f"{spent:.3f} {spent / sum(profile.values()):4.0%}" if spent else ""
-
-
-def _estimate(figure: Estimate, unit: str) -> str:
-    value, low, high = (f"{n:#.3g}" if n < 99.5 else f"{n:,.0f}" for n in (figure.value, figure.low, figure.high))
-    return f"{value}{unit} ({low} to {high})"
 
 
 def _rules(rules: Sequence[RuleInfo]) -> Iterator[Block]:

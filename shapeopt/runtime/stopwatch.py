@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import math
 import mmap
 import statistics
 import sys
@@ -10,7 +11,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,13 +28,32 @@ _HAS_BODIES = {"If", "Loop", "Scan"}  # their time is that of the nodes inside t
 _MOST_RUNS = 20  # in a profile, which takes longer to read than the runs of a small model
 
 
+class TensorType(NamedTuple):
+    element: str  # as onnxruntime calls it
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.element}[{','.join(map(str, self.shape))}]"
+
+
+class Signature(NamedTuple):
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+
+
 class TimedKernel(NamedTuple):
     """A node as onnxruntime runs it, after its own fusions."""
 
     name: str
     operator: str
-    shapes: str  # of its operands and results
+    shapes: Signature  # of its last call
     seconds: list[float]  # in each run
+    calls: int  # in a run: several if it is in a loop
+    is_serial: bool  # there were other threads, and it gave them no work
 
 
 class Profile(NamedTuple):
@@ -43,17 +63,30 @@ class Profile(NamedTuple):
     placement: dict[str, int]
 
 
-def kernels_in(events: Sequence[Event]) -> list[TimedKernel]:
-    """The first run, which allocates and may compile, is left out."""
-    starts = sorted(event["ts"] for event in events if event["name"] == "model_run")[1:]
-    seconds: dict[tuple[str, str], list[float]] = defaultdict(lambda: [0.0] * len(starts))
-    shapes = {}
+def kernels_in(events: Sequence[Event], warm_ups: int = 1) -> list[TimedKernel]:
+    """The first run, which allocates and may compile, is usually left out."""
+    starts = sorted(event["ts"] for event in events if event["name"] == "model_run")[warm_ups:]
+    calls: dict[tuple[str, str], list[Event]] = defaultdict(list)
     for event in events:
         name = event["name"].removesuffix("_kernel_time")
-        if name != event["name"] and (run := bisect.bisect(starts, event["ts"])):
-            seconds[key := (name, event["args"]["op_name"])][run - 1] += event["dur"] / 1e6
-            shapes[key] = [event["args"].get(side) for side in ("input_type_shape", "output_type_shape")]
-    return [TimedKernel(*key, str(shapes[key]), times) for key, times in seconds.items() if key[1] not in _HAS_BODIES]
+        if name != event["name"] and bisect.bisect(starts, event["ts"]):
+            calls[name, event["args"]["op_name"]].append(event)
+    return [_kernel(*key, each, starts) for key, each in calls.items() if key[1] not in _HAS_BODIES]
+
+
+def _kernel(name: str, operator: str, calls: Sequence[Event], starts: Sequence[int]) -> TimedKernel:
+    seconds = [0.0] * len(starts)
+    for call in calls:
+        seconds[bisect.bisect(starts, call["ts"]) - 1] += call["dur"] / 1e6
+    sides = (calls[-1]["args"].get(side) or () for side in ("input_type_shape", "output_type_shape"))
+    types = (tuple(TensorType(key, tuple(shape)) for each in side for key, shape in each.items()) for side in sides)
+    pools = (call["args"].get("thread_scheduling_stats") for call in calls)
+    is_serial = all(isinstance(pool, dict) and not pool["main_thread"]["block_size"] for pool in pools)
+    return TimedKernel(name, operator, Signature(*types), seconds, math.ceil(len(calls) / len(starts)), is_serial)
+
+
+def _events(profile: Path) -> list[Event]:
+    return list(json.loads(profile.read_text(encoding="utf-8", errors="replace")))
 
 
 def undisturbed(seconds: Sequence[float]) -> float:
@@ -91,8 +124,14 @@ class Stopwatch:
             runs: list[float] = []
             while len(runs) < least_runs or (sum(runs) < seconds and len(runs) < _MOST_RUNS):
                 runs.append(session.time(self.feed))
-            events = json.loads(session.end_profiling().read_text(encoding="utf-8"))
-        return Profile(loaded - start, runs, kernels_in(events), placement)
+            return Profile(loaded - start, runs, kernels_in(_events(session.end_profiling())), placement)
+
+    def unfused_kernels(self, path: Path) -> list[TimedKernel]:
+        """Of one run without optimizations. Each node is a kernel then, and shows all its operands."""
+        plain = replace(self, engine=Engine(self.engine.provider))
+        with tempfile.TemporaryDirectory() as folder, plain._session(path, Path(folder, "profile")) as session:
+            session.time(self.feed)
+            return kernels_in(_events(session.end_profiling()), warm_ups=0)
 
     def footprint(self, path: Path) -> tuple[float, int | None]:
         """The milliseconds to load a model, and the memory that it holds after a run. That needs a new process."""
@@ -106,6 +145,7 @@ class Stopwatch:
 
     def _session(self, path: Path, profile: Path | None = None) -> closing[Session | WebSession]:
         options = ort.SessionOptions()
+        options.add_session_config_entry("session.disable_prepacking", "0" if self.engine.optimized else "1")
         options.intra_op_num_threads = self.threads
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile)

@@ -1,6 +1,7 @@
 import json
 import re
 from dataclasses import fields
+from pathlib import Path
 
 import onnx
 import pytest
@@ -166,12 +167,15 @@ def test_help_shows_the_usual_flags_and_help_all_the_rest(command):
 
 
 def test_bench(command):
-    out = command("bench m.onnx m.onnx --seconds 0 --test-shape x:2,3,20").out
+    out = command("bench m.onnx m.onnx --seconds 0 --test-shape x:2,3,20 --html page.html").out
     assert out.startswith("cpu: x[2,3,20]\n")
     assert "speedup" in out
+    assert "Time by layer" in Path("page.html").read_text()
     (benchmark,) = json.loads(command("bench m.onnx --seconds 0 --json").out)["benchmarks"]
     assert "Sin" in benchmark["timings"][0]["operators"]
     assert benchmark["speedup"] is None
+    assert (benchmark["models"], benchmark["timings"][0]["limit"]["multiplications"]) == (["m.onnx"], 1200)
+    assert command("bench m.onnx --report m.onnx").status == 2
 
 
 def test_rules_lists_the_registry(command, monkeypatch):

@@ -33,7 +33,8 @@ def test_example(command, folder, monkeypatch, language, code):
     for name in ("model.onnx", "models/a.onnx", "models/b.onnx"):
         saved(named(parse(MODEL)), folder / name)
     monkeypatch.setitem(shapeopt.bench.__kwdefaults__, "seconds", 0)
-    monkeypatch.setattr(timing, "benchmark", lambda *_, **__: [])  # for --max-slowdown: no test depends on a clock
+    if re.search("max.slowdown", code):  # no test depends on a clock
+        monkeypatch.setattr(timing, "benchmark", lambda *_, **__: [])
     if language == "python":
         exec(code, {})
         return

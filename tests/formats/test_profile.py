@@ -42,4 +42,4 @@ def test_a_given_size_goes_to_axes_of_the_same_name():
 def test_the_summary_and_bench_read_one_profile(given, shape):
     model = parse(PICTURE)
     assert shapeopt.inspect(model, **given).before.bytes_moved == 2 * 4 * np.prod(shape)
-    assert tuple(shapeopt.bench(model, seconds=0.01, **given)[0].feed["x"]) == shape
+    assert tuple(shapeopt.bench(model, seconds=0, **given)[0].feed["x"]) == shape

@@ -44,11 +44,11 @@ def test_the_summary_as_text(plain):
         "                     before  after  change",
         "  nodes               1,200    300    -75%",
         "  kernels                40     30    -25%",
-        "  bytes moved          2 GB   1 GB    -50%",
         "  activation memory   999 B   2 kB   +100%",
         "  file size            5 MB   5 MB",
         "900 rewrites: fold 900",
         "not verified",
+        "to measure the speedup, optimize with --bench",
     ]
     assert re.sub(r"\x1b\[\d+m", "", shapeopt.as_text(plain, color=True)) == shapeopt.as_text(plain)
 
@@ -88,7 +88,11 @@ def test_the_docs_name_every_key_of_the_json(monkeypatch):
     plant(monkeypatch, wrong_third_tanh)
     reports = [shapeopt.try_optimize(layers(3), strict=strict).report for strict in (True, False)]
     reports.append(shapeopt.inspect(cluttered(), show=EVERYTHING, exact=True))
-    contents = {"models": reports, "benchmarks": shapeopt.bench(layers(1), seconds=0), "rules": shapeopt.rules()}
+    contents = {
+        "models": reports,
+        "benchmarks": shapeopt.bench(layers(1), layers(1), seconds=0),
+        "rules": shapeopt.rules(),
+    }
     document = json.loads(shapeopt.as_json(**contents))
     assert (document["schema_version"], document["models"][0]["blame"]["rule"]) == (1, "wrong_third_tanh")
     documented = re.findall(r"`(\w+)`", (Path(__file__).parents[2] / "docs/report.md").read_text())

@@ -3,7 +3,8 @@
 import sys
 
 import numpy as np
-from api.models import named, plant
+import pytest
+from api.models import cluttered, named, plant
 from helpers import parse, rand
 
 import shapeopt
@@ -14,7 +15,8 @@ from shapeopt.report.data import AddedNodes, Figures
 def test_the_assumed_sizes_are_printed():
     model = parse("g (float[N, ?, 4] x, float[N, 1, 4] z) => (float[N, ?, 4] y) { y = Add(x, z) }")
     report = shapeopt.inspect(model, test_shapes={"z": (3, 1, 4)})
-    assert "assuming N=3, x[1]=128;" in shapeopt.as_text(report)
+    assert "assuming x[1]=128;" in shapeopt.as_text(report)
+    assert report.assumed_sizes == {"N": 3, "x[1]": 128}
     assert report.before.bytes_moved == 4 * (2 * 3 * 128 * 4 + 3 * 4)
 
 
@@ -62,3 +64,36 @@ def test_bench_weighs_each_model():
     if sys.platform == "linux":
         assert found.timings[1].resident_bytes - found.timings[0].resident_bytes > 24e6
     assert "load time  resident memory" in shapeopt.as_text(found)
+
+
+def test_sizes_that_a_feed_gave_are_not_called_assumed():
+    model = parse("g (float[N, T] x, float[N, T] z) => (float[N, T] y) { y = Add(x, z) }")
+    report = shapeopt.inspect(model, input_data={"x": rand(2, 5), "z": rand(2, 5)})
+    assert (report.assumed_sizes, report.guessed_sizes) == ({"N": 2, "T": 5}, [])
+    assert "assuming" not in shapeopt.as_text(report)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y = Concat<axis = 2>(past, new)",
+        "y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>(q, k, k, past, past, n, n)",
+    ],
+)
+def test_a_size_that_the_model_leaves_no_choice_about_is_not_assumed(node):
+    text = f"""g (float[1, 2, cached, kv_cache_dim] past, float[1, 2, 1, 16] new, float[1, 1, 64] q, float[1, 1, 32] k,
+        int32[1] n) => (y) {{ {node} }}"""
+    report = shapeopt.inspect(parse(text, domains=("com.microsoft",)))
+    assert (report.assumed_sizes["kv_cache_dim"], report.guessed_sizes) == (16, ["cached"])
+
+
+def test_bytes_are_not_printed_where_sizes_were_lost():
+    text = "g (float[N] x, int64[3] s) => (float[?, ?, ?] y) { a = Identity(x)  e = Expand(a, s)  y = Sin(e) }"
+    report = shapeopt.inspect(parse(text))
+    assert not report.before.sizes_known
+    assert not {"activation", "moved", "assuming"} & set(shapeopt.as_text(report).split("Operators that")[0].split())
+
+
+def test_bytes_moved_come_only_with_the_rewrites():
+    assert "bytes moved" in shapeopt.as_text(shapeopt.inspect(cluttered()))
+    assert "bytes moved" not in shapeopt.as_text(shapeopt.optimize(cluttered(), verify=False).report)

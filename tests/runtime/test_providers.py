@@ -9,7 +9,7 @@ from shapeopt import Options
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime import providers, session
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.timing import benchmark
+from shapeopt.runtime.timing import Effort, benchmark
 
 MODEL = "g (float[2, 8] x) => (float[2, 8] y) { t = Relu(x)  y = Softmax<axis = 1>(t) }"
 
@@ -63,7 +63,7 @@ def test_webgpu_takes_options(webgpu, key):
 
 
 def test_webgpu_is_timed(webgpu):
-    (found,) = benchmark([(model(MODEL), None)], VerifySettings(providers=["webgpu"]), seconds=0)
+    (found,) = benchmark([(model(MODEL), None)], VerifySettings(providers=["webgpu"]), Effort(0))
     assert (found.provider, found.timings[0].providers) == ("webgpu", {"webgpu": 2})
 
 

@@ -1,16 +1,18 @@
+from unittest.mock import Mock
+
 import pytest
 from runtime.checking import model
 
 from shapeopt.errors import BadInput, CannotVerify
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.stopwatch import kernels_in
-from shapeopt.runtime.timing import benchmark, estimate, operator_times
+from shapeopt.runtime.stopwatch import Profile, kernels_in
+from shapeopt.runtime.timing import Effort, _samples, benchmark, estimate, operator_times
 
 FIRST = "g (float[B, T, 8] x) => (float[B, T, 8] y) { t = Exp(x)  y = Softmax(t) }"
 
 
 def timed(*texts, **settings):
-    (found,) = benchmark([(model(text), None) for text in texts], VerifySettings(**settings), seconds=0)
+    (found,) = benchmark([(model(text), None) for text in texts], VerifySettings(**settings), Effort(0, is_gate=True))
     return found
 
 
@@ -50,3 +52,14 @@ def test_models_that_cannot_be_timed_say_why():
         timed(FIRST, FIRST.replace("x)", "z)"))
     with pytest.raises(CannotVerify, match="--custom-ops"):
         timed(FIRST.replace("Exp", "trt.Plugin"))
+
+
+def test_a_result_with_fixed_sizes_is_timed_at_them():
+    assert timed(FIRST, FIRST.replace("B, T", "2, 5")).feed == {"x": [2, 5, 8]}
+
+
+@pytest.mark.parametrize(("load", "run", "sessions", "runs"), [(0.1, 0.01, 5, 5), (1.2, 0.01, 2, 6), (1, 10, 1, 3)])
+def test_slow_models_get_fewer_sessions_and_runs(load, run, sessions, runs):
+    stopwatch = Mock(interleaved=Mock(side_effect=lambda _, __, least_runs: [[run] * least_runs]))
+    (samples,) = _samples(stopwatch, ["model"], [Profile(load, [run], [], {})], Effort(seconds=3))
+    assert (stopwatch.interleaved.call_count, sum(map(len, samples))) == (sessions, runs)

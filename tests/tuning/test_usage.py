@@ -75,5 +75,5 @@ def test_a_decoder_is_tuned_on_one_new_token(cache, given, expected):
 def test_bench_halves_only_guessed_sizes_of_a_slow_model(monkeypatch, seconds, given, side):
     monkeypatch.setattr(sizes, "_LONGEST_BENCH_RUN", seconds)
     model = parse("g (float[N, 4, H, W] x) => (float[N, 4, H, W] y) { y = Tanh(x) }")
-    (result,) = shapeopt.bench(model, seconds=0.01, test_shapes=given)
+    (result,) = shapeopt.bench(model, seconds=0, test_shapes=given)
     assert list(result.feed["x"]) == [1, 4, side, side]

@@ -3,7 +3,7 @@ from runtime.checking import mismatch, model, verify
 
 from shapeopt.errors import BadInput, CannotVerify
 from shapeopt.runtime.settings import VerifySettings
-from shapeopt.runtime.timing import benchmark
+from shapeopt.runtime.timing import Effort, benchmark
 
 HEAD = "g (float[N, 4] x, bool c) => (float[N, 4] y) <float k = {3}, float j = {5}, int64 n = {3}>"
 PIECE = "t = Mul(v, k)  p = trt.Plugin<mode = 1>(v, t)  r = Mul(p, j)"
@@ -97,7 +97,7 @@ def test_an_endless_loop_is_stopped(original):
 
 def test_an_endless_loop_is_not_timed():
     with pytest.raises(CannotVerify, match="stopped after"):
-        benchmark([(model(ENDING), None), (model(ENDLESS), None)], VerifySettings(max_run_seconds=0.3))
+        benchmark([(model(ENDING), None), (model(ENDLESS), None)], VerifySettings(max_run_seconds=0.3), Effort())
 
 
 def test_the_time_limit_is_positive():

@@ -86,6 +86,16 @@ def _attention(call: Call) -> Types:
     return types
 
 
+def _grouped_attention(call: Call) -> Types:
+    """A cache that is not quantized has heads of the query's size, though exporters declare that size free."""
+    types = _attention(call)
+    width, past = known(known(types[0].shape)[2]), (call.input(3), call.input(4))
+    for cache in (each for each in past if each and each.is_typed and each.rank == 4 and each.dtype == call.x.dtype):
+        if isinstance(width, int) and not isinstance(cache.shape[3], int):
+            call.agree(cache.shape[3], width // call.attrs["num_heads"])
+    return types
+
+
 def _attended_width(call: Call, width: Dim) -> Dim | None:
     value = call.input(2)
     match call.node.op_type:
@@ -104,7 +114,8 @@ MICROSOFT: dict[str, Typer] = {
     **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu", "QuickGelu", "BiasAdd", "BiasSoftmax"), _like_input),
     **dict.fromkeys(("RotaryEmbedding", "GroupNorm", "MoE", "QMoE"), _like_input),
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_norm),
-    **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), _attention),
+    **dict.fromkeys(("Attention", "MultiHeadAttention"), _attention),
+    "GroupQueryAttention": _grouped_attention,
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat"), _quantized_matmul),
     "EmbedLayerNormalization": _embed_norm,
     "MatMulNBits": _matmul_n_bits,
