@@ -25,7 +25,7 @@ def may_refuse(reference: Reference, candidate: Runnable, index: int) -> bool:
     if not _is_empty_feed(reference, index):
         return False
     feed = reference.feeds[index]
-    if _new_empty_windows(reference, candidate, feed) or _run_again(reference, index)[1]:
+    if _new_empty_windows(reference, candidate, feed):
         return True
     (result,) = candidate.run(reference.home, reference.settings, [feed]).results  # optimizations rename nodes
     return isinstance(result, Refused) and (
@@ -37,9 +37,8 @@ def unbinding(reference: Reference, candidate: Runnable, index: int) -> set[str]
     """The labels of the results that `candidate` need not repeat on the feed at `index`."""
     if not _is_empty_feed(reference, index):
         return set()
-    unwritten, reshaped = _run_again(reference, index)
     windows = _new_empty_windows(reference, candidate, reference.feeds[index])
-    return unwritten | _labels_after(reference.runnable, reshaped) | _labels_after(candidate, windows)
+    return _unwritten(reference, index) | _labels_after(candidate, windows)
 
 
 def has_empty(values: Values) -> bool:
@@ -109,22 +108,11 @@ def _is_of_a_nested_window(refusal: Refused, flow: Dataflow) -> bool:
     return failing is not None and failing.op_type in _WINDOWS and failing not in _windows(flow)
 
 
-def _run_again(reference: Reference, index: int) -> tuple[set[str], list[str]]:
-    """The labels at which the original returns unwritten memory, and the empty tensors in whose shape it took a size
-    that was computed to be 0 for "keep this size"."""
-    runnable = reference.runnable.copy()
-    flow = runnable.flow
-    reshapes = [node for node in flow.graph.node if node.op_type == "Reshape" and not flow.constant(node.input[1])]
-    sizes = {node.output[0]: (node.input[1], f"{node.output[0]}#shape") for node in reshapes}
-    flow.graph.node.extend(helper.make_node("Shape", [name], [got]) for name, (_, got) in sizes.items())
-    runnable = runnable.watching({name: name for pair in sizes.values() for name in pair})
+def _unwritten(reference: Reference, index: int) -> set[str]:
+    """The labels at which the original returns memory that it never wrote. Another feed runs first, to leave some."""
     feeds = [reference.feeds[0], reference.feeds[index]]
-    usual, empty = runnable.run(reference.home, reference.settings, feeds).results
-    if isinstance(usual, Refused) or isinstance(empty, Refused):
-        return set(), []
+    _, again = reference.runnable.run(reference.home, reference.settings, feeds).results
+    if isinstance(again, Refused):
+        return set()
     parts = reference.parts.within(reference.at_home(index))
-    return {part.label for part in parts if reference.difference(index, part, empty, reference.home).fault}, [
-        name
-        for name, (asked, got) in sizes.items()
-        if ((usual[asked] != 0) & (empty[asked] == 0) & (empty[got] != 0)).any()
-    ]
+    return {part.label for part in parts if reference.difference(index, part, again, reference.home).fault}
