@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, MutableMapping
 from functools import cache
 
 import numpy as np
@@ -20,6 +20,8 @@ SIZE_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Mod", "Neg", "Abs", "Min", "Max"
 SIZE_OPERATORS = SIZE_ARITHMETIC | {"Gather", "Slice", "Concat", "Reshape", "Squeeze", "Unsqueeze"}
 SIZE_READERS = {"Shape", "Size"}
 SIZES = "sizes"  # stands for any value that is computed from shapes
+
+Values = MutableMapping[str, Hashable]  # what computes each tensor in scope
 
 
 def same_model(a: Model, b: Model) -> bool:
@@ -38,6 +40,8 @@ def gains_nothing(given: Model, written: Model) -> bool:
     Other values in the weights are no gain: rules that undo each other round them a little more in every run.
     Nor is another way to compute sizes that is no shorter: it hangs on what lifting knew of this spelling of the model.
     """
+    if given.proto == written.proto:
+        return True
     before, after = _operators(given), _operators(written)
     if before.total() > after.total() or not {*(before - after), *(after - before)} <= SIZE_READERS | SIZE_OPERATORS:
         return False
@@ -118,15 +122,16 @@ class _Wiring:
         self.integers: set[Hashable] = {SIZES, None}  # what sizes may be computed from
         self.numbers = numbers  # the same for nodes that compute the same
         self.weights: Counter[Hashable] = Counter()
+        self.depth = 0  # of the body that is being read
 
     def signature(self) -> Hashable:
-        return self._graph(self.model.proto.graph, ChainMap()), frozenset(self.weights.items())
+        return self._graph(self.model.proto.graph, {}), frozenset(self.weights.items())
 
-    def _graph(self, graph: GraphProto, outer: ChainMap[str, Hashable]) -> Hashable:
+    def _graph(self, graph: GraphProto, outer: Values) -> Hashable:
         own = {tensor.name: self._tensor(self.model.tensor(tensor)) for tensor in graph.initializer}
         own |= {tensor.values.name: tensor.SerializeToString() for tensor in graph.sparse_initializer}
-        own |= {v.name: ("input", len(outer.maps), index, own.get(v.name)) for index, v in enumerate(graph.input)}
-        values = outer.new_child(own)
+        own |= {v.name: ("input", self.depth, index, own.get(v.name)) for index, v in enumerate(graph.input)}
+        values = ChainMap(own, outer) if self.depth else own  # a ChainMap is slow to read
         nodes: Counter[int] = Counter()
         for node in graph.node:
             if node.op_type == "Constant" and not domain_of(node.domain):
@@ -140,13 +145,13 @@ class _Wiring:
             own |= {name: (number, index) for index, name in enumerate(node.output) if name}
         return frozenset(nodes.items()), tuple(values.get(value.name) for value in graph.output)
 
-    def _computes_sizes(self, node: NodeProto, values: ChainMap[str, Hashable]) -> bool:
+    def _computes_sizes(self, node: NodeProto, values: Values) -> bool:
         if node.op_type not in SIZE_OPERATORS:
             return node.op_type in SIZE_READERS
         sources = {values.get(name) for name in node.input}
         return SIZES in sources and sources <= self.integers
 
-    def _node(self, node: NodeProto, values: ChainMap[str, Hashable]) -> Hashable:
+    def _node(self, node: NodeProto, values: Values) -> Hashable:
         sources = [values.get(name) for name in node.input]
         while sources and sources[-1] is None:
             sources.pop()
@@ -154,9 +159,12 @@ class _Wiring:
         attributes = frozenset((a.name, self._attribute(a, values)) for a in node.attribute if not is_sized)
         return node.op_type, domain_of(node.domain), node.overload, tuple(sources), attributes
 
-    def _attribute(self, attribute: AttributeProto, values: ChainMap[str, Hashable]) -> Hashable:
+    def _attribute(self, attribute: AttributeProto, values: Values) -> Hashable:
         if attribute.HasField("g") or attribute.graphs:
-            return tuple(self._graph(body, values) for body in attribute.graphs or [attribute.g])
+            self.depth += 1
+            bodies = tuple(self._graph(body, values) for body in attribute.graphs or [attribute.g])
+            self.depth -= 1
+            return bodies
         if attribute.HasField("t"):
             return self._tensor(self.model.tensor(attribute.t))
         return attribute.SerializeToString()
@@ -164,7 +172,7 @@ class _Wiring:
     def _constant(self, value: AttributeProto) -> Hashable:
         if value.name in CONSTANT_TYPES:
             return self._tensor(Tensor.of(np.array(helper.get_attribute_value(value), CONSTANT_TYPES[value.name])))
-        return self._attribute(value, ChainMap())
+        return self._attribute(value, {})
 
     def _tensor(self, tensor: Tensor) -> Hashable:
         key = tensor.dtype, tensor.shape, self.content(tensor)

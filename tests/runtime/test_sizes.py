@@ -93,12 +93,12 @@ def test_a_new_window_need_not_take_an_empty_picture():
     assert "empty tensor" in found.notes[0]
 
 
-def test_a_computed_size_of_zero_may_mean_zero():
+def test_a_computed_size_of_zero_copies_a_size():
     text = """g (float[N] x, float[4, 0] z) => (float[N, 0] y) <int64[1] zero = {0}> {
         size = Shape(x)
         target = Concat<axis = 0>(size, zero)
         y = Reshape(z, target) }"""
-    assert mismatch(text, "Reshape(", "Reshape<allowzero = 1>(") == ""
+    assert "x[0]" in mismatch(text, "Reshape(", "Reshape<allowzero = 1>(")
 
 
 def test_a_feed_that_crashes_onnxruntime_is_left_out():

@@ -37,13 +37,13 @@ def test_a_window_in_a_branch_is_excused():
     assert "empty tensor" in found.notes[0]
 
 
-def test_an_empty_window_excuses_only_what_follows_from_it():
-    text = """g (float[1, 2, T] x, float[3] z) => (float[1, 2, ?] wide, float[3] y) <float least = {0}> {
-        p = Pad(x, ends)  wide = Mul(p, two)  n = Size(x)  count = Cast<to = 1>(n)  k = Max(count, least)
-        y = Mul(z, k) }"""
-    window = text.replace("p = Pad(x, ends)  wide = Mul(p, two)", "wide = Conv<pads = [1, 1], group = 2>(x, two3)")
-    weights = {"ends": np.int64([0, 0, 1, 0, 0, 1]), "two": np.float32(2), "two3": np.full((2, 1, 1), 2, np.float32)}
-    original, right, wrong = (parse(each, **weights) for each in (text, window, window.replace("{0}", "{1}")))
-    feeds = [{"x": rand(1, 2, length), "z": rand(3)} for length in (4, 0)]
+def test_a_window_that_takes_an_empty_tensor_must_be_right():
+    text = "g (float[1, 2, T] x) => (float[1, 2, ?] y) { p = Pad(x, ends)  y = Mul(p, two) }"
+    window = text.replace("p = Pad(x, ends)  y = Mul(p, two)", "y = Conv<pads = [1, 1], group = 2>(x, twos)")
+    on_empty = "n = Size(x)  none = Equal(n, zero)  k = Cast<to = 1>(none)  c = Conv"
+    shifted = window.replace("y = Conv", on_empty).replace("twos)", "twos)  y = Add(c, k)")
+    weights = {"ends": np.int64([0, 0, 1, 0, 0, 1]), "two": np.float32(2), "twos": np.full((2, 1, 1), 2, np.float32)}
+    original, right, wrong = (parse(each, zero=0, **weights) for each in (text, window, shifted))
+    feeds = [{"x": rand(1, 2, length)} for length in (4, 0)]
     assert verify(original, right, input_data=feeds).mismatch == ""
-    assert verify(original, wrong, input_data=feeds).mismatch.startswith("output 'y'")
+    assert "x[1,2,0]" in verify(original, wrong, input_data=feeds).mismatch

@@ -72,9 +72,8 @@ def _step(node: NodeProto, read: list[_Size], weights: Shape, batch: int) -> tup
         count = rows(weights[1] * attribute(node, "group", 1)) / strides
         return _Size(count, weights[0]), count * math.prod(weights)
     if op_type == "ConvTranspose" and len(weights) > 2:
-        return _Size(rows(weights[0]) * strides, weights[1] * attribute(node, "group", 1)), rows(
-            weights[0]
-        ) * math.prod(weights)
+        count = rows(weights[0])
+        return _Size(count * strides, weights[1] * attribute(node, "group", 1)), count * math.prod(weights)
     if ("MatMul" in op_type or "Gemm" in op_type) and len(weights) > 1:
         inner, width = weights[-2:][:: -1 if attribute(node, "transB") else 1]
         return _Size(rows(inner), width), rows(inner) * inner * width

@@ -148,21 +148,21 @@ class CandidateCheck:
 
     def _judged(self, attempt: _Attempt, labels: Collection[str], noise: float) -> Difference:
         """The first fault at `labels`, or else their largest error. The fault is vague if no feed could tell."""
-        reference, candidate, results, engine = attempt
+        reference, _, results, engine = attempt
         largest, passed, chaotic = 0.0, set[Part](), dict[Part, str]()
         for index, (want, result) in enumerate(zip(reference.results(reference.home), results)):
             if isinstance(result, Refused) and not self._may_refuse(attempt, index):
                 return Difference(self._located(f"the model fails where the original runs: {result}", engine, index))
             if isinstance(result, Refused) or isinstance(want, Refused):
                 continue
-            unbinding = cache(partial(empties.unbinding, reference, candidate, index))
+            unwritten = cache(partial(empties.unwritten, reference, index))
             is_leading = index < LEADING and not (index and empties.has_empty(reference.feeds[index]))
             for part in (part for part in reference.parts.within(want) if part.label in labels):
                 difference = reference.difference(index, part, result, engine, noise)
                 if not difference.fault:
                     passed |= {part} if is_leading else set()
                     largest = max(largest, self._accept(attempt, index, part, difference))
-                elif part.label in unbinding():
+                elif part.label in unwritten():
                     self.notes.append(_UNBINDING)
                 elif noise == MOST_NOISE and reference.is_as_chaotic(index, part, result):
                     self._set_aside(index, part)

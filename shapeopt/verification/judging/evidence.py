@@ -5,9 +5,11 @@ from collections.abc import Collection, Hashable, Iterator
 
 from shapeopt.runtime.dataflow import operands
 from shapeopt.runtime.runnable import Runnable
+from shapeopt.runtime.session import Refused
 from shapeopt.verification.comparing.compare import is_empty
 from shapeopt.verification.comparing.exercised import excess, is_void, needs_finite_values
 from shapeopt.verification.comparing.parts import Part
+from shapeopt.verification.excuses.empties import has_empty
 from shapeopt.verification.excuses.reference import Reference
 from shapeopt.verification.original.baseline import Baseline
 
@@ -15,7 +17,9 @@ from shapeopt.verification.original.baseline import Baseline
 def unexercised(base: Baseline, reference: Reference, agreed: Collection[Part]) -> dict[str, str]:
     """By label, why nothing is known of an output. `agreed` has the parts that passed a test which could fail."""
     flow, unsure = base.runnable.flow, defaultdict(list)
-    for result in reference.taken():
+    for index, (feed, result) in enumerate(zip(reference.feeds, reference.results(reference.home))):
+        if isinstance(result, Refused) or (index and has_empty(feed)):  # unwritten memory may seem to hold any part
+            continue
         for part in reference.parts.within(result):
             if part not in agreed and not is_empty(values := part.values(result)):
                 unsure[part].append(values)
@@ -32,9 +36,8 @@ def unexercised(base: Baseline, reference: Reference, agreed: Collection[Part]) 
         if part.label in base.outputs:
             reasons[part.label] = reason
     for label, name in base.runnable.watched.items() if void_inside else ():
-        if (
-            label in base.outputs and name in base.blind and not void_inside.isdisjoint(flow.ancestors([name]))
-        ):  # as behind an ArgMax
+        hides_them = name in base.blind and not void_inside.isdisjoint(flow.ancestors([name]))  # as an ArgMax does
+        if label in base.outputs and hides_them:
             reasons.setdefault(label, f"{label} is made from values that are NaN or infinite on every feed")
     return reasons
 
