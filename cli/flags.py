@@ -111,10 +111,15 @@ REWRITING = _topic(
     ("--keep-tensor keep_tensors", "Keep this tensor, under its name.", _many(str, "TENSOR")),
 )
 TUNING = _topic(
-    "Tuning",
-    ("--tune", "Time the choices that depend on the machine, on the first provider, and keep the winners.", _SWITCH),
+    "Deploying and tuning",
+    (
+        "--deploy",
+        "This is the last step: take what is faster on the target, though worse elsewhere.",
+        _SWITCH,
+    ),
+    ("--tune", "Start from --deploy, time the other choices on the first provider, and keep the winners.", _SWITCH),
     ("--tune-seconds", "The time that --tune may take: 60.", _one(float, "SECONDS")),
-    ("--tune-memory", "How much --tune may grow the loaded model: twice its weights.", _one(values.BYTES)),
+    ("--tune-memory", "How much --deploy or --tune may grow the loaded model: twice its weights.", _one(values.BYTES)),
     (
         "--choices",
         "With --tune, store its decisions here. Without, replay them.",

@@ -1,4 +1,4 @@
-"""Where a run's picks come from: the clock, a choices file, or neither."""
+"""Where a run's picks come from: the clock, a choices file, or neither. Those of `--deploy` are the pipeline's."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from shapeopt.api.options import Options, Progress
 from shapeopt.formats.model import Model
 from shapeopt.report.data import Report, Tuning
 from shapeopt.report.wording import counted, some
+from shapeopt.rewrite.choices import Choice
 from shapeopt.rewrite.cost import cost
 from shapeopt.runtime.inputs import inputs_of
 from shapeopt.tuning import choices_file
@@ -43,17 +44,16 @@ class Choices:
             return Plan(self._options)
         shapes, inputs = self._decided.shapes, inputs_of(self._model.proto)
         fitting = {s.name: shapes[s.name] for s in inputs if s.name in shapes and s.accepts(tuple(shapes[s.name]))}
-        options = replace(self._options, test_shapes={**self._options.test_shapes, **fitting})
+        options = replace(self._options, deploy=False, test_shapes={**self._options.test_shapes, **fitting})
         return Plan(options, picks=self._decided.picks or None)
 
     def hold_after(self, backed_off: Plan, result: Model) -> bool:
-        """Whether the picks still gain without what was left out. If not, they are dropped."""
+        """Whether the picks still gain without what was left out. If not, they give way to those of `--deploy`."""
         if not (self._tuner and self._decided and backed_off.picks):
             return True
         options = replace(backed_off.options, test_shapes=self._options.test_shapes)
-        untuned = pipeline.rewrite(self._model, options, left_out=backed_off.left_out)
-        self._decided = self._tuner.confirm(self._decided, untuned.model, result)
-        return bool(self._decided.picks)
+        decided, self._decided = self._decided, self._tuner.confirm(self._decided, options, backed_off.left_out, result)
+        return self._decided is decided
 
     def store(self) -> None:
         if self._tuner and self._decided and self._file:
@@ -62,14 +62,15 @@ class Choices:
 
 def describe(report: Report, rewritten: pipeline.Rewritten, picks: Mapping[str, str] | None) -> Iterator[str]:
     """Count the picks that were taken, and give hints."""
-    choices = rewritten.choices
+    choices, report.deployment = rewritten.choices, rewritten.deployment
+    if rewritten.was_final:
+        yield "--deploy or --tune wrote this model, so it is left as it is; optimize the original instead"
+        return
     if not report.tuning:
-        untried = [choice for choice in choices.values() if choice.for_clock]
-        at_stake = sum(map(cost, {root for choice in untried for root in choice.roots}))
-        whole = max(sum(cost(u) for graph in rewritten.after.nested() for u in graph.order), at_stake)
-        if at_stake >= max(LARGE_COST, LARGE_SHARE * whole):
-            rules = some(list(dict.fromkeys(choice.rule for choice in untried)))
-            yield f"--tune has other spellings to time for about {at_stake / whole:.0%} of the work: {rules}"
+        if not report.deployment:
+            known = _at_stake("--deploy has faster spellings", [c for c in choices.values() if c.for_deploy], rewritten)
+            untried = [choice for choice in choices.values() if choice.for_clock]
+            yield from filter(None, [known or _at_stake("--tune has other spellings to time", untried, rewritten)])
         return
     picks = picks or {}
     taken = [choices[key] for key, name in picks.items() if key in choices and choices[key].picked == name]
@@ -80,3 +81,11 @@ def describe(report: Report, rewritten: pipeline.Rewritten, picks: Mapping[str, 
             f"{counted(unused, 'pick')} of {len(picks):,} in the choices file found no site: "
             "it was written for another model, other flags or another version"
         )
+
+
+def _at_stake(offer: str, choices: list[Choice], rewritten: pipeline.Rewritten) -> str | None:
+    at_stake = sum(map(cost, {root for choice in choices for root in choice.roots}))
+    whole = max(sum(cost(u) for graph in rewritten.after.nested() for u in graph.order), at_stake)
+    if at_stake < max(LARGE_COST, LARGE_SHARE * whole):
+        return None
+    return f"{offer} for about {at_stake / whole:.0%} of the work: {some(list(dict.fromkeys(c.rule for c in choices)))}"

@@ -41,11 +41,9 @@ class Options(Request, Layout, VerifySettings, RewriteOptions):
     blame_seconds: float = 60.0
     """The search for the rewrites at fault stops once it would take longer than this."""
     tune: bool = False
-    """Time the alternatives wherever the fastest depends on the machine, and keep what wins."""
+    """Start from `deploy`, time the alternatives wherever the fastest depends on the machine, and keep what wins."""
     tune_seconds: float = 60.0
     """The time that tuning may take."""
-    tune_memory: int | None = None
-    """The bytes by which tuning may grow the loaded constants. By default, twice the weights."""
     choices: str | os.PathLike[str] | None = None
     """With `tune`, the file to store its decisions in. Without, a file whose decisions are replayed."""
     threads: int = 0

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -19,16 +20,21 @@ from shapeopt.formats.walk import all_nodes
 from shapeopt.formats.wiring import gains_nothing, same_model
 from shapeopt.ir.graph import Graph
 from shapeopt.pipeline.configure import READ_SIZES, lift_model
+from shapeopt.pipeline.memory import loaded_bytes, room_for
 from shapeopt.pipeline.older_opset import at_opset
+from shapeopt.pipeline.seal import is_sealed, sealed
+from shapeopt.report.data import Deployment
 from shapeopt.rewrite import stages
-from shapeopt.rewrite.choices import Choice
+from shapeopt.rewrite.choices import UNCHANGED, Choice, Gain, Pick, affordable
 from shapeopt.rewrite.driver import Rewriter
 from shapeopt.rewrite.growth import allowance
 from shapeopt.rewrite.options import RewriteOptions
+from shapeopt.rewrite.registry import RULES
 from shapeopt.rewrite.trace import Site, Trace
 
 MOST_ROUNDS = 32  # of the stages, within a run
 MOST_RUNS = 16
+WORTH_MORE_MEMORY = 1.1  # how much more `--deploy` must be able to gain, to ask for it
 
 Picks = Mapping[str, str] | None
 
@@ -43,6 +49,9 @@ class Rewritten:
     is_unchanged: bool  # it has the operators, attributes, wiring and weights of the model that was given
     node_origins: NodeOrigins  # in the last run; empty if `model` is the one that was given
     interim_origins: NodeOrigins  # of what the last run read, in the model that was given
+    picks: Picks  # those that were given, or that `--deploy` chose
+    deployment: Deployment | None
+    was_final: bool  # the model that was given is a result of `--deploy` or `--tune`, and is left as it is
 
 
 @dataclass(frozen=True)
@@ -69,24 +78,95 @@ def rewrite(
 
     With a `limit`, only the first so many rewrites are made. None of `left_out` is made.
     `picks` names the alternative to take at the choices that have these keys. Unless it is None, the choices
-    include those that rules expect to lose.
+    include those that rules expect to lose, and `options.deploy` chooses none.
     """
-    runs = _within_allowance(model, options, left_out, picks)
+    deployment = None
+    if was_final := is_sealed(model, options):
+        runs = [replace(_run(model, options, 0, left_out, None), model=model, origins={})]
+    elif options.deploy and picks is None:
+        runs, picks, deployment = _deployed(model, options, left_out)
+    else:
+        runs = _tiled(_within_allowance(model, options, left_out, picks), left_out, picks)
     if limit is not None:
         fired = [0, *accumulate(len(run.rewriter.trace.firings) for run in runs[:-1])]
         last = max(bisect_left(fired, limit) - 1, 0)
-        runs[last:] = [_run(runs[last].given, runs[last].options, limit - fired[last], left_out, picks)]
-    traces, result = [run.rewriter.trace for run in runs], runs[-1].model
+        run, context = runs[last], runs[last].rewriter.context
+        runs[last:] = [_run(run.given, run.options, limit - fired[last], left_out, context.picks, tiles=context.tiles)]
+    traces, result, choices = [run.rewriter.trace for run in runs], runs[-1].model, _choices(runs)
+    is_final = any(choice.picked != choice.default for choice in choices.values())
     return Rewritten(
-        result,
+        sealed(result, options) if is_final else result,
         runs[0].before,
         runs[-1].after,
         Trace([f for t in traces for f in t.firings], traces[-1].refusals, [cap for t in traces for cap in t.caps]),
-        dict(ChainMap(*(run.rewriter.chooser.choices for run in runs))),
+        choices,
         result is model or same_model(model, result),
         runs[-1].origins,
         reduce(_traced_back, (run.origins for run in runs[:-1]), {}),
+        picks,
+        deployment,
+        was_final,
     )
+
+
+def _choices(runs: list[_Run]) -> dict[str, Choice]:
+    """Each as it was first met. Those of the `tile` stage count only on the last graph."""
+    met, last = ChainMap(*(run.rewriter.chooser.choices for run in runs)), runs[-1].rewriter.chooser.choices
+    early = {key: choice for key, choice in met.items() if not _waits(choice.rule)}
+    return early | {key: choice for key, choice in last.items() if _waits(choice.rule)}
+
+
+def _waits(rule: str) -> bool:
+    return RULES[rule].stage == stages.tile.name
+
+
+def _tiled(runs: list[_Run], left_out: frozenset[Site], picks: Picks) -> list[_Run]:
+    """With one more run, if the `tile` stage has work. None follows it: that would only respell its many nodes."""
+    waiting = ((key, choice) for key, choice in runs[-1].rewriter.chooser.choices.items() if _waits(choice.rule))
+    if all((picks or {}).get(key, choice.default) == UNCHANGED for key, choice in waiting):
+        return runs
+    return [*runs, _allowed_run(runs[-1].model, _skipping(runs[-1].options, left_out), left_out, picks, tiles=True)]
+
+
+def _deployed(model: Model, options: RewriteOptions, left_out: frozenset[Site]) -> tuple[list[_Run], Picks, Deployment]:
+    """The runs with the alternatives that gain most by their estimates, within the room for constants."""
+    default = _within_allowance(model, options, left_out, None)
+    most = room = room_for(model, options)
+    while True:
+        runs, taken = _by_estimate(model, options, left_out, default, room)
+        extra = loaded_bytes(runs[-1].after) - loaded_bytes(default[-1].after)
+        if extra <= most:
+            break
+        room = math.floor(_total(taken).extra_bytes) - (extra - most)  # the estimates leave out small constants
+    unlimited = _total(affordable(_gains(default), math.inf))
+    is_short = unlimited.extra_bytes > most and unlimited.time > WORTH_MORE_MEMORY * _total(taken).time
+    changed = (choice for choice in _choices(runs).values() if choice.picked != choice.default)
+    rules = Counter(choice.rule for choice in changed)
+    return runs, dict(taken.keys()), Deployment(dict(rules), extra, round(unlimited.extra_bytes) * is_short)
+
+
+def _by_estimate(
+    model: Model, options: RewriteOptions, left_out: frozenset[Site], runs: list[_Run], room: int
+) -> tuple[list[_Run], dict[Pick, Gain]]:
+    """A pick may uncover sites or take them away, so those of the `tile` stage are settled last."""
+    taken: dict[Pick, Gain] = {}
+    while True:
+        choices, settled = _choices(runs), dict(taken.keys())
+        gains = {pick: gain for pick, gain in _gains(runs).items() if pick.key not in settled}
+        chosen = affordable(gains, room - _total(taken).extra_bytes)
+        if not (early := {pick: gain for pick, gain in chosen.items() if not _waits(choices[pick.key].rule)}):
+            taken |= chosen
+            return _tiled(runs, left_out, dict(taken.keys()) or None), taken
+        taken |= early
+        runs = _within_allowance(model, options, left_out, dict(taken.keys()))
+
+
+def _gains(runs: list[_Run]) -> dict[Pick, Gain]:
+    return {Pick(key, name): gain for key, each in _choices(runs).items() for name, gain in each.for_deploy.items()}
+
+
+def _total(gains: Mapping[Pick, Gain]) -> Gain:
+    return Gain.total(gains.values())
 
 
 def _traced_back(earlier: NodeOrigins, later: NodeOrigins) -> NodeOrigins:
@@ -124,17 +204,23 @@ def _until_repeated(model: Model, options: RewriteOptions, left_out: frozenset[S
         for index, earlier in enumerate(runs):
             if gains_nothing(earlier.given, run.model):
                 return runs[:index] or [replace(run, model=model, origins={})]
-        # A site has other names in the next run, where only its rule can be told.
-        options = replace(options, skip=[*options.skip, *(site.rule for site in left_out)])
+        options = _skipping(options, left_out)
     run.rewriter.trace.note_cap(f"{MOST_RUNS} runs on its own result")
     return runs
 
 
-def _allowed_run(given: Model, options: RewriteOptions, left_out: frozenset[Site], picks: Picks) -> _Run:
-    run = _run(given, options, None, left_out, picks)
+def _skipping(options: RewriteOptions, left_out: frozenset[Site]) -> RewriteOptions:
+    """For the next run. A site has other names there, so only its rule can be told."""
+    return replace(options, skip=[*options.skip, *(site.rule for site in left_out if not _waits(site.rule))])
+
+
+def _allowed_run(
+    given: Model, options: RewriteOptions, left_out: frozenset[Site], picks: Picks, *, tiles: bool = False
+) -> _Run:
+    run = _run(given, options, None, left_out, picks, tiles=tiles)
     if options.forbid_ops and (_op_types(run.model) - _op_types(given)).intersection(options.forbid_ops):
         # It is there to build a size. Then the sizes stay as they are, and no rewrite may need a new one.
-        return _run(given, replace(options, skip=[*options.skip, READ_SIZES]), None, left_out, picks)
+        return _run(given, replace(options, skip=[*options.skip, READ_SIZES]), None, left_out, picks, tiles=tiles)
     return run
 
 
@@ -142,11 +228,19 @@ def _op_types(model: Model) -> set[str]:
     return {node.op_type for node in all_nodes(inline_functions(model).proto.graph)}
 
 
-def _run(given: Model, options: RewriteOptions, limit: int | None, left_out: frozenset[Site], picks: Picks) -> _Run:
+def _run(
+    given: Model,
+    options: RewriteOptions,
+    limit: int | None,
+    left_out: frozenset[Site],
+    picks: Picks,
+    *,
+    tiles: bool = False,
+) -> _Run:
     model = inline_functions(given)
     if options.opset is not None:
         model = at_opset(model, options.opset, options.keep_tensors)
-    lifted, rewriter = lift_model(model, options, limit, left_out, picks)
+    lifted, rewriter = lift_model(model, options, limit, left_out, picks, tiles=tiles)
     graph = _for_target(rewriter, _portable(rewriter, rewriter.run(stages.share, lifted)))
     graph = rewriter.run(stages.share, graph)
     origins: NodeOrigins = {}

@@ -39,13 +39,17 @@ def lift_model(
     limit: int | None = None,
     left_out: frozenset[Site] = frozenset(),
     picks: Mapping[str, str] | None = None,
+    *,
+    tiles: bool = False,
 ) -> tuple[Graph, Rewriter]:
     """The graph of `model`, and a rewriter that has folded its sizes and is ready for the rest."""
     growth = allowance(model.weight_bytes, options.max_fold_size)
     target, forbidden = _target(options), frozenset(options.forbid_ops)
     may_read_sizes = READ_SIZES not in options.skip or forbidden.isdisjoint(sizes.OPERATORS)
     enabled = _chosen_rules(target, options)
-    context = Context(target, enabled, growth, limit, options.max_rank, forbidden, may_read_sizes, left_out, picks)
+    context = Context(
+        target, enabled, growth, limit, options.max_rank, forbidden, may_read_sizes, left_out, picks, tiles
+    )
     start = partial(Rewriter, _arena(model, target, options), context)
     profile = size_profile(model.proto.graph, options.test_shapes)
     return lift(model, start, stages.fold, options.keep_tensors, options.trust_dim_names, profile)

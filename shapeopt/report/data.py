@@ -158,6 +158,15 @@ class TunedSite:
     alternatives: list[TimedAlternative]
 
 
+@dataclass(frozen=True)
+class Deployment:
+    """What `--deploy` took beyond the default."""
+
+    sites: dict[str, int]  # by rule
+    extra_bytes: int  # of the constants, once they are loaded
+    wanted_bytes: int  # with which it would gain clearly more; otherwise 0
+
+
 @dataclass
 class Tuning:
     machine: Machine
@@ -170,6 +179,7 @@ class Tuning:
     trials: int = 0
     ran_out: bool = False
     sites: list[TunedSite] = field(default_factory=list)
+    improved: bool = False  # it surely beats the result of `--deploy`
 
 
 @dataclass
@@ -201,6 +211,7 @@ class Report:
     lost_sizes: list[LostSizes] | None = None
     guessed_sizes: list[str] = field(default_factory=list)  # those of `assumed_sizes` that the user did not give
     bench_command: str | None = None
+    deployment: Deployment | None = None
 
     def fail(self, error: Exception) -> None:
         self.status = "failed"

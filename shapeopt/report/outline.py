@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from shapeopt.report import details, speed
-from shapeopt.report.data import Report, RuleInfo, Tuning
+from shapeopt.report.data import Deployment, Report, RuleInfo, Tuning
 from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.wording import counted, feed, interval, placement, size, some
 from shapeopt.runtime.benchmark import Benchmark
@@ -65,6 +65,8 @@ def summary(report: Report) -> Iterator[Block]:
         yield from _verification(report.verification)
     elif not report.error:
         yield Line("not verified", "warning")
+    if report.deployment:
+        yield from _deployment(report.deployment, report.target)
     if report.tuning:
         yield from _tuning(report.tuning)
     for benchmark in report.benchmarks:
@@ -114,17 +116,35 @@ def change(old: int, new: int) -> str:
     return f"{new / old - 1:+.0%}" if old and abs(new - old) > old / 200 else ""
 
 
+def _deployment(taken: Deployment, target: str | None) -> Iterator[Block]:
+    if taken.sites:
+        rules = some([f"{rule} {count:,}" for rule, count in taken.sites.items()])
+        yield Line(f"deployed: {counted(sum(taken.sites.values()), 'site')} changed by estimate: {rules}", "good")
+        memory = f"takes {size(taken.extra_bytes)} more once loaded, and " * (taken.extra_bytes > 0)
+        yield Line(f"note: it {memory}may be slower off target {target}; do not quantize or convert it", "warning")
+    else:
+        yield Line("deployed: nothing is known to be faster than the default result")
+    if taken.wanted_bytes:
+        yield Line(f"note: it would gain more with {size(taken.wanted_bytes)} of --tune-memory", "warning")
+
+
 def _tuning(found: Tuning) -> Iterator[Block]:
     machine, sites = found.machine, counted(found.changed, "site")
     effort = f"{counted(found.trials, 'trial')} in {found.seconds:.0f} s" + f" at {feed(found.feed)}" * bool(found.feed)
     if found.replayed:
         yield Line(f"choices replayed: {sites} changed" + f", as tuned at {feed(found.feed)}" * bool(found.feed))
+    elif not found.sites and found.ran_out:
+        kept = "the result is that of --deploy" if found.changed else "the result is the untuned one"
+        yield Line(f"not tuned: no alternative could be timed in {found.seconds:.0f} s, so {kept}", "warning")
     elif found.speedup:
         memory = f", {size(found.extra_bytes)} more once loaded" * (found.extra_bytes > 0)
         yield Line(f"tuned: {interval(found.speedup, 'x')} as fast as untuned, with {sites} changed{memory}", "good")
-        yield Line(effort, "faint", 1)
+        yield Line(effort + "; nothing surely beat the picks of --deploy" * (not found.improved), "faint", 1)
+    elif found.improved:
+        yield Line(f"tuned: faster than the result of --deploy, with {sites} changed; {effort}", "good")
     else:
-        yield Line(f"tuned: nothing was surely faster than the untuned result; {effort}")
+        start = "the result of --deploy" if found.changed else "the untuned result"
+        yield Line(f"tuned: nothing was surely faster than {start}; {effort}")
     if found.ran_out:
         yield Line("note: --tune-seconds ran out before all was tried", "warning")
     if found.changed:

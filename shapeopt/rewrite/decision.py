@@ -13,6 +13,7 @@ from shapeopt.rewrite.ledger import Proposal, Trade
 from shapeopt.rewrite.registry import Alternative, Rule
 from shapeopt.rewrite.rounding.sensitivity import Sensitivity
 from shapeopt.rewrite.rounding.sums import distributes_infinity, lengthens_sum
+from shapeopt.rewrite.stages import tile
 from shapeopt.rewrite.target import Target
 from shapeopt.rewrite.trace import Site, Trace
 
@@ -59,17 +60,18 @@ class Decider:
 
     def _is_choice(self, rule: Rule, offers: Sequence[Offer]) -> bool:
         """Whether the clock may have a say. Otherwise the rewrite is good on every machine, and is simply made."""
-        (_, trade, keeps_promise, pays), *others = offers
+        (_, trade, keeps_promise, pays, _), *others = offers
         is_plain = rule.target is Target and keeps_promise and pays and not others
         return not (is_plain and trade) or self._context.target.is_worth_timing(trade)
 
     def _offer(self, rule: Rule, root: UOp, alternative: Alternative, around: Surroundings) -> Offer | None:
-        proposal, name, keeps_promise, pays = alternative
+        proposal, name, keeps_promise, pays, gain = alternative
         if not pays and self._context.picks is None:
             return None
         if callable(proposal):
-            if not (keeps_promise and pays) and self.chooser.picks.get(key_of(rule.name, root)) != name:
-                return Offer(name, None, keeps_promise, pays)
+            is_wanted = (keeps_promise and pays) or self.chooser.picks.get(key_of(rule.name, root)) == name
+            if not is_wanted or (rule.stage == tile.name and not self._context.tiles):
+                return Offer(name, None, keeps_promise, pays, gain)
             proposal = proposal()
         if not (trade := around.weigh(proposal)):
             return None
@@ -79,9 +81,10 @@ class Decider:
             return None
         if reason := _rounding_fault(rule, root, trade, around):
             raise Declined(reason)
-        if objection := self._context.target.objection(trade) if keeps_promise else "only --tune may pick it":
+        withheld = f"only {'--deploy or ' * bool(gain)}--tune may pick it"
+        if objection := self._context.target.objection(trade) if keeps_promise else withheld:
             self._trace.refuse(rule.name, root, objection)
-        return Offer(name, trade, not objection, pays)
+        return Offer(name, trade, not objection, pays, gain)
 
     def _excess(self, rule: Rule, trade: Trade) -> str | None:
         """How `trade` goes beyond what the model can hold, or what the options allow."""

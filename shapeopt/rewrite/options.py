@@ -14,6 +14,10 @@ class RewriteOptions:
     """Use only rules that keep the arithmetic and its order."""
     max_fold_size: int | None = None
     """The bytes by which folding may grow the file. By default, 1.5% of the weights."""
+    deploy: bool = False
+    """This is the last step: take, by estimate, each spelling that is faster on the target, though worse elsewhere."""
+    tune_memory: int | None = None
+    """The bytes by which `deploy` and `tune` may grow the loaded constants. By default, twice the weights."""
     contrib: bool = False
     """Allow onnxruntime's own operators where they are faster."""
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)

@@ -12,6 +12,7 @@ from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import UOp
+from shapeopt.rewrite.choices import Gain
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.target import Target
 
@@ -25,6 +26,7 @@ class Alternative(NamedTuple):
     name: str = REWRITTEN  # in choices files
     keeps_promise: bool = True
     pays: bool = True  # by a guess, which `--tune` does not trust
+    gain: Gain | None = None  # if it is known to win on the target, so that `--deploy` may take it
 
 
 Local = TypeVar("Local", bound=Callable[[UOp], UOp | Alternative | None])

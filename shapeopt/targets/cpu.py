@@ -39,7 +39,7 @@ class Cpu:
     most_volume_filters: int = 32  # wider layers gain less for far more memory, and may lose without NCHWc
     least_unfused_width: int = 32  # SkipLayerNormalization is the faster one on narrower rows
     least_upsampled_channels: int = 48  # with fewer, the extra copies cost what the smaller windows save
-    strip_tiles: int = 144  # of a fast convolution: enough to repay reading its weights, and few enough for the cache
+    strip_tiles: int = 256  # of a fast convolution: enough to repay reading its weights, and few enough for the cache
 
 
 CPU = Cpu()

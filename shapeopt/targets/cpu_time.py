@@ -1,12 +1,14 @@
 """The one estimate of how long onnxruntime's CPU takes, in nanoseconds on two AVX-512 threads. Only ratios matter.
 
-Those of pools are fitted to the random cases of benchmarks/reductions.py.
+Those of pools are fitted to the random cases of benchmarks/reductions.py, and those of Winograd's method to the
+random layers of benchmarks/winograd.py.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from shapeopt.ir import dim, steps
 from shapeopt.ir.args import Conv, Move, Pool
@@ -24,6 +26,29 @@ WAKING_THREADS = 2000
 MARGIN = 1.7  # the estimates are rough
 FILTERS_AT_ONCE = 4 * CPU.block  # a thread's unit of work is one row for this many
 SCALAR_AVERAGE_SINCE = 19  # the opset from which AveragePool is a scalar loop
+
+
+class WinogradWork(NamedTuple):
+    """What a fast convolution does, counted. The same record holds the time that one of each takes."""
+
+    strips: float = 0
+    products: float = 0
+    weights: float = 0  # that are read, once for each strip
+    packed: float = 0  # weights that a MatMul copies, once for each block
+    transforms: float = 0  # their multiplications
+    spectra: float = 0  # the elements before and after the products
+    reordered: float = 0  # those of them that go into and out of NCHWc
+    rows: float = 0  # that are gathered
+    indices: float = 0  # that are computed in each run
+    entered: float = 0  # the elements on the way into a chain
+    left: float = 0
+
+    def time(self, rates: WinogradWork) -> float:
+        return math.fsum(count * rate for count, rate in zip(self, rates))
+
+
+WINOGRAD = WinogradWork(0, 0.0066, 0.064, 0.1, 0.0076, 0, 0.18, 17, 13, 1.2, 0.79)
+WINOGRAD_IN_WASM = WINOGRAD  # on the scale of `unblocked_time`
 
 
 def is_depthwise(u: UOp) -> bool:
@@ -56,6 +81,11 @@ def blocked_time(conv: UOp, *, is_one_row: bool = False) -> float:
     times = [0.22 + 0.12 * -(-size // CPU.block) for size in sets]
     is_uneven = is_one_row and conv.arg_as(Conv).group == 1
     return taps * (sum(times[: (len(times) + 1) // 2]) if is_uneven else sum(times) / 2)
+
+
+def conv_time(conv: UOp) -> float:
+    """Of a dense Conv. Only those of images run in NCHWc."""
+    return blocked_time(conv, is_one_row=conv.shape[2] == 1) if conv.rank == 4 else unblocked_time(conv)
 
 
 def moves_one_axis(perm: tuple[int, ...]) -> bool:

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
-from shapeopt.rewrite.choices import UNCHANGED
+from shapeopt.rewrite.choices import UNCHANGED, Gain, Pick, affordable
 from shapeopt.runtime.session import Refused
 from shapeopt.tuning.trials import OpenChoice, OutOfTime, Picks, Trial, TrialRunner
 from shapeopt.tuning.usage import Effect, Place
@@ -24,32 +23,33 @@ _LEAST_PROGRESS = 0.005  # of one round
 # Shares of a site's time.
 _NOISE = 0.04
 _CLOSE = 0.15  # a move that loses by more has clearly lost
-
-
-class Pick(NamedTuple):
-    key: str
-    alternative: str
+_MOST_PASSES = 4
 
 
 class Search:
-    def __init__(self, runner: TrialRunner, untuned: Trial, extra_bytes: int, progress: Callable[[str], None]) -> None:
-        self._runner, self._untuned, self._progress = runner, untuned, progress
-        self._most_bytes = untuned.nbytes + extra_bytes
-        self.best = self._base = untuned  # the round's trials are compared with the second
+    def __init__(self, runner: TrialRunner, start: Trial, extra_bytes: int, progress: Callable[[str], None]) -> None:
+        self._runner, self._start, self._progress = runner, start, progress
+        self._most_bytes = start.nbytes + extra_bytes
+        self.best = self._base = start  # the round's trials are compared with the second
         self._best_gain = 0.0  # in this round
         self._speedup = self._base_speedup = 1.0
         self._closed: set[Pick] = set()
         self._reopened: set[Pick] = set()
         self._losses: Counter[str] = Counter()
         self.timed: dict[Pick, Effect] = {}
-        self.sites = dict(untuned.sites)  # all that were met
+        self.sites = dict(start.sites)  # all that were met
         self.ran_out = False
 
     def run(self) -> None:
-        """What only the clock may pick comes first: it changes the most, and with that what suits its neighbours."""
+        """What only the clock may pick comes first: it changes the most, and with that what suits its neighbours.
+
+        Time that is left goes to the moves that came close, since their neighbours may have changed or noise misled.
+        """
         try:
-            while self._round(for_clock=True) or self._round(for_clock=False):
-                pass
+            for _ in range(_MOST_PASSES):
+                while self._round(for_clock=True) or self._round(for_clock=False):
+                    pass
+                self._closed -= {move for move, each in self.timed.items() if -each.gain < _CLOSE * each.before}
         except OutOfTime:
             self.ran_out = True
 
@@ -108,7 +108,7 @@ class Search:
         """Time the round's base with these moves, and keep the result if it is the best."""
         picks = dict(moves)
         rules = Counter(self._base.sites[key].rule for key in picks)
-        so_far = f", about {self._speedup:.2f}x so far" * (self.best is not self._untuned)
+        so_far = f", about {self._speedup:.2f}x so far" * (self.best is not self._start)
         self._progress(f"trial {self._runner.trials + 1}, {', '.join(rules)}{so_far}")
         effects: dict[str, Effect] = {}
         with suppress(Refused):  # then none of them is taken
@@ -120,7 +120,7 @@ class Search:
             if gain > self._best_gain and trial.nbytes <= self._most_bytes and any(map(self._wins, effects.values())):
                 self.best, self._best_gain = trial, gain
                 self._speedup = self._base_speedup / max(1 - gain / self._base.seconds, _LEAST_GAIN)
-        self._runner.keep_only(self._untuned, self.best)
+        self._runner.keep_only(self._start, self.best)
         found = {Pick(key, picks[key]): effect for key, effect in effects.items() if key in picks}
         self.timed |= found
         return found
@@ -129,21 +129,10 @@ class Search:
         return effect.gain > max(_NOISE * effect.before, _LEAST_GAIN * self._base.seconds)
 
     def _affordable(self, winners: Mapping[Pick, Effect]) -> list[Pick]:
-        """One move for each site, within the memory: again and again, the step that gains most for each byte."""
         ranked = sorted(winners, key=lambda move: -winners[move].gain)
         fitting = self._apart(ranked, lambda places: places)
-        room, nothing = float(self._most_bytes - self._base.nbytes), Effect(0, 0, 0)
-        chosen: dict[str, Pick] = {}
-
-        def step(move: Pick) -> tuple[float, float]:
-            old, new = winners[chosen[move.key]] if move.key in chosen else nothing, winners[move]
-            return new.gain - old.gain, new.extra_bytes - old.extra_bytes
-
-        while steps := {move: s for move in fitting if (s := step(move))[0] > 0 and s[1] <= room}:
-            move = max(steps, key=lambda move: steps[move][0] / max(steps[move][1], 1))
-            chosen[move.key] = move
-            room -= steps[move][1]
-        return list(chosen.values())
+        gains = {move: Gain(winners[move].gain, winners[move].extra_bytes) for move in fitting}
+        return list(affordable(gains, self._most_bytes - self._base.nbytes))
 
     def _join(self, moves: list[Pick]) -> None:
         """Time the moves together, and once more without those that then lose or do not fit."""

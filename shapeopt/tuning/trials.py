@@ -114,7 +114,7 @@ class TrialRunner:
         tagged.book(profile.kernels, usages)
         trial = Trial(picks, sites, dict(usages), undisturbed(profile.run_seconds), profile.load_seconds, path)
         self._slowest_trial = max(self._slowest_trial, time.monotonic() - start)
-        if not picks:
+        if self.trials == 1:
             self._shortest_race = 2 * (trial.load_seconds + (1 + SAMPLES) * trial.seconds)
         return trial
 
@@ -137,11 +137,11 @@ class TrialRunner:
         sites = {key: {*old.sites[key].places, *new.sites[key].places} for key in keys}
         return self.layout.effects(old.usages, new.usages, sites)
 
-    def race(self, untuned: Path, tuned: Trial) -> Estimate | None:
+    def race(self, rival: Path, tuned: Trial) -> Estimate | None:
         """The speedup if it is sure, from runs in turns without the profiler. A close race gets a longer second leg."""
         ratios: list[float] = []
         for leg in _LEGS:
-            ratios += self._leg([untuned, tuned.path], tuned, min(leg * self._allowed, self.seconds_left / 2))
+            ratios += self._leg([rival, tuned.path], tuned, min(leg * self._allowed, self.seconds_left / 2))
             speedup = estimate([statistics.median(sample.tolist()) for sample in np.array_split(ratios, SAMPLES)])
             if speedup.low > 1 and speedup.value >= LEAST_SPEEDUP:
                 return speedup

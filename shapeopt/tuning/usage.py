@@ -15,8 +15,9 @@ from onnx import NodeProto
 from shapeopt.formats.edits.functions import inline_functions
 from shapeopt.formats.model import Model
 from shapeopt.formats.walk import all_nodes
-from shapeopt.ir.uop import Origin, UOp
+from shapeopt.ir.uop import Origin
 from shapeopt.pipeline import Rewritten
+from shapeopt.pipeline.memory import held_constants
 from shapeopt.report.labels import node_names
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.runtime.stopwatch import TimedKernel, undisturbed
@@ -134,12 +135,8 @@ def places_of(origins: Iterable[Origin], rewritten: Rewritten) -> list[Place]:
 
 
 def loaded_constants(rewritten: Rewritten) -> dict[Place, Usage]:
-    """The runtime folds constant expressions as it loads, so it holds those that the other nodes read."""
-    readers: dict[UOp, UOp] = {}
-    for u in (u for graph in rewritten.after.nested() for u in graph.order if not u.is_constant):
-        readers |= {source: u for source in u.src if source.is_constant and source not in readers}
     usages: dict[Place, Usage] = defaultdict(Usage)
-    for constant, reader in readers.items():
+    for constant, reader in held_constants(rewritten.after).items():
         for place in (places := places_of(reader.origins, rewritten) or [NOWHERE]):
             usages[place].nbytes += nbytes(constant) / len(places)
     return usages

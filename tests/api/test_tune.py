@@ -85,7 +85,7 @@ def test_with_no_time_the_result_is_the_untuned_one(toy, model):
 
 @pytest.mark.parametrize("rows", [1, 50000])
 def test_a_file_without_picks_keeps_the_sizes_that_the_defaults_depend_on(tmp_path, rows):
-    model, file = parse("g (float[N, 8] x) => (float[N, 8] y) { y = Softplus(x) }"), tmp_path / "c.json"
+    model, file = parse("g (float[N, 8] x) => (float[N, 8] y) { y = Elu(x) }"), tmp_path / "c.json"
     flags = {"choices": file, "verify": False}
     tuned = shapeopt.optimize(model, tune=True, tune_seconds=1e-9, test_shapes={"x": (rows, 8)}, **flags).model
     stored = json.loads(file.read_text())

@@ -12,5 +12,6 @@ def small_layers(monkeypatch):
     monkeypatch.setattr(CPU, "strip_tiles", 12)
     monkeypatch.setattr(tiling, "LEAST_STRIP", 1)
     monkeypatch.setattr(tiling, "MOST_STRIPS", 4)
+    monkeypatch.setattr(tiling, "BLOCK_TILES", 0.15)
     monkeypatch.setattr(choice, "LEAST_CHANNELS", 1)
     monkeypatch.setattr(choice, "MOST_SHARE", math.inf)

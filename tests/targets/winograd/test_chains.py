@@ -140,8 +140,8 @@ DOUBLED = {
 def test_a_doubled_image_takes_25_products_for_a_tile(factor):
     picks = {"convolve_rows_before_doubling": "winograd"}
     done = Rewrite(doubled(factor), picks=picks, stable=False, tolerance=2e-5, **DOUBLED)
-    assert done.ops.count("Conv") == 1 and "Resize" not in done.ops
-    assert (25, 48, 32) in {u.type.shape for u in done.result.after.order}
+    assert RULE in done.fired and "Resize" not in done.ops
+    assert {(25, 48, 32), (25 * 32, 48, 1, 1)} & {u.type.shape for u in done.result.after.order}
 
 
 def test_the_phases_of_an_upsampling_stay_in_tile_order():

@@ -24,22 +24,24 @@ def test_a_wide_conv_becomes_three_products_and_the_file_does_not_grow(pick):
     assert done.model.ByteSize() < 1.02 * done.original.ByteSize()
 
 
-def test_few_tiles_are_the_right_operand(small_layers):
-    wide = model("float[N, 8, H, W] x", f"y = {SAME}(x, w, b)", w=filters(96, 8, 3, 3), b=rand(96))
+def test_the_products_may_be_one_conv_in_groups(small_layers):
+    wide = model("float[N, 16, H, W] x", f"y = {SAME}(x, w, b)", w=filters(48, 16, 3, 3), b=rand(48))
     sizes = [{"N": batch, "H": 9, "W": 30} for batch in (0, 1, 2)]
-    done = tuned(wide, test_shapes={"x": (1, 8, 16, 16)}, sizes=sizes, max_fold_size=4000)
-    assert (36, 96, 8) in {u.type.shape for u in done.result.after.order}
+    done = tuned(wide, f"{LARGE} in groups", test_shapes={"x": (1, 16, 32, 32)}, sizes=sizes, max_fold_size=4000)
+    assert (36 * 48, 16, 1, 1) in {u.type.shape for u in done.result.after.order}
 
 
-def test_a_second_run_does_not_fold_the_weights():
+def test_rewriting_the_result_again_does_not_fold_the_weights():
     once = tuned(layer()).model
+    once.ClearField("metadata_props")
     assert Rewrite(once, feeds=[], stable=False).model.ByteSize() < 1.03 * once.ByteSize()
 
 
-def test_only_the_clock_picks_it():
+def test_the_default_leaves_it():
     done = Rewrite(layer())
     assert done.ops == ["Conv"]
-    assert [each.alternatives for each in done.result.choices.values()] == [["unchanged", LARGE, SMALL]]
+    (choice,) = done.result.choices.values()
+    assert LARGE in choice.for_clock
 
 
 @pytest.mark.parametrize(
@@ -96,17 +98,21 @@ def reference(x, weight, bias, pads, dilations):
 def test_random_convolutions_against_float64(seed, small_layers, monkeypatch):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(CPU, "strip_tiles", int(rng.choice([4, 30, 1000])))
+    monkeypatch.setattr(CPU, "block", 1)  # so that the products may be in groups
     spatial = int(rng.choice([1, 2, 2, 2, 3]))
     kernel = [int(rng.choice([1, 2, 3, 3, 3, 4, 5])) for _ in range(spatial - 1)]
     kernel.append(int(rng.integers(2, 14 if spatial == 1 else 6)))
     dilations, pads = rng.choice([1, 1, 1, 2, 3], spatial).tolist(), rng.integers(0, 4, 2 * spatial).tolist()
+    is_dynamic = seed % 4 > 0
+    if is_dynamic:  # with more padding, the image might be empty
+        pads = np.minimum(pads, [(k - 1) * d // 2 for k, d in zip(kernel, dilations)] * 2).tolist()
     least = [max((k - 1) * d + 1 - a - b, 1) for k, d, a, b in zip(kernel, dilations, pads, pads[spatial:])]
     weight, bias = filters(5, 6, *kernel, seed=seed), rand(5)
 
     def shape(batch, most):
         return [batch, 6, *(size + int(rng.integers(most)) for size in least)]
 
-    usual, is_dynamic = shape(int(rng.integers(1, 4)), 20), seed % 4 > 0
+    usual = shape(int(rng.integers(1, 4)), 20)
     build = Builder(int(rng.choice([11, 13, 14, 18, 21])))
     x = build.input(["N", 6, *"DHW"[:spatial]] if is_dynamic else usual)
     conv = build.model(build("Conv", x, weight, bias, pads=pads, dilations=dilations))
@@ -114,7 +120,7 @@ def test_random_convolutions_against_float64(seed, small_layers, monkeypatch):
     choices = pipeline.rewrite(load(conv), RewriteOptions(**options), picks={}).choices.values()
     (offered,) = (each for each in choices if each.rule == RULE)
     done = tuned(conv, str(rng.choice(offered.alternatives[1:])), feeds=[], **options)
-    assert "Conv" not in done.ops, done.refusals
+    assert RULE in done.fired, done.refusals
     for each in [usual, shape(0, 9), shape(1, 1), shape(1, 6), shape(2, 30)] if is_dynamic else [usual]:
         values = rand(*each)
         for optimized in (False, True):

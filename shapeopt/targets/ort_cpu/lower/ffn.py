@@ -16,14 +16,19 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Reshape, Transpose
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
+from shapeopt.rewrite.choices import Gain
+from shapeopt.rewrite.cost import elements, products
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import PRODUCT
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, channelwise
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
 BLOCKED = (Op.RELU, Op.GELU, Op.SIGMOID, Op.TANH, Op.MUL)
+LEAST_WEIGHTS = 1 << 19  # of one matrix. With fewer, the two kernels are level
+CONVS_SAVE = 0.08  # of the products' time, or more with few tokens
 
 
 class FeedForward(NamedTuple):
@@ -55,13 +60,15 @@ def _is_whole_blocks(linear: Linear) -> bool:
 def perceptron_as_convolutions(u: UOp, users: Users) -> Iterator[Alternative]:
     """On the CPU, a transformer's feed-forward layer runs as pointwise Convs over an image of its tokens.
 
-    Only `--tune` picks it: it takes more memory, and `quantize_dynamic` makes the Convs very slow.
+    Only `--deploy` and `--tune` pick it: it takes more memory, and `quantize_dynamic` makes the Convs very slow.
     """
     last = Linear.of(u, users)
     if not last or not _is_whole_blocks(last) or not (layer := FeedForward.ending_in(last, users)):
         return
     if all(map(_is_whole_blocks, layer.first)) and not layer.first[0].x.is_constant and u.count != 0:
-        yield Alternative(partial(_as_convolutions, layer), keeps_promise=False)
+        work = sum(products(linear.product) for linear in (*layer.first, last))
+        gain = Gain(CONVS_SAVE * PRODUCT * work) if elements(last.weight) >= LEAST_WEIGHTS else None
+        yield Alternative(partial(_as_convolutions, layer), keeps_promise=False, gain=gain)
 
 
 def _as_convolutions(layer: FeedForward) -> Proposal:

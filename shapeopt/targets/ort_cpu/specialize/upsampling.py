@@ -19,11 +19,13 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.resizes import upsampling_factors
+from shapeopt.rewrite.choices import Gain
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import conv_time
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, SAME_3X3, can_block, channelwise
 from shapeopt.targets.ort_cpu.specialize.convolutions import ACTIVATIONS
 from shapeopt.targets.ort_cpu.target import OrtCpu
@@ -33,6 +35,7 @@ from shapeopt.targets.ort_cpu.winograd.choice import Reserved, reserving
 POINTWISE = Window.plain((1, 1))
 # The phases' filters are 16/9 as large, and loading leaves copies of them. So the old ones must be this small.
 MOST_GROWN_BYTES, MOST_GROWN_SHARE = 1 << 19, 0.02
+PHASES_SAVE = 0.45  # of the Conv's time: 5/9 of its products, less the interleaving
 # For each phase, which of a window's three taps fall on the first and on the second row of the small image.
 DOUBLED_TAPS = np.array([[[1, 0], [1, 0], [0, 1]], [[1, 0], [0, 1], [0, 1]]])
 
@@ -79,7 +82,7 @@ def convolve_upsampled_parts_apart(u: UOp) -> Alternative | None:
     exact=False,
     target=OrtCpu,
 )
-def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Alternative]:
+def convolve_rows_before_doubling(u: UOp, users: Users, target: OrtCpu) -> Iterator[Alternative]:
     """A 3x3 window over a doubled image sees only two different rows and columns, so a 2x2 Conv does its work."""
     x, filters, _ = u.src
     if u.arg_as(Conv).window != SAME_3X3 or not _is_plain(u) or not isinstance(x.shape[1], int) or not x.shape[1]:
@@ -90,8 +93,9 @@ def convolve_rows_before_doubling(u: UOp, users: Users) -> Iterator[Alternative]
         merged = filters.reshape((filters.count // 9, 9)) @ taps
         merged = merged.reshape((4 * u.shape[1], x.shape[1], 2, 2))
         is_light = nbytes(filters) <= max(MOST_GROWN_BYTES, MOST_GROWN_SHARE * weight_bytes(users))
-        yield Alternative(lambda: _in_phases(u, small, merged, (2, 2), (1, 1), users), "phases", is_light)
-        yield from reserving(u)
+        gain = Gain(PHASES_SAVE * conv_time(u), nbytes(merged) - nbytes(filters))
+        yield Alternative(lambda: _in_phases(u, small, merged, (2, 2), (1, 1), users), "phases", is_light, gain=gain)
+        yield from reserving(u, users, target)
 
 
 @specialize.regional_rule(Op.CONV_TRANSPOSE, since=11, exact=False, target=OrtCpu)

@@ -1,10 +1,9 @@
-"""Which fast algorithms are worth timing for a convolution."""
+"""Which fast algorithms a convolution is offered, and what each should gain."""
 
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 from shapeopt.ir import dim
@@ -13,50 +12,82 @@ from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.resizes import upsampling_factors
-from shapeopt.rewrite.cost import products
+from shapeopt.rewrite.choices import Gain
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import tile
 from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import WINOGRAD, WINOGRAD_IN_WASM, WinogradWork, conv_time, unblocked_time
 from shapeopt.targets.ort_cpu.nchwc import SAME_3X3
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu, OrtCpu
 from shapeopt.targets.ort_cpu.winograd.accuracy import require_even_values
 from shapeopt.targets.ort_cpu.winograd.chains import Chain
-from shapeopt.targets.ort_cpu.winograd.convolve import Algorithm, convolve, tiling_of
+from shapeopt.targets.ort_cpu.winograd.convolve import Algorithm, Method, convolve
+from shapeopt.targets.ort_cpu.winograd.estimate import extra_bytes, kept_shares, work_of
 
-LEAST_CHANNELS = 32
+LEAST_CHANNELS = 16
 MOST_TAPS = 32  # along an axis. The matrix that transforms the weights grows with their square
 # The most points along an axis, by the number of axes that are transformed. With more, the error passes 4e-6.
 MOST_POINTS = {1: 10, 2: 6}
-MOST_SHARE = 1.0  # of the direct Conv's time
-UNBLOCKED = 1.4  # how much slower a direct Conv is outside NCHWc
+MOST_SHARE = 1.1  # of the direct Conv's time, for `--tune` to try it early
+MARGIN = 1.05  # by which the estimate must win, for `--deploy`
 LEAST_OPSET = 11  # for Range
 
 
 class Reserved(Conv):
-    """The tuner has picked this Conv for Winograd's method, so the rules before the `tile` stage leave it whole."""
+    """This Conv is picked for Winograd's method, so the rules before the `tile` stage leave it whole."""
 
 
-@tile.regional_rule(Op.CONV, exact=False, keeps_zeros=False, target=OrtCpu)
-def winograd_convolution(u: UOp, users: Users) -> Iterator[Alternative]:
-    """Where `--tune` finds it faster, a wide Conv takes up to 4 times fewer multiplications by Winograd's method."""
-    for rank, (algorithms, pays) in enumerate(_best(u)):
-        name = "x".join(f"F({each.outputs},{each.taps})" for each in algorithms if each.outputs > 1)
+@tile.regional_rule(Op.CONV, exact=False, keeps_zeros=False, target=AnyCpu)
+def winograd_convolution(u: UOp, users: Users, target: AnyCpu) -> Iterator[Alternative]:
+    """With `--deploy` or `--tune`, a wide Conv takes up to 4 times fewer multiplications by Winograd's method."""
+    for rank, (method, time) in enumerate(timed_methods(u, target)):
         is_picked = isinstance(u.arg, Reserved) and not rank
-        yield Alternative(partial(_proposal, u, users, algorithms), name, is_picked, pays)
+        pays = is_picked or time < MOST_SHARE * direct_time(u, target)
+        gain = None if isinstance(u.arg, Reserved) else _gain(u, method, time, users, target)
+        yield Alternative(partial(_proposal, u, users, method), method.name, is_picked, pays, gain)
 
 
-def reserving(u: UOp) -> Iterator[Alternative]:
+def reserving(u: UOp, users: Users, target: AnyCpu) -> Iterator[Alternative]:
     """For an earlier rule that would take a Conv apart. The tuner would not undo that for a gain it cannot yet see."""
+
+    def reserve() -> Proposal:
+        require_even_values(u)
+        return {u: u.arena.make(Op.CONV, u.src, Reserved(u.arg_as(Conv).window))}
+
     # `convolve_planes_in_pairs` does without: on the narrow volumes that it takes, it is the faster.
-    if any(pays for _, pays in _best(u)):
-        reserved = Reserved(u.arg_as(Conv).window)
-        yield Alternative(lambda: {u: u.arena.make(Op.CONV, u.src, reserved)}, "winograd", keeps_promise=False)
+    for method, time in timed_methods(u, target)[:1]:
+        pays = time < MOST_SHARE * direct_time(u, target)
+        yield Alternative(reserve, "winograd", False, pays, _gain(u, method, time, users, target))
 
 
-def _proposal(u: UOp, users: Users, algorithms: Sequence[Algorithm]) -> Proposal:
+def _proposal(u: UOp, users: Users, method: Method) -> Proposal:
     require_even_values(u)
-    return Chain(u, users).proposal(lambda x: convolve(u, x, algorithms))
+    return Chain(u, users).proposal(lambda x: convolve(u, x, method))
+
+
+def _rates(target: AnyCpu) -> WinogradWork:
+    return WINOGRAD if isinstance(target, OrtCpu) else WINOGRAD_IN_WASM
+
+
+def direct_time(u: UOp, target: AnyCpu) -> float:
+    return conv_time(u) if isinstance(target, OrtCpu) else unblocked_time(u)
+
+
+def _saving(u: UOp, time: float, target: AnyCpu) -> float:
+    return direct_time(u, target) - MARGIN * time
+
+
+def _gain(u: UOp, method: Method, time: float, users: Users, target: AnyCpu) -> Gain | None:
+    """It bears its part of the ways into and out of its chain, were all Convs taken that save time inside one."""
+    if (saving := _saving(u, time, target)) <= 0:
+        return None
+    known, shares = u.arena.memo.get(kept_shares, (None, {}))
+    if known is not users:
+        best = ((x, time) for x in users if x.op is Op.CONV for _, time in timed_methods(x, target)[:1])
+        savings = {x: each for x, time in best if (each := _saving(x, time, target)) > 0}
+        u.arena.memo[kept_shares] = users, (shares := kept_shares(savings, users, _rates(target)))
+    return Gain(saving * shares[u], extra_bytes(u, method)) if shares.get(u, 0) > 0 else None
 
 
 def _is_wide_and_dense(u: UOp) -> bool:
@@ -71,45 +102,41 @@ def _is_wide_and_dense(u: UOp) -> bool:
     return is_wide and x.shape[1] == weight.shape[1] and all(dim.at_most(1, size) for size in u.shape[2:] + x.shape[2:])
 
 
-def _best(u: UOp) -> list[tuple[Sequence[Algorithm], bool]]:
-    """For small and for large tiles, the best way to cut the kernel, and whether it may beat the direct Conv."""
+def timed_methods(u: UOp, target: AnyCpu) -> list[tuple[Method, float]]:
+    """Each method with its estimated time, the fastest first."""
     if not _is_wide_and_dense(u):
         return []
     factors = upsampling_factors(u.src[0])
-    if factors and u.arg_as(Conv).window == SAME_3X3 and not any(factor % 2 for factor in factors[2:]):
-        doubled = [Algorithm(4, 3, 3, is_doubled=True)] * 2
-        return [(doubled, _share(u, doubled) < MOST_SHARE)]
-    if (key := (_best, u.src[0].shape, u.src[1].shape, u.arg)) not in u.arena.memo:  # layers repeat
-        best = (min(_candidates(u.arg_as(Conv), outputs), key=partial(_share, u)) for outputs in (4, 2))
-        u.arena.memo[key] = sorted(
-            ((each, _share(u, each) < MOST_SHARE) for each in best), key=lambda pair: not pair[1]
-        )
+    is_doubled = bool(factors and u.arg_as(Conv).window == SAME_3X3 and not any(factor % 2 for factor in factors[2:]))
+    if (key := (timed_methods, u.src[0].shape, u.src[1].shape, u.arg, is_doubled)) not in u.arena.memo:
+        methods = [Method((Algorithm(4, 3, 3, is_doubled=True),) * 2)] if is_doubled else list(_best_cuts(u))
+        if isinstance(target, OrtCpu) and not any(dim.number(size) % CPU.block for size in u.src[1].shape[:2]):
+            methods += [method._replace(is_grouped=True) for method in methods]
+        timed = ((method, work_of(u, method).time(_rates(target))) for method in methods)
+        u.arena.memo[key] = sorted(timed, key=lambda pair: pair[1])  # layers repeat
     return list(u.arena.memo[key])
 
 
-def _candidates(conv: Conv, outputs: int) -> Iterator[Sequence[Algorithm]]:
+def _best_cuts(u: UOp) -> Iterator[Method]:
+    """For large and for small tiles, a way to cut the kernel. Choices files name it, so no fitted rate decides it."""
+
+    def multiplications(method: Method) -> float:
+        work = work_of(u, method)
+        written = work.spectra + work.rows * dim.number(u.src[1].shape[1]) + work.weights
+        return work.products + work.transforms + CPU.products_per_copy * written
+
+    return (min(_cuts(u.arg_as(Conv), outputs), key=multiplications) for outputs in (4, 2))
+
+
+def _cuts(conv: Conv, outputs: int) -> Iterator[Method]:
     """Two axes at most are transformed: for three, the transforms would cost what the third saves."""
     kernel = conv.window.kernel
     fast = [axis for axis, size in enumerate(kernel) if size > 1][-2:]
     most_taps = MOST_POINTS[len(fast)] + 1 - outputs
-    return itertools.product(
-        *(
-            [Algorithm(outputs, taps, size) for taps in range(2, min(size, most_taps) + 1)]
-            if axis in fast
-            else [Algorithm(1, 1, size)]
-            for axis, size in enumerate(kernel)
-        )
+    each_axis = (
+        [Algorithm(outputs, taps, size) for taps in range(2, min(size, most_taps) + 1)]
+        if axis in fast
+        else [Algorithm(1, 1, size)]
+        for axis, size in enumerate(kernel)
     )
-
-
-def _share(u: UOp, algorithms: Sequence[Algorithm]) -> float:
-    """A hopeful estimate of the time, as a share of the direct Conv's. It counts in multiplications."""
-    outputs, inputs = map(dim.number, u.src[1].shape[:2])
-    tiling, points = tiling_of(u, algorithms), math.prod(each.points for each in algorithms)
-    widened, area = inputs * math.prod(each.segments for each in algorithms), math.prod(tiling.tile)
-    tiles, weights = dim.typical(tiling.batch * tiling.tiles), points * widened * outputs
-    transforms = points * (points * widened + area * outputs)
-    written = points * (2 * widened + outputs) + area * (inputs + 3 * outputs)
-    fast = tiles * (weights + transforms + CPU.products_per_copy * written)
-    fast += CPU.products_per_copy * weights * tiling.strips
-    return fast / max(products(u) * (1 if u.rank == 4 else UNBLOCKED), 1)
+    return map(Method, itertools.product(*each_axis))

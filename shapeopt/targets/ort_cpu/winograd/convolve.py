@@ -1,4 +1,4 @@
-"""One convolution as a Gather and three MatMuls.
+"""One convolution as a Gather and three products.
 
 Made of depthwise and 1x3 Convs instead, F(2, 3) gains too little.
 """
@@ -14,16 +14,16 @@ import numpy as np
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Ints, Window
+from shapeopt.ir.dim import Dim
 from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Transpose
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.targets.cpu import CPU
+from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST
 from shapeopt.targets.ort_cpu.winograd.matrices import Transforms, doubled_transforms, transforms
 from shapeopt.targets.ort_cpu.winograd.rows import Rows
 from shapeopt.targets.ort_cpu.winograd.tiling import Reach, Tiling, reshaped
 
-FEW_TILES = 6  # output channels for each tile of a strip
 NARROW = 256  # channels
 
 
@@ -58,31 +58,58 @@ class Algorithm(NamedTuple):
         return (self.transforms.filters @ taps).swapaxes(0, 1)
 
 
-def tiling_of(conv: UOp, algorithms: Sequence[Algorithm]) -> Tiling:
-    tile = tuple(algorithm.outputs for algorithm in algorithms)
-    dilations = tuple(d if m > 1 else 1 for m, d in zip(tile, conv.arg_as(Conv).window.dilations))
-    return Tiling.of(conv, tile, dilations)
+class Method(NamedTuple):
+    """One way to compute a convolution."""
+
+    algorithms: tuple[Algorithm, ...]  # for each axis
+    is_grouped: bool = False  # the products are one pointwise Conv, with a group for each point
+
+    @property
+    def name(self) -> str:
+        tiles = "x".join(f"F({each.outputs},{each.taps})" for each in self.algorithms if each.outputs > 1)
+        return tiles + " in groups" * self.is_grouped
+
+    @property
+    def points(self) -> int:
+        return math.prod(each.points for each in self.algorithms)
+
+    @property
+    def segments(self) -> int:
+        return math.prod(each.segments for each in self.algorithms)
+
+    def tiling(self, conv: UOp) -> Tiling:
+        tile = tuple(each.outputs for each in self.algorithms)
+        dilations = tuple(d if m > 1 else 1 for m, d in zip(tile, conv.arg_as(Conv).window.dilations))
+        return Tiling.of(conv, tile, dilations)
 
 
-def convolve(conv: UOp, x: Rows, algorithms: Sequence[Algorithm]) -> Rows:
-    window, tiling = conv.arg_as(Conv).window, tiling_of(conv, algorithms)
+def convolve(conv: UOp, x: Rows, method: Method) -> Rows:
+    window, tiling, algorithms = conv.arg_as(Conv).window, method.tiling(conv), method.algorithms
     forward = _kronecker(conv, [algorithm.transforms.inputs for algorithm in algorithms])
     backward = _kronecker(conv, [algorithm.transforms.outputs for algorithm in algorithms])
-    (points, gathered), area, outputs = forward.shape, backward.shape[0], conv.shape[1]
-    inputs = conv.src[1].shape[1] * math.prod(algorithm.segments for algorithm in algorithms)
-    has_few_tiles = _has_few_tiles(tiling, dim.number(outputs))
-    filters = _transformed(conv.src[1], algorithms, transposed=has_few_tiles)
+    (points, gathered), area, blocks = forward.shape, backward.shape[0], tiling.blocks
+    inputs, outputs = conv.src[1].shape[1] * method.segments, conv.shape[1]
+    filters = _transformed(conv.src[1], method)
 
-    def strip(pixels: UOp, shape: dim.Shape) -> UOp:
-        tiles = dim.product(shape[1:])
-        spectra = forward @ reshaped(pixels, (gathered, tiles * inputs))
-        spectra = reshaped(spectra, (points, tiles, inputs))
-        products = filters @ _swapped(spectra) if has_few_tiles else spectra @ filters
-        results = backward @ reshaped(products, (points, tiles * outputs))
-        return _swapped(reshaped(results, (area, outputs, tiles))) if has_few_tiles else results
+    def by_matrices(pixels: UOp, tiles: Dim) -> UOp:
+        spectra = forward @ reshaped(pixels, (blocks, gathered, tiles * inputs))
+        products = reshaped(spectra, (blocks, points, tiles, inputs)) @ filters
+        return backward @ reshaped(products, (blocks, points, tiles * outputs))
+
+    def in_groups(pixels: UOp, tiles: Dim) -> UOp:
+        """A MatMul packs its weights in every run, which few tiles do not repay. A Conv has them packed at load."""
+        spectra = forward @ reshaped(pixels, (blocks * tiles, gathered, inputs))
+        # A Conv takes an empty batch but no empty image.
+        row = reshaped(spectra, (blocks * dim.minimum(tiles, 1), 1, dim.maximum(tiles, 1), points * inputs))
+        image, grouped = row.step(Transpose(row.shape, CHANNELS_FIRST)), Conv(Window.plain((1, 1)), method.points)
+        products = conv.arena.make(Op.CONV, (image, filters, conv.arena.absent), grouped)
+        results = backward @ reshaped(products, (blocks, points, outputs * tiles))
+        return _swapped(reshaped(results, (blocks * area, outputs, tiles)))
 
     reaches = list(map(Algorithm.reach, algorithms, window.dilations, *_pads(window)))
-    strips = list(map(strip, x.gather(tiling, reaches), tiling.strip_shapes))
+    counts = (dim.product(shape[1:]) for shape in tiling.strip_shapes)
+    pixels = x.gather(tiling, reaches, by_tile=method.is_grouped)
+    strips = list(map(in_groups if method.is_grouped else by_matrices, pixels, counts))
     return biased(Rows.tiled(strips, tiling, outputs), conv.src[2])
 
 
@@ -99,12 +126,6 @@ def biased(x: Rows, bias: UOp) -> Rows:
     return x.map(add if repeats != 1 else lambda rows: rows + bias)
 
 
-def _has_few_tiles(tiling: Tiling, outputs: int) -> bool:
-    """A MatMul packs its right operand in each run. That should be the tiles, if they are few and fill its vectors."""
-    tiles = dim.typical(tiling.batch * tiling.length)
-    return FEW_TILES * tiles <= outputs and -tiles % CPU.vector <= tiles // 8
-
-
 def _swapped(matrices: UOp) -> UOp:
     return matrices.step(Transpose(matrices.shape, (0, 2, 1)))
 
@@ -116,15 +137,18 @@ def _pads(window: Window) -> tuple[Ints, Ints]:
     return (less, more) if window.auto_pad == "SAME_UPPER" else (more, less)
 
 
-def _transformed(weight: UOp, algorithms: Sequence[Algorithm], *, transposed: bool) -> UOp:
-    """Of [points, segments * inputs, outputs]. As an expression, it takes no more room in the file than `weight`."""
+def _transformed(weight: UOp, method: Method) -> UOp:
+    """As an expression, it takes no more room in the file than `weight`."""
     outputs, inputs, *kernel = weight.shape
-    matrix = _kronecker(weight, [algorithm.filter_transform() for algorithm in algorithms])
+    matrix = _kronecker(weight, [algorithm.filter_transform() for algorithm in method.algorithms])
     points, segments, taps = matrix.shape
-    by_tap = weight.transpose((*range(2, weight.rank), 1, 0)).reshape((dim.product(kernel), inputs * outputs))
+    channels = (0, 1) if method.is_grouped else (1, 0)
+    by_tap = weight.transpose((*range(2, weight.rank), *channels)).reshape((dim.product(kernel), inputs * outputs))
     product = reshaped(matrix, (points * segments, taps)) @ by_tap
-    filters = reshaped(product, (points, segments * inputs, outputs))
-    return _swapped(filters) if transposed else filters
+    if not method.is_grouped:
+        return reshaped(product, (points, segments * inputs, outputs))
+    filters = reshaped(product, (points, segments, outputs, inputs)).transpose((0, 2, 1, 3))
+    return filters.reshape((points * outputs, segments * inputs, 1, 1))
 
 
 def _kronecker(like: UOp, factors: Sequence[Array]) -> UOp:

@@ -16,7 +16,7 @@ from shapeopt.targets.ort_cpu.winograd.tiling import Reach, Tiling, count_of, re
 
 @dataclass(frozen=True)
 class Rows:
-    strips: tuple[UOp, ...]  # each of [place in the tile, batch, tile, channels]
+    strips: tuple[UOp, ...]  # each of [block and place in the tile, batch, tile, channels]
     places: UOp  # of [batch, *sizes]: each pixel's index among the rows of all strips
     tiling: Tiling | None = None  # if they are in its order
     is_finite: bool = True  # also in the rows that overhang the image
@@ -65,11 +65,13 @@ class Rows:
         short = self.map(lambda x: reshaped(x, (*x.shape[:2], x.shape[2] * parts, self.channels // parts)))
         return short.moved(places * parts + places.arena.ramp(parts))
 
-    def gather(self, tiling: Tiling, reaches: Sequence[Reach], *, pads_with_zeros: bool = True) -> list[UOp]:
+    def gather(
+        self, tiling: Tiling, reaches: Sequence[Reach], *, pads_with_zeros: bool = True, by_tile: bool = False
+    ) -> list[UOp]:
         """For each strip of `tiling`, the rows that its tiles read."""
         rows = self._joined(with_zeros=pads_with_zeros)
         filler = -1 if pads_with_zeros else None
-        return [rows.gather(table, axis=0) for table in tiling.tables(self.places, reaches, filler)]
+        return [rows.gather(table, axis=0) for table in tiling.tables(self.places, reaches, filler, by_tile=by_tile)]
 
     def in_order(self, tiling: Tiling) -> Rows:
         if self.tiling == tiling:

@@ -20,7 +20,8 @@ from shapeopt.ir.uop import Arena, UOp
 from shapeopt.targets.cpu import CPU
 
 MOST_STRIPS = 24
-LEAST_STRIP = 16  # tiles of one image, so that filling up the last strip wastes little
+LEAST_STRIP = 16  # tiles of one image, so that filling up the last strip or block wastes little
+BLOCK_TILES = 0.75  # for each channel. Each block packs the weights anew, so wider layers need longer ones
 
 
 class Reach(NamedTuple):
@@ -34,9 +35,10 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    """An image's pixels in the order [strip, place in the tile, batch, tile]. The last tiles overhang the image.
+    """An image's pixels in the order [strip, block, place in the tile, batch, tile]. The last tiles overhang it.
 
-    A strip goes through all the steps of a layer while it is in the cache.
+    A strip goes through all the steps of a layer while it is in the shared cache. Each step gives a thread the same
+    blocks, which spares the copies from one core's cache to another's.
     """
 
     arena: Arena
@@ -44,10 +46,12 @@ class Tiling:
     sizes: Shape
     tile: Ints
     dilations: Ints  # between the pixels of a tile, so that this many tiles interleave
+    block_tiles: int  # the fewest
 
     @staticmethod
     def of(image: UOp, tile: Ints, dilations: Ints) -> Tiling:
-        return Tiling(image.arena, image.shape[0], image.shape[2:], tile, dilations)
+        batch, channels, *sizes = image.shape
+        return Tiling(image.arena, batch, tuple(sizes), tile, dilations, math.ceil(BLOCK_TILES * dim.number(channels)))
 
     @cached_property
     def counts(self) -> Shape:
@@ -76,16 +80,26 @@ class Tiling:
         return dim.bracketed(dim.minimum(self._wanted, self.strips))
 
     @cached_property
+    def blocks(self) -> int:
+        """Of a strip: one, or an even number. Where sizes are dynamic, a strip may be as short as the shortest."""
+        length = dim.typical(self.tiles) // self.strips
+        tiles = dim.typical(self.batch) * length
+        if not isinstance(self.tiles, int):
+            tiles = min(tiles, CPU.strip_tiles)
+        return max(1, min(tiles // self.block_tiles, length // LEAST_STRIP) // 2 * 2)
+
+    @cached_property
     def length(self) -> Dim:
-        """The tiles that a strip has of each image."""
-        return dim.bracketed(1 + (self.tiles - 1) // self.used)
+        """The tiles that a block has of each image."""
+        return dim.bracketed(1 + (self.tiles - 1) // (self.used * self.blocks))
 
     def _is_used(self, strip: int) -> Dim:
         return dim.minimum(self.used // (strip + 1), 1) if strip else 1
 
     @cached_property
     def strip_shapes(self) -> list[Shape]:
-        return [(math.prod(self.tile), self.batch, self._is_used(strip) * self.length) for strip in range(self.strips)]
+        places = self.blocks * math.prod(self.tile)
+        return [(places, self.batch, self._is_used(strip) * self.length) for strip in range(self.strips)]
 
     @property
     def own_pixels(self) -> list[Reach]:
@@ -103,20 +117,22 @@ class Tiling:
             phases.append(phase and _times(phase, math.prod(self.tile[axis + 1 :]) * batch * length))
         samples = reshaped(_times(arena.ramp(batch), length), (batch, *[1] * len(self.sizes)))
         jumps = _times(_quotient(_sum(*tiles), length), (math.prod(self.tile) * batch - 1) * length)
-        return _sum(samples, *map(_sum, tiles, phases), jumps if self.strips > 1 else None)
+        return _sum(samples, *map(_sum, tiles, phases), jumps if self.strips * self.blocks > 1 else None)
 
-    def tables(self, places: UOp, reaches: Sequence[Reach], filler: int | None) -> list[UOp]:
-        """For each strip, the `places` that its tiles read, in the order [first offsets, batch, tile, second offsets].
+    def tables(self, places: UOp, reaches: Sequence[Reach], filler: int | None, *, by_tile: bool = False) -> list[UOp]:
+        """For each strip, the `places` that its tiles read, as [block, first offsets, batch, tile, second offsets].
 
-        Outside the image that is `filler`, or without one the place of the nearest pixel.
+        Outside the image that is `filler`, or without one the place of the nearest pixel. `by_tile` puts the first
+        offsets after the tile too.
         """
         arena, padded = self.arena, self._padded(places, reaches, filler)
         image, parts = padded.shape[: len(reaches) + 1], padded.shape[len(reaches) + 1 :]
         strides = [count_of(image[axis + 1 :]) for axis in range(len(image))]
-        tiles = reshaped(arena.ramp(self.used * self.length), (self.used, 1, 1, self.length, 1))
+        blocks = self.used * self.blocks
+        tiles = reshaped(arena.ramp(blocks * self.length), (blocks, 1, 1, self.length, 1))
         starts, offsets = [reshaped(_times(arena.ramp(self.batch), strides[0]), (self.batch, 1, 1))], []
         grid = np.indices([reach.offsets.shape[side] for side in (0, 1) for reach in reaches])
-        leading = math.prod(len(reach.offsets) for reach in reaches)
+        leading = 1 if by_tile else math.prod(len(reach.offsets) for reach in reaches)
         for axis, (reach, m, d) in enumerate(zip(reaches, self.tile, self.dilations)):
             tile = _quotient(tiles, dim.product(self.counts[axis + 1 :]))
             if position := _remainder(tile, self.counts[axis]) if axis else tile:
@@ -125,15 +141,15 @@ class Tiling:
             spread = reach.offsets[grid[axis], grid[len(reaches) + axis]].reshape(leading, 1, 1, -1)
             offsets.append(_times(places.constant(spread), strides[axis + 1]))
         indices = _sum(_sum(*starts), _sum(*offsets))
-        indices = reshaped(indices, (self.used, dim.product(indices.shape[1:])))
+        indices = reshaped(indices, (self.used, self.blocks * dim.product(indices.shape[1:])))
         table = reshaped(padded, (count_of(image), *parts)).gather(indices, axis=0)
         picks = (arena.ramp(self._is_used(strip), strip) for strip in range(self.strips))
         return [table.gather(pick, axis=0) for pick in picks] if self.strips > 1 else [table]
 
     def _padded(self, places: UOp, reaches: Sequence[Reach], filler: int | None) -> UOp:
-        """Far enough for the tiles that overhang, and for those that only fill up the last strip."""
+        """Far enough for the tiles that overhang, and for those that only fill up the last blocks."""
         after = [
-            reach.after + ((1 if axis else self.used) * m * d - 1) * reach.stride
+            reach.after + ((1 if axis else self.used * self.blocks) * m * d - 1) * reach.stride
             for axis, (reach, m, d) in enumerate(zip(reaches, self.tile, self.dilations))
         ]
         before, parts = [reach.before for reach in reaches], [0] * (places.rank - len(reaches) - 1)
