@@ -98,12 +98,14 @@ class Linear:
         return not window or (self.product.op is Op.CONV and window == window.plain((1,) * len(window.kernel)))
 
     def of_parts(self, parts: Sequence[UOp], chosen: Sequence[int]) -> Linear:
-        """What some of the `parts` that are joined along its input channels add to a Conv without groups."""
-        is_chosen = np.repeat(np.isin(range(len(parts)), chosen), [dim.number(part.shape[1]) for part in parts])
-        shape = (self.weight.shape[0], int(is_chosen.sum()), *self.weight.shape[2:])
-        weight = self.x.arena.derive(lambda w: w[:, is_chosen], (self.weight,), shape, ("inputs", is_chosen.tobytes()))
+        """What some of the `parts` that are joined along its input channels add to a layer without groups."""
+        widths, inputs = [dim.number(part.shape[self.axis]) for part in parts], 1 - self.output_axis
+        is_chosen = np.repeat(np.isin(range(len(parts)), chosen), widths)
+        shape = (*self.weight.shape[:inputs], int(is_chosen.sum()), *self.weight.shape[inputs + 1 :])
+        key = "inputs", inputs, is_chosen.tobytes()
+        weight = self.x.arena.derive(lambda w: w.compress(is_chosen, inputs), (self.weight,), shape, key)
         first, *rest = (parts[index] for index in chosen)
-        return replace(self, x=first.apply(Op.CONCAT, *rest, axis=1) if rest else first, weight=weight)
+        return replace(self, x=first.apply(Op.CONCAT, *rest, axis=self.axis) if rest else first, weight=weight)
 
     def terms(self) -> list[Linear]:
         """For a Conv of a Concat of channels, one Conv for each part. The first has the bias."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Conv, Pool
+from shapeopt.ir.args import Conv, Move, Pool
 from shapeopt.ir.operators import is_spelled_out, opaque_type, operators
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.uop import UOp
@@ -82,10 +82,16 @@ def respells_hard_swish(trade: Trade) -> bool:
 
 
 def splits_einsum(trade: Trade) -> bool:
-    if not any(opaque_type(u) == "Einsum" for u in trade.proposal):
+    """An Einsum takes a product and a sum for each operand after the first. A Reshape takes no kernel."""
+    if not (einsums := [u for u in trade.proposal if opaque_type(u) == "Einsum"]):
         return False
-    added, removed = (sum(len(operators(u)) for u in side) for side in (trade.born, trade.dead))
-    return added > removed
+
+    def kernels(u: UOp) -> int:
+        if isinstance(u.arg, Move):
+            return sum(step.copies for step in u.arg.steps)
+        return max(2 * (len(u.src) - 1), 1) if u in einsums else len(operators(u))
+
+    return sum(map(kernels, trade.born)) > sum(map(kernels, trade.dead))
 
 
 def makes_slow_transpose(trade: Trade) -> bool:

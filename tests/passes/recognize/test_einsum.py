@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import Rewrite, rand
+from helpers import Rewrite, rand, random_feed, run
 from passes.building import model
 
 RULE = "einsum_as_matmul"
@@ -30,22 +30,43 @@ def test_ellipses_broadcasts_and_implicit_results(equation, a, b):
     assert "Einsum" not in einsum(equation, a, b, sizes=sizes).ops
 
 
+@pytest.mark.parametrize("target", ["cpu", "portable"])
 @pytest.mark.parametrize(
-    ("equation", "a", "b"),
-    [("ii,ij->j", "3, 3", "3, 2"), ("ij,jk->k", "2, 3", "3, 4"), ("ij,jk->ik", "2, 1", "3, 4"), ("i,j->ij", "2", "3")],
-    ids=["diagonal", "sum_of_one", "broadcast_sum", "outer"],
+    ("equation", "a", "b", "ops"),
+    [
+        ("nchw,c->nchw", "N, 3, 4, 5", "3", ["Unsqueeze", "Mul"]),
+        ("nc,nc->n", "999, 8", "999, 8", ["Mul", "ReduceSum"]),
+        ("ij,jk->k", "2, 3", "3, 4", ["ReduceSum", "MatMul", "Squeeze"]),
+        ("i,j->ij", "2", "3", ["Unsqueeze", "Mul"]),
+    ],
 )
-def test_an_einsum_that_is_no_product_of_matrices_stays(equation, a, b):
-    assert RULE not in einsum(equation, a, b).fired
+def test_what_is_no_product_of_matrices_is_a_mul_or_a_sum(equation, a, b, ops, target):
+    assert einsum(equation, a, b, target=target).ops == ops
+
+
+def test_a_sum_along_sizes_that_may_broadcast_stays():
+    assert RULE not in einsum("ij,jk->ik", "2, J", "K, 4", sizes=[{"J": 1, "K": 3}]).fired
+
+
+def test_three_operands_are_multiplied_in_the_cheaper_order():
+    body = 'y = Einsum<equation = "ij,jk,k->i">(a, b, v)'
+    done = Rewrite(model("float[64, 64] a, float[64, 64] b, float[64] v", body))
+    products = [u for u in done.result.after.order if u.op.name in ("MATMUL", "GEMM")]
+    assert [u.count for u in products] == [64, 64]
 
 
 def test_random_equations():
     rng, fired = np.random.default_rng(7), 0
-    for _ in range(60):
-        sizes = dict(zip("abcde", rng.integers(1, 4, 5)))
-        left, right = ("".join(rng.permutation([*sizes])[: rng.integers(1, 5)]) for _ in range(2))
-        kept = [label for label in sizes if (label in left) != (label in right)]
-        kept += [label for label in left if label in right and rng.random() < 0.4]
-        shapes = (", ".join(str(sizes[label]) for label in term) for term in (left, right))
-        fired += RULE in einsum(f"{left},{right}->{''.join(rng.permutation(kept))}", *shapes).fired
-    assert fired > 25
+    for _ in range(40):
+        sizes = dict(zip("abcde", map(str, rng.integers(1, 4, 5)))) | {"a": "N"}
+        terms = ["".join(rng.permutation([*sizes])[: rng.integers(1, 4)]) for _ in range(rng.integers(1, 6))]
+        terms[0] += terms[0][-1] * (rng.random() < 0.2)
+        kept = [label for label in sorted(set("".join(terms))) if label == "a" or rng.random() < 0.5]
+        inputs = ", ".join(f"float[{', '.join(map(sizes.get, term))}] x{n}" for n, term in enumerate(terms))
+        equation, names = f"{','.join(terms)}->{''.join(rng.permutation(kept))}", [f"x{n}" for n in range(len(terms))]
+        body = f'y = Einsum<equation = "{equation}">({", ".join(names)})'
+        done = Rewrite(model(inputs, body))
+        if RULE in done.fired:  # onnxruntime's own Einsum crashes on some empty tensors
+            empty, fired = random_feed(done.model, {"N": 0}), fired + 1
+            assert run(done.model, empty)[0].shape == np.einsum(equation, *empty.values()).shape
+    assert fired > 30
