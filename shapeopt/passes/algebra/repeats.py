@@ -69,6 +69,7 @@ def add_weights_of_copies(u: UOp, users: Users) -> Iterator[Proposal]:
     if not (linear := _dense_layer(u, users)):
         return
     x, axis = linear.x, linear.axis
+    subs: tuple[Sub, ...]
     if x.op is Op.CONCAT and x.attrs["axis"] == axis and len(set(x.src)) == 1:
         once, subs = x.src[0], (Sub(len(x.src), 0), Sub(x.src[0].shape[axis], 1))
     elif found := _without_repeats(x, [axis]):
