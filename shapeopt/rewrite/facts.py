@@ -301,6 +301,7 @@ def _gate(u: UOp, x: Facts) -> Facts:
 # The attributes of another opaque operator may hold any constant.
 TAME_NODES = {"Reshape", "Slice", "Resize", "Upsample", "MaxPool", "AveragePool", "Conv", "ConvTranspose", "Einsum"}
 TAME_NODES |= {"Expand", "Split", "Tile", "GatherND", "GatherElements", "ScatterND", "GridSample", "DequantizeLinear"}
+TAME_NODES |= {"ScatterElements"}
 TAME_MAPS = ("Asinh", "Atan", "Celu", "Elu", "Mean", "Mish", "PRelu", "Selu", "Shrink", "Softplus", "Swish", "Tan")
 TABLE: dict[str, Callable[..., Facts]] = {
     # The parameter of a body may be anything that the graph around it makes.

@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
-from shapeopt.ir import dim
-from shapeopt.ir.args import Move, Ramp
+from shapeopt.ir import dim, generate
+from shapeopt.ir.args import Move, Node
+from shapeopt.ir.operators import op_type
 from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
 from shapeopt.ir.steps import Cut, Reshape, Slice
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.ir.view import Sub, View
+from shapeopt.ir.view import View
 from shapeopt.passes.patterns.evaluation import constant_value
+from shapeopt.passes.patterns.indices import (
+    addresses,
+    axis_of,
+    coordinates,
+    is_indexing,
+    opaque,
+    repeated_axes,
+    without_repeats,
+)
 from shapeopt.passes.patterns.match import folded, traced
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.stages import algebra, simplify
@@ -82,38 +93,83 @@ def gather_only_what_is_read(u: UOp) -> UOp | None:
     return reduce(UOp.step, rest, picked.redo(x, indices.view(part))) if part.is_static else None
 
 
-@simplify.rule("GatherND", since=10, must_pay=True)
-def grid_as_slice(u: UOp) -> UOp | None:
-    """A GatherND at a grid of ranges from 0, as `mask[arange(b)[:, None], arange(t)]` is exported, is a Slice."""
-    if not u.is_typed:
+@simplify.rule(Op.GATHER, "GatherElements", "GatherND", must_pay=True)
+def index_as_view(u: UOp) -> UOp | None:
+    """Gathering at indices that step evenly, as Ranges and their sums, Expands and Concats do, only moves data."""
+    data, index = u.src
+    if not is_indexing(u) or (u.op is Op.GATHER and _is_meant_as_gather(data, index)) or not (walks := coordinates(u)):
         return None
-    data, grid = u.src
-    if not data.is_typed or grid.op is not Op.CONCAT or grid.attrs["axis"] != grid.rank - 1:
+    if view := addresses(walks, data.shape):
+        return data.view(view) if generate.cheapest(view, data.shape, u.arena.dialect) is not None else None
+    return None if u.op is Op.GATHER else _box(data, walks)
+
+
+def _is_meant_as_gather(data: UOp, index: UOp) -> bool:
+    """A constant index is `gather_as_view`'s. After a Transpose, a Slice would be joined with it into a slow one."""
+    return index.op is Op.CONST or (isinstance(data.arg, Move) and not data.arg.view.is_reshape)
+
+
+def _box(data: UOp, walks: list[View]) -> UOp | None:
+    """The Slice for coordinates that fill a box in order, though it is not known that the data reach so far."""
+    lengths = tuple(dim.product(sub.length for sub in walk.subs if sub.stride) for walk in walks)
+    view = addresses([replace(walk, offset=0) for walk in walks], lengths)
+    if not view or not view.is_reshape or not all(dim.at_most(0, walk.offset) for walk in walks):
         return None
-    # With batch axes, the indices would have fewer coordinates than the data has axes.
-    lengths = [size for size in grid.shape[:-1] if size != 1]
-    if not data.rank == len(grid.src) == len(lengths) == grid.shape[-1]:
-        return None
-    for axis, (ramp, view) in enumerate(map(traced, grid.src)):
-        counting = View.of_axes(lengths[axis], [[Sub(size, int(a == axis))] for a, size in enumerate(lengths)])
-        if ramp.arg != Ramp(0, 1, lengths[axis], INT64) or view != counting.reshape(view.shape):
-            return None
-    corner = data.step(Slice(data.shape, tuple(Cut(axis, 0, size) for axis, size in enumerate(lengths))))
-    # An index past the end is an error, unless the grid is empty. So the Slice is cut short only then.
-    short = [axis for axis, size in enumerate(lengths) if corner.shape[axis] != size]
+    cuts = (Cut(axis, walk.offset, walk.offset + size) for axis, (walk, size) in enumerate(zip(walks, lengths)))
+    box = data.step(Slice(data.shape, tuple(cuts)))
+    # An index past the end is an error, unless the box is empty. So the Slice is cut short only then.
+    short = [axis for axis, size in enumerate(lengths) if box.shape[axis] != size]
     is_whole = all(dim.at_most(1, size) for axis, size in enumerate(lengths) if short not in ([], [axis]))
-    return corner.step(Reshape(tuple(lengths) if is_whole else corner.shape, u.shape))
+    return box.step(Reshape(lengths if is_whole else box.shape, view.shape))
 
 
-@simplify.rule(Op.GATHER, must_pay=True)
-def look_up_in_place(u: UOp) -> UOp | None:
-    """Looking rows up by a view of `0..n`, as position embeddings do, is that view of the rows."""
-    table, indices = u.src
-    if not isinstance(indices.arg, Move) or (ramp := indices.src[0]).op is not Op.CONST or u.attrs["axis"] != 0:
+@simplify.rule("GatherElements", must_pay=True)
+def gather_whole_rows(u: UOp) -> UOp | None:
+    """An index that only repeats along the last axes picks whole rows, and is never expanded."""
+    if not is_indexing(u) or u.src[1].rank != u.src[0].rank:
         return None
-    if table.shape[0] != ramp.count or not (ramp.values.reshape(-1) == np.arange(dim.number(ramp.count))).all():
+    (data, index), axis, repeated = u.src, axis_of(u), repeated_axes(u)
+    row = range(axis + 1, u.rank)
+    if not set(row) <= set(repeated) or dim.product(u.shape[axis + 1 :]) == 1:
         return None
-    view, row = indices.arg.view, dim.product(table.shape[1:])
-    subs = (*(Sub(sub.length, sub.stride * row) for sub in view.subs), Sub(row, 1))
-    rows = table.reshape((*ramp.shape, *table.shape[1:])) if table.op is Op.CONST else table
-    return rows.view(View.of(table.count, view.offset * row, subs, u.shape))
+    if len(repeated) == u.rank - 1 and _has_elements_at_each(data, axis):
+        return data.gather(without_repeats(index, repeated).reshape((u.shape[axis],)), axis)
+    listed = (*u.shape[: axis + 1], 1)
+    picks = without_repeats(index, row).reshape(listed)
+    picks = _from_start(picks if picks.dtype == INT64 else picks.cast(INT64), data.shape[axis])
+    if not axis:
+        return opaque("GatherND", (data, picks), u.type)
+    if listed[:axis] == data.shape[:axis] and u.arena.dialect.opset >= 12:
+        return opaque("GatherND", (data, picks), u.type, batch_dims=axis)
+    # The index may be for fewer samples than the data have.
+    ramps = (u.arena.ramp(size).reshape((size, *[1] * (axis + 1 - a))) for a, size in enumerate(listed[:axis]))
+    first, *rest = (ramp.expand(listed) for ramp in ramps)
+    return opaque("GatherND", (data, first.apply(Op.CONCAT, *rest, picks, axis=axis + 1)), u.type)
+
+
+def _has_elements_at_each(data: UOp, axis: int) -> bool:
+    """Only a Gather checks the indices of an empty result."""
+    return all(dim.at_most(1, size) for each, size in enumerate(data.shape) if each != axis)
+
+
+def _from_start(index: UOp, size: dim.Dim) -> UOp:
+    """OpenCV's GatherND takes no negative index."""
+    source = traced(index)[0]
+    is_order = source.op is Op.PICK and source.arg == 1 and op_type(source.src[0]) == "TopK"
+    if is_order or op_type(source) in ("ArgMax", "ArgMin", "NonZero"):
+        return index
+    return folded(index.apply(Op.LESS, 0).apply(Op.WHERE, index + index.arena.sizes([size], ()), index))
+
+
+@simplify.rule("GatherND")
+def gather_along_one_axis(u: UOp) -> UOp | None:
+    """A GatherND with one coordinate, as `x[i]` is exported, is a Gather."""
+    if not is_indexing(u) or u.src[1].shape[-1:] != (1,):
+        return None
+    (data, index), axis = u.src, u.arg_as(Node).given.get("batch_dims", 0)
+    is_one_sample = set(data.shape[:axis] + index.shape[:axis]) <= {1}
+    return (
+        data.gather(index.reshape(index.shape[axis:-1]), axis)
+        if is_one_sample and _has_elements_at_each(data, axis)
+        else None
+    )

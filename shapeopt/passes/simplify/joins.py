@@ -89,7 +89,7 @@ def read_one_part(u: UOp) -> UOp | None:
         return None
     axis = whole.attrs["axis"]
     starts = itertools.accumulate((part.shape[axis] for part in whole.src), initial=0)
-    inside = (_within(part, {axis: start}, placed, u.shape) for part, start in zip(whole.src, starts))
+    inside = (within(part, {axis: start}, placed, u.shape) for part, start in zip(whole.src, starts))
     return next(filter(None, inside), None)
 
 
@@ -99,13 +99,13 @@ def drop_unread_padding(u: UOp, users: Users) -> Iterator[Proposal]:
     pad, proposal = u.arg_as(Pad), {}
     for user in users[u]:
         placed = user.arg.view.index_map(u.shape) if isinstance(user.arg, Move) else None
-        if not placed or not (inside := _within(u.src[0], {a: pad.before[a] for a in pad.axes}, placed, user.shape)):
+        if not placed or not (inside := within(u.src[0], {a: pad.before[a] for a in pad.axes}, placed, user.shape)):
             return
         proposal[user] = inside
     yield proposal
 
 
-def _within(part: UOp, corner: dict[int, dim.Dim], placed: IndexMap, shape: dim.Shape) -> UOp | None:
+def within(part: UOp, corner: dict[int, dim.Dim], placed: IndexMap, shape: dim.Shape) -> UOp | None:
     """A view of a whole as one of its `part`, which starts at `corner` along the axes that it does not fill."""
     starts = [offset - corner.get(axis, 0) for axis, offset in enumerate(placed.offsets)]
     if not all(fits(starts[axis], placed.on(axis), part.shape[axis]) for axis in corner):

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from shapeopt.ir.args import Node
 from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
@@ -34,15 +31,3 @@ def _passed_through(u: UOp, op_type: str) -> UOp | None:
     if op_type in ("Cast", "CastLike") and x.type.dtype is not None and u.type.dtype is not None:
         return x if x.dtype == u.dtype and x.dtype.isbuiltin == 1 else None
     return x if op_type in VARIADIC and len(u.src) == 1 else None
-
-
-@simplify.rule("ScatterND")
-def drop_whole_scatter(u: UOp) -> UOp | None:
-    """A ScatterND that overwrites every row in order, as `x[...] = y` is exported, is its updates."""
-    if u.arg_as(Node).encoded:
-        return None
-    data, indices, updates = u.src
-    if indices.op is not Op.CONST or not data.is_typed or not data.rank or updates.type != data.type:
-        return None
-    is_whole = indices.shape == (data.shape[0], 1) and (indices.values[:, 0] == np.arange(len(indices.values))).all()
-    return updates if is_whole else None

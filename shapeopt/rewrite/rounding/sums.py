@@ -6,9 +6,9 @@ import math
 from collections.abc import Hashable, Sequence
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Pool, Reduce
+from shapeopt.ir.args import Node, Pool, Reduce
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.operators import is_float
+from shapeopt.ir.operators import is_float, opaque_type
 from shapeopt.ir.ops import PRODUCTS, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import products
@@ -49,6 +49,9 @@ def reshapes_sum(trade: Trade) -> bool:
 
 def _steps(u: UOp) -> Dim:
     """The additions in a row, times LANES."""
+    if opaque_type(u) == "ScatterElements" and u.src[1].is_typed and is_float(u):
+        given = u.arg_as(Node).given
+        return LANES * (u.src[1].shape[given.get("axis", 0)] + 1) if given.get("reduction") == "add" else 0
     if not isinstance(u.arg, Pool | Reduce) or u.arg.kind in ("Max", "Min") or not is_float(u):
         return 0
     if isinstance(u.arg, Pool):

@@ -72,8 +72,8 @@ test_indexing = table(
     stays("one_hot_as_gather", IDS, ONE_HOT.format("$[0, 1, 3, 2]"), weights=TABLE),
     fires("compute_in_table", IDS, "a = Gather(w, x); y = Tanh(a)", "Gather", weights=TABLE),
     stays("compute_in_table", IDS, "a = Gather(w, x); y = Max(a, v)", weights=TABLE | {"v": rand(3, 1)}),
-    fires("look_up_in_place", X, POSITIONS.format("$[0, 1, 2, 3]"), "Shape Slice", weights=TABLE),
-    stays("look_up_in_place", X, POSITIONS.format("$[0, 2, 1, 3]"), weights=TABLE),
+    fires("index_as_view", X, POSITIONS.format("$[0, 1, 2, 3]"), "Shape Slice", weights=TABLE),
+    stays("index_as_view", X, POSITIONS.format("$[0, 2, 1, 3]"), weights=TABLE),
     fires(
         "merge_gathers", X, "a = Gather<axis = 1>(x, $[5, 0, -2, 2]); y = Gather<axis = 1>(a, $[3, -4, 1])", "Gather"
     ),

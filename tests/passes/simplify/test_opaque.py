@@ -1,7 +1,6 @@
 from passes.cases import fires, stays, table
 
 ANY_RANK = "float[N, M] x"  # a Squeeze without axes leaves a rank that only the run knows
-ROWS = "float[2, 3] x, float[2, 3] z"
 
 
 def on_any_rank(body):
@@ -17,7 +16,4 @@ test_opaque = table(
     stays("drop_opaque_identity", ANY_RANK, on_any_rank("b = Mul(a, $[1.0])")),
     stays("drop_opaque_identity", ANY_RANK, on_any_rank("b = Sub($0.0, a)")),
     stays("drop_opaque_identity", ANY_RANK, on_any_rank("c = Cast<to = 7>(a); b = Cast<to = 1>(c)")),
-    fires("drop_whole_scatter", ROWS, "a = ScatterND(x, i, z); y = Abs(a)", "Abs", weights={"i": [[0], [1]]}),
-    stays("drop_whole_scatter", ROWS, "y = ScatterND(x, i, z)", weights={"i": [[1], [0]]}),
-    stays("drop_whole_scatter", ROWS, 'y = ScatterND<reduction = "add">(x, i, z)', weights={"i": [[0], [1]]}),
 )

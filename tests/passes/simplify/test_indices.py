@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from helpers import Rewrite, rand
+from onnx import TensorProto
+from passes.building import Builder, portable
+from passes.cases import fires, stays, table
+
+GRID = """size = Shape(ids); b = Gather(size, $0); t = Gather(size, $1); rows = Range($0, b, $1);
+    r = Unsqueeze(rows, $[1]); columns = Range($0, t, $1); whole = Expand(r, size); all = Expand(columns, size);
+    i = Unsqueeze(whole, $[2]); j = Unsqueeze(all, $[2]); grid = Concat<axis = 2>({}); y = GatherND(mask, grid)"""
+INPUTS = "int64[B, T] ids, float[M, L] mask"
+SIZES = [{"B": 2, "T": 3, "M": 4, "L": 5}, {"B": 1, "T": 1, "M": 1, "L": 1}, {"B": 0, "T": 3, "M": 3, "L": 2}]
+
+
+def test_indexing_by_a_grid_of_ranges_is_a_slice():
+    assert portable(INPUTS, GRID.format("i, j"), sizes=SIZES, target="cpu").ops == ["Shape", "Slice", "Reshape"]
+
+
+@pytest.mark.parametrize("order", ["j, i", "i, i"])
+def test_another_grid_is_no_slice(order):
+    assert "GatherND" in portable(INPUTS, GRID.format(order), sizes=SIZES[:2], target="cpu").ops
+
+
+X, SQUARE = "float[N, 6, 4] x", "float[64, 64] x"
+COUNT = "n = Shape<end = 1>(x); s = Squeeze(n); r = Range($0, s, $1);"
+ROWS = "rows = Expand(i, $[1, 1, 4]); y = GatherElements<axis = 1>(x, rows)"
+REVERSED = "l = Sub(s, $1); i = Sub(l, r); y = Gather(x, i)"
+
+test_gathers = table(
+    fires("index_as_view", X, COUNT + "a = Gather(x, r); y = Abs(a)", "Abs"),
+    fires("index_as_view", X, COUNT + REVERSED, "Slice"),
+    fires("index_as_view", X, COUNT + "i = Sub(r, s); a = Gather(x, i); y = Abs(a)", "Abs"),
+    stays("index_as_view", X, COUNT + "i = Sub(r, $1); y = Gather(x, i)"),
+    stays("index_as_view", X, COUNT + "i = Div(r, $2); y = Gather(x, i)"),
+    fires("index_as_view", SQUARE, "y = GatherND(x, i)", "Reshape Slice", weights={"i": np.c_[:64, :64]}),
+    stays("index_as_view", SQUARE, "y = GatherND(x, i)", weights={"i": np.c_[:64, :64].clip(1)}),
+    fires("gather_whole_rows", "float[1, 6, 4] x, int64[1, K, 1] i", ROWS, "Squeeze Gather"),
+    fires("gather_whole_rows", "float[2, 6, 4] x, int32[2, 999, 1] i", ROWS, "Cast Less Add Where GatherND"),
+    stays("gather_whole_rows", "float[2, 6, 5] x, int64[2, K, 1] i", ROWS),
+    stays("gather_whole_rows", "float[2, 6, 4] x, int64[2, K, 4] i", ROWS),
+    fires("gather_along_one_axis", X + ", int64[K] i", "j = Unsqueeze(i, $[1]); y = GatherND(x, j)", "Gather",
+          sizes=[{"N": 2, "K": 3}]),
+    stays("gather_along_one_axis", "float[2, 6] x, int64[2, 1] i", "y = GatherND<batch_dims = 1>(x, i)"),
+)  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_grids_are_views(seed):
+    """Each coordinate steps along an axis of its own, forwards, backwards or not at all, and may count from the end."""
+    rng, build = np.random.default_rng(seed), Builder()
+    shape, lengths = (7, 9, 4096), rng.integers(2, 4, 3)
+    columns = []
+    for size, along in zip(shape, rng.permutation(np.indices(lengths))):
+        column = along * rng.choice([-2, -1, 1, 1, 2])
+        columns.append(column - column.min() + rng.integers(2) - size * rng.integers(2))
+    x = build.input(shape)
+    done = Rewrite(build.model(build("GatherND", x, np.stack(columns[: 2 + seed % 2], -1))), target="portable")
+    assert "GatherND" not in done.ops
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_rows(seed):
+    """With repeated and negative indices, none at all, and fewer samples than the data have."""
+    rng, build, axis = np.random.default_rng(seed), Builder(), seed % 3
+    shape, listed = [*["B", 2][:axis], "N", 8, 32], [*["A", 2][:axis], "K", 1, 1]
+    x, index = build.input(shape), build.input(listed, TensorProto.INT64)
+    wide = build(["Expand", "Tile"][seed % 2], index, [*[1] * (axis + 1), 8, 32])
+    feeds = [
+        {x: rand(*[3, 2][:axis], 5, 8, 32), index: rng.integers(-5, 5, (*[samples, 2][:axis], picks, 1, 1))}
+        for samples, picks in ((3, 9), (2, 1), (3, 0))
+    ]
+    done = Rewrite(build.model(build("GatherElements", x, wide, axis=axis)), feeds=feeds, target="portable")
+    assert "GatherElements" not in done.ops
