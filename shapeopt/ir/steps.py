@@ -26,7 +26,7 @@ class Dialect(NamedTuple):
     hard_swish_by_clip: bool = False  # before opset 14 it is Add, Clip, Mul and Div, which OpenVINO fuses
     shuffles_by_gather: bool = True  # ncnn has no Gather
     whole_group_norm_shapes: bool = False  # pnnx knows no group norm whose last Reshape copies a size by a 0
-    shares_residual_sizes: bool = True  # with equal names, onnxruntime fuses an Add into a slow norm unless it is a Sum
+    wary_size_names: bool = False  # in `value_info`, where they can make other runtimes fail or run slower
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ class Portable(Target):
                 hard_swish_by_clip=True,
                 shuffles_by_gather=False,
                 whole_group_norm_shapes=True,
-                shares_residual_sizes=False,
+                wary_size_names=True,
             )
         )
 

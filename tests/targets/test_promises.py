@@ -163,7 +163,28 @@ def test_sizes_get_no_names_that_would_bring_a_slow_fusion(target, is_named):
     body = "i = Identity(x); m = MatMul(i, w); a = Add(m, x); y = LayerNormalization(a, s)"
     done = portable("float[B, T, 8] x", body, weights={"w": rand(8, 8), "s": rand(8)}, target=target)
     names = {size.dim_param for value in done.model.graph.value_info for size in value.type.tensor_type.shape.dim}
-    assert names and ("T" in names) == is_named
+    assert names and any(name.endswith("T") for name in names) == is_named
+
+
+def described(done):
+    infos = done.model.graph.value_info
+    return {value.name: [d.dim_param or d.dim_value for d in value.type.tensor_type.shape.dim] for value in infos}
+
+
+def test_portable_names_sizes_so_that_tract_ignores_them():
+    done = portable(
+        "float[N, 6] x",
+        "i = Identity(x); s = Sin(i); r = Reshape(s, $[0, 2, 3]); y = MatMul(r, w)",
+        weights={"w": rand(3, 2)},
+    )
+    assert described(done) == {"s": ["unk__N", 6], "r": ["unk__N", 2, 3]}
+
+
+@pytest.mark.parametrize(("first", "is_apart"), [("Sin(i)", True), ("Conv(i, w)", False)])
+def test_portable_gives_webassembly_no_reason_to_activate_in_place(first, is_apart):
+    body = f"i = Identity(x); a = {first}; r = Relu(a); y = Cos(r)"
+    sizes = described(portable("float[N, 2, 3, 3] x", body, weights={"w": rand(2, 2, 1, 1)}))
+    assert (sizes["a"] != sizes["r"]) == is_apart and sizes["r"][0] == "unk__N"
 
 
 @pytest.mark.parametrize(("spread", "stays"), [(0.3, False), (3, True)])

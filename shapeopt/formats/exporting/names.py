@@ -56,7 +56,7 @@ class SizeNames:
         is_touchy = "DynamicQuantizeLinear" in operators
         # They also let onnxruntime fuse an Add into a slower norm, which a model for converters cannot keep it from.
         if not operators.isdisjoint(("LayerNormalization", "ReduceMean")):
-            is_touchy |= any(not u.arena.dialect.shares_residual_sizes for u in graph.params)
+            is_touchy |= any(u.arena.dialect.wary_size_names for u in graph.params)
         self._before = {v.name: v.type.tensor_type.shape.dim for v in declared.value_info} if is_touchy else None
 
     def _name(self, size: Dim, kind: str = "") -> str:
