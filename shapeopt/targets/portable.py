@@ -6,13 +6,13 @@ from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.rewrite.target import Target
-from shapeopt.targets.limits import CONVERTERS, EVERYWHERE, ORT_CPU_AS_WRITTEN
+from shapeopt.targets.limits import CONVERTERS, EVERYWHERE, ORT_CPU_AS_WRITTEN, OTHER_RUNTIMES_SPEED
 from shapeopt.targets.ort.lower.transposes import transpose_in_matmul
 
 
 class Portable(Target):
     name = "portable"
-    limits = *EVERYWHERE, *CONVERTERS, *ORT_CPU_AS_WRITTEN
+    limits = *EVERYWHERE, *CONVERTERS, *ORT_CPU_AS_WRITTEN, *OTHER_RUNTIMES_SPEED
 
     def dialect(self, opset: int, has_allowzero: bool) -> Dialect:
         return (

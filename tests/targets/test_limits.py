@@ -87,6 +87,12 @@ CASES = {
         {"w": rand(8, 1, 1, 1), "s": rand(8, 1, 1)},
     ),
     "on the CPU a pool would be no faster": ("cpu", "float[2, 8, 64, 64] x", HALVES.format(2), {}),
+    "OpenVINO takes tokens of rank 4 for an image, and reorders them for each MatMul": (
+        "portable",
+        "float[2, 4, 4, 8] x",
+        "r = Reshape(x, $[2, 16, 8]); m = MatMul(r, w); y = Reshape(m, $[2, 4, 4, 8])",
+        {"w": rand(8, 8)},
+    ),
     "onnxruntime fuses the model's own HardSigmoid": (
         "portable",
         "float[2, 4] x",
@@ -125,6 +131,6 @@ def test_a_row_holds_back_a_rewrite(reason, monkeypatch):
     freed = rewrite(load(original), RewriteOptions(target=target)).model.to_proto()
     assert freed != held.model
     runtime = {"OpenCV": "cv2", "OpenVINO": "openvino"}.get(ROWS[reason].runtime.split()[0])
-    if runtime in other_runtimes.RUNTIMES:
+    if runtime in other_runtimes.RUNTIMES and ROWS[reason] not in limits.OTHER_RUNTIMES_SPEED:
         feed = random_feed(original, SIZES)
         assert other_runtimes.fault(runtime, original, freed, feed, run(original, feed), 1e-3)

@@ -79,6 +79,16 @@ ORT_CPU = (
     Limit("onnxruntime 1.32", "on the CPU a pool would be no faster", POOLS, cpu_time.makes_slower_pool),
 )
 
+# Only `portable` promises speed there.
+OTHER_RUNTIMES_SPEED = (
+    Limit(
+        "OpenVINO 2026.5",
+        "OpenVINO takes tokens of rank 4 for an image, and reorders them for each MatMul",
+        {Op.MATMUL},
+        spellings.adds(spellings.is_layer_on_rank_4),
+    ),
+)
+
 # Where no rule for onnxruntime's CPU follows to mend them.
 ORT_CPU_AS_WRITTEN = (
     Limit(

@@ -37,6 +37,10 @@ def is_pool_of_many_images(u: UOp) -> bool:
     return isinstance(u.arg, Pool) and u.arg.kind == "Mean" and dim.typical(u.shape[0]) > MOST_POOLED_IMAGES
 
 
+def is_layer_on_rank_4(u: UOp) -> bool:
+    return u.op is Op.MATMUL and u.rank == 4 and u.src[1].is_constant and u.src[1].rank == 2
+
+
 def makes_odd_instance_norm(trade: Trade) -> bool:
     is_made = any(u.op is Op.INSTANCE_NORM and u.rank != 4 and _is_convolved(u.src[0], FURTHEST) for u in trade.born)
     return is_made and all(u.op is not Op.INSTANCE_NORM for u in trade.dead)

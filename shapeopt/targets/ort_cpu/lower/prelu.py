@@ -12,7 +12,7 @@ from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.nchwc import can_block, follows_conv
-from shapeopt.targets.ort_cpu.target import AnyCpu, OrtCpu
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 
 def _has_constant_slopes(u: UOp) -> bool:
@@ -42,7 +42,7 @@ def prelu_in_blocks(u: UOp) -> UOp | None:
     return x * u.constant(values) + above
 
 
-@lower.rule("PRelu", types=[FLOAT32], since=8, pays=repays_passes, target=AnyCpu)
+@lower.rule("PRelu", types=[FLOAT32], since=8, pays=repays_passes, target=OrtCpu)
 def prelu_as_max(u: UOp) -> UOp | None:
     """The CPU's PRelu is scalar. With slopes up to 1 it is `Max(x, x * s)`."""
     if not _has_constant_slopes(u):
