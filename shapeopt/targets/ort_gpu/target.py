@@ -5,12 +5,13 @@ from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.targets.limits import CONVERTERS, EVERYWHERE
 from shapeopt.targets.ort.target import Ort, Splitting
+from shapeopt.targets.ort_gpu.kernels import CUDA_KERNELS
 from shapeopt.targets.ort_gpu.slices import costs_fusion
 
 
 class OrtGpu(Ort):
     name = "gpu"
-    limits = *EVERYWHERE, *CONVERTERS
+    limits = *EVERYWHERE, *CONVERTERS, CUDA_KERNELS
     prefers_fusions = True
     splitting = Splitting(ratio=32768, divisors=(8, 256))
 
