@@ -20,6 +20,8 @@ class RewriteOptions:
     """The bytes by which `deploy` and `tune` may grow the loaded constants. By default, twice the weights."""
     contrib: bool = False
     """Allow onnxruntime's own operators where they are faster."""
+    providers: Sequence[str] = ("cpu",)
+    """Where the model will run. Where the GPUs' own operators differ, `contrib` writes the forms that these take."""
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """Fix the shapes of inputs, or change a fixed batch. A size of -1 stays, and a model's only input may be ""."""
     dynamic_batch: bool = False

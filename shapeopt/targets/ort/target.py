@@ -11,6 +11,7 @@ from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.options import RewriteOptions
 from shapeopt.rewrite.target import Target
 from shapeopt.targets.cpu import CPU
+from shapeopt.targets.ort.quirks import quirks_of
 
 OTHER_DIVISORS = ((2, 4), (8, 16), (64, 256))
 
@@ -32,6 +33,7 @@ class Ort(Target):
     fused_attention_bytes = 0  # the least size of the scores at which the contrib kernel is faster
 
     def __init__(self, options: RewriteOptions) -> None:
+        self.quirks = quirks_of(options.providers)
         given: dict[str, Any] = {
             "ratio": options.split_ratio,
             "divisors": options.split_divisors,

@@ -36,7 +36,14 @@ def attention(inputs="", scores="m = Identity(s)", weights="w = Softmax(m)", out
 
 
 def fused(model, **options):
-    return Rewrite(model, **{"target": "gpu", "contrib": True} | options)
+    """For WebGPU, whose kernels take every form that the CPU's do."""
+    return Rewrite(model, **{"target": "gpu", "contrib": True, "providers": ["webgpu"]} | options)
+
+
+def kernel_bias(done, feed):
+    (node,) = (node for node in done.model.graph.node if node.op_type in FUSED)
+    done.model.graph.output.add(name=node.input[5])
+    return run(done.model, feed)[-1]
 
 
 def attributes(done):
@@ -199,6 +206,57 @@ def test_on_the_cpu_a_fusion_is_left_to_tuning():
         assert name in [node.op_type for node in tuned.graph.node]
         for feed in padded_feeds():
             assert_agree(run(model, feed), run(tuned, feed))
+
+
+@pytest.mark.parametrize("providers", [["cpu"], ["dml"], ["cuda", "DmlExecutionProvider"], ["migraphx"]])
+def test_directml_gets_a_causal_mask_spelled_out_for_each_sequence_and_head(providers):
+    done = fused(attention("", CAUSAL.format(keys="k", test="LessOrEqual"), GUARD, fill=-np.inf), providers=providers)
+    assert "unidirectional" not in attributes(done)
+    assert kernel_bias(done, {"x": rand(3, 5, 16)}).shape == (3, 2, 5, 5)
+
+
+def test_directml_gets_no_mask_beside_keys_that_come_head_by_head():
+    model = attention(", float[B, 2, L, 8] ek, float[B, 2, L, 8] ev, bool[B, L] mask", PADDING, keys="ek", values="ev")
+    for provider, has_transposes in (("webgpu", False), ("dml", True)):
+        ops = fused(model, providers=[provider], trust_dim_names=True).ops
+        assert "MultiHeadAttention" in ops and ("Transpose" in ops) == has_transposes
+
+
+@pytest.mark.parametrize("providers", [["cpu"], ["cuda"], ["tensorrt"]])
+def test_cuda_gets_a_mask_that_survives_its_factor_at_no_further_kernel(providers):
+    done = fused(attention(", bool[C, T] mask", PADDING), feeds=padded_feeds(), providers=providers)
+    assert "Max" not in done.ops
+    assert np.isfinite(kernel_bias(done, padded_feeds()[0]) * np.float32(np.log2(np.e))).all()
+
+
+def test_the_lowest_values_of_a_fed_bias_keep_their_order_for_cuda():
+    bias = np.array([[LOWEST, LOWEST, -np.inf], [LOWEST, -2e38, LOWEST], [-1e38, -1.1e38, 0]], np.float32)
+    feed = {"x": rand(1, 3, 16), "bias": bias}
+    model = attention(", float[S, S] bias", "m = Add(s, bias)")
+    done = fused(model, feeds=[feed], providers=["cuda"], trust_dim_names=True)
+    assert (np.isfinite(kernel_bias(done, feed) * np.float32(np.log2(np.e))) == np.isfinite(bias)).all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "keys", "fits"),
+    [
+        ("float16", 64, 77, False),
+        ("float16", 64, 80, True),
+        ("float16", 8, "L", False),
+        ("float16", 1, "L", True),
+        ("float", 64, 77, True),
+        ("float", 64, 257, False),
+        ("float", 8, "L", True),
+        ("float", "S", "L", False),
+        ("float", "S", "S", True),
+    ],
+)
+def test_cuda_gets_a_mask_only_if_its_rows_are_aligned_whenever_that_is_needed(dtype, queries, keys, fits):
+    text = f"""g (T[1, 1, {queries}, 8] q, T[1, 1, 8, {keys}] k, T[1, 1, {keys}, 8] v, T[{keys}] bias)
+        => (T[1, 1, {queries}, 8] y) {{ s = MatMul(q, k)  m = Add(s, bias)  w = Softmax(m)  y = MatMul(w, v) }}"""
+    done = fused(text.replace("T[", f"{dtype}["), providers=["cuda"], trust_dim_names=True, tolerance=1e-2)
+    assert ("MultiHeadAttention" in done.ops) == fits
+    assert fits or "CUDA" in done.refusals["fuse_attention"]
 
 
 def test_a_float16_rotation_has_its_kernel():

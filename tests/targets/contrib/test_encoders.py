@@ -45,7 +45,7 @@ def accepted(model):
 
 def test_a_classifier_has_no_kernel_for_a_mask_that_cannot_widen_its_batch():
     model = encoder(2, is_classifier=True)
-    done = Rewrite(model, feeds=accepted(model), target="gpu", contrib=True)
+    done = Rewrite(model, feeds=accepted(model), target="gpu", contrib=True, providers=["cuda"])
     mask = ["Unsqueeze", "Equal", "Where", "Shape", "Concat", "Expand"]
     assert done.ops == [*mask, *KERNELS, *KERNELS[:3], "Gather", *KERNELS[3:]]
 

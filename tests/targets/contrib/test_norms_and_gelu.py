@@ -18,7 +18,8 @@ GELU = """g (float[B, 4, 16] x) => (float[B, 4, 16] y {}) {{
 
 def fused(text, opset=20, weights=None, **options):
     model = parse(text, opset, **WEIGHTS | TABLES | (weights or {}))
-    return Rewrite(model, **{"target": "gpu", "contrib": True, "trust_dim_names": True} | options)
+    usual = {"target": "gpu", "contrib": True, "trust_dim_names": True, "providers": ["webgpu"]}
+    return Rewrite(model, **usual | options)
 
 
 @pytest.mark.parametrize("also", ["", ", float[B, S, 16] total"])
@@ -42,13 +43,24 @@ def test_the_kernel_broadcasts_only_the_batch_of_a_residual(skip, is_expanded):
     assert (done.ops == ["MatMul", "SkipLayerNormalization"]) != is_expanded
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_constant_positions_serve_any_batch(dtype):
+@pytest.mark.parametrize("skip", ["1, S", "S"])
+@pytest.mark.parametrize(("provider", "is_expanded"), [("cuda", False), ("dml", True), ("cpu", True)])
+def test_directml_gets_a_residual_for_each_sequence(skip, provider, is_expanded):
+    ops = fused(RESIDUAL.format(skip, "", -1), providers=[provider]).ops
+    assert ops[-1] == "SkipLayerNormalization" and ("Expand" in ops) == is_expanded
+
+
+@pytest.mark.parametrize(
+    ("dtype", "provider", "fires"),
+    [(np.float32, "cuda", True), (np.float16, "webgpu", True), (np.float16, "cuda", False)],
+)
+def test_constant_positions_serve_any_batch_but_cuda_would_overflow_in_float16(dtype, provider, fires):
     text = """g (T[B, 6, 16] x) => (T[B, 6, 16] y) {
         total = Add(x, places)  y = LayerNormalization(total, scale, shift) }"""
     weights = {name: value.astype(dtype) for name, value in (WEIGHTS | TABLES).items()}
-    done = fused(text.replace("T[", f"{np.dtype(dtype).name.removesuffix('32')}["), weights=weights, tolerance=1e-2)
-    assert done.ops == ["SkipLayerNormalization"]
+    text = text.replace("T[", f"{np.dtype(dtype).name.removesuffix('32')}[")
+    done = fused(text, weights=weights, tolerance=1e-2, providers=[provider])
+    assert (done.ops == ["SkipLayerNormalization"]) == fires
 
 
 @pytest.mark.parametrize(("axis", "also", "fires"), [(1, "", True), (2, "", False), (1, ", float[?, 16] t", False)])

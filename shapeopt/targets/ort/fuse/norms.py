@@ -16,6 +16,7 @@ from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import fuse
 from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, without_bias
+from shapeopt.targets.ort.quirks import NONE, Quirk
 from shapeopt.targets.ort.target import Ort
 
 
@@ -60,13 +61,15 @@ def fuse_skip_norm(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
     rows, scale, shift = u.src
     total = _picked_from(rows, users) if target.prefers_fusions else rows
     is_rms = u.op is Op.RMS_NORM
-    if not _is_norm_of_sum(u, total) or (is_rms and u.dtype != FLOAT32):
+    is_default = is_rms or target.prefers_fusions
+    quirks = target.quirks if is_default else NONE  # what only the clock picks is for the CPU alone
+    if not _is_norm_of_sum(u, total) or (u.dtype != FLOAT32 and (is_rms or Quirk.HALF_VARIANCE in quirks)):
         return
     orders = [(*without_bias(x, users), skip) for x, skip in either_order(total, total.op) if x.shape == total.shape]
     if not orders:
         return
     x, bias, skip = next((order for order in orders if order[1]), orders[0])
-    widening = _widening(skip, total)
+    widening = _widening(skip, total, Quirk.NEEDS_WHOLE_SKIP not in quirks)
     if widening and (is_rms or skip.is_constant or not (bias or is_spelled_out(u))):
         return  # an Expand would take the Add's place
     op_type = "SkipSimplifiedLayerNormalization" if is_rms else "SkipLayerNormalization"
@@ -78,7 +81,7 @@ def fuse_skip_norm(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
         results = contrib(op_type, inputs, outputs, epsilon=u.attrs["epsilon"])
         return {u: results[0] if total is rows else rows.redo(results[0])} | ({total: results[3]} if is_read else {})
 
-    yield Alternative(propose, op_type, is_rms or target.prefers_fusions)
+    yield Alternative(propose, op_type, is_default)
 
 
 def _picked_from(rows: UOp, users: Users) -> UOp:
@@ -87,13 +90,13 @@ def _picked_from(rows: UOp, users: Users) -> UOp:
     return rows.src[0] if is_pick and users.only(rows) and users.only(rows.src[0]) else rows
 
 
-def _widening(skip: UOp, total: UOp) -> Shape | None:
-    """What `skip` has to be expanded by, if anything. The kernel itself broadcasts only a batch of 1."""
+def _widening(skip: UOp, total: UOp, broadcasts: bool) -> Shape | None:
+    """What `skip` has to be expanded by, if anything. A kernel that `broadcasts` does so only for a batch of 1."""
     own = (1,) * (total.rank - skip.rank) + skip.shape
     sizes = [1 if dim.are_one_together(*pair) else pair[1] for pair in zip(own, total.shape)]
-    if total.rank == 3 and own[0] == 1:
+    if broadcasts and total.rank == 3 and own[0] == 1:
         sizes[0] = 1
-    return None if set(sizes) == {1} and skip.rank > 1 else tuple(sizes)
+    return None if set(sizes) == {1} and skip.rank >= (2 if broadcasts else total.rank) else tuple(sizes)
 
 
 def _is_norm_of_sum(u: UOp, total: UOp) -> bool:

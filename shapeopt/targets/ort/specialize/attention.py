@@ -6,7 +6,7 @@ and has no float32 kernel for CUDA. The heads of a group are rows of one MultiHe
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -16,20 +16,24 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Type
 from shapeopt.ir.dim import Dim, product
 from shapeopt.ir.graph import Users, toposort
-from shapeopt.ir.ops import FLOAT16, Op
+from shapeopt.ir.ops import FLOAT16, FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns import masks
 from shapeopt.passes.patterns.attention import HEADS_LAST, Attention, score_bytes, with_heads
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import traced
+from shapeopt.passes.patterns.match import FURTHEST, folded, traced
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort.contrib import KERNEL_TYPES, contrib, without_bias
+from shapeopt.targets.ort.quirks import NONE, Quirk
 from shapeopt.targets.ort.target import Ort
 
 LARGEST_HALF_BIAS = 1 << 14  # with a larger one, a float16 score may overflow
+LARGEST_SCALED_BIAS = 1e38  # this and the lowest float, when halfway to it, stay finite if multiplied by log2(e)
+ALIGNMENT = 16  # the bytes that each row of the bias must be a multiple of, for CUDA's memory-efficient kernel
+FEWEST_EFFICIENT = 256  # in float32, that kernel takes over from so many queries or keys
 
 
 @specialize.regional_rule(Op.MATMUL, types=KERNEL_TYPES, exact=False, contrib=True, target=Ort)
@@ -52,7 +56,8 @@ def fuse_attention(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
     steps = toposort([found.product], {u}, users.__getitem__)
     if any(map(users.escapes, steps)):
         raise Declined("its scores or weights are used elsewhere")
-    site = _Site(u, found, users)
+    is_for_cpu_alone = found.bias and not target.prefers_fusions  # only the clock picks that
+    site = _Site(u, found, users, NONE if is_for_cpu_alone else target.quirks)
     if site.projections:
         yield Alternative(site.with_weights, "Attention", target.prefers_fusions)
     is_large = not found.bias and score_bytes(u.src[0]) >= target.fused_attention_bytes
@@ -66,6 +71,7 @@ class _Site:
     root: UOp
     found: Attention
     users: Users
+    quirks: Quirk
 
     def __post_init__(self) -> None:
         found = self.found
@@ -100,7 +106,7 @@ class _Site:
         bias = whole.bias or weight.constant(np.zeros(dim.number(weight.shape[1])))
         mask, attrs = self._masking(is_aligned=True)
         (result,) = contrib("Attention", (x, weight, bias, None, None, mask), [self._type], **attrs)
-        return {self.root: self._finished(result, mask)}
+        return {self.root: self._finished(result, attrs)}
 
     def multi_head(self) -> Proposal:
         queries, keys, values = self.found.queries, self.found.keys, self.found.values
@@ -108,6 +114,7 @@ class _Site:
         if caches:
             keys, values = (cache.src[1] for cache in caches)
         is_as_cached = traced(values)[1].is_reshape and self.heads != 1
+        is_as_cached &= not (self.bias and Quirk.MISCOUNTS_KEYS in self.quirks)
         by_head = not caches and is_as_cached and keys.shape[3] == self.width  # there the kernel has one width
         pairs = [self._operand(queries, self.rows)]
         for x, tokens in ((keys, 1 if caches else self.length), (values, 1)):
@@ -118,7 +125,7 @@ class _Site:
         bias = queries.constant(np.concatenate(biases)) if any(bias for _, bias in pairs) else None
         inputs = *(x for x, _ in pairs), bias, None, mask, *(cache.src[0] for cache in caches)
         result, *presents = contrib("MultiHeadAttention", inputs, [self._type, *(x.type for x in caches)], **attrs)
-        return {self.root: self._finished(result, mask), **dict(zip(caches, presents))}
+        return {self.root: self._finished(result, attrs), **dict(zip(caches, presents))}
 
     @property
     def _type(self) -> Type:
@@ -158,14 +165,30 @@ class _Site:
     def _masking(self, is_aligned: bool) -> tuple[UOp | None, dict[str, Dim | float]]:
         """The kernel's bias and attributes. With `is_aligned`, it knows that the queries are the last of the keys."""
         attrs: dict[str, Dim | float] = {"num_heads": self.heads, "scale": self.found.scale}
-        if self.bias and is_aligned and masks.is_causal(self.bias, self.rows, self.length):
+        if not (bias := self.bias):
+            return None, attrs
+        if is_aligned and Quirk.IGNORES_CAUSAL not in self.quirks and masks.is_causal(bias, self.rows, self.length):
             return None, attrs | {"unidirectional": 1}
-        return self.bias and self.bias.expand((self.rows, self.length)), attrs
+        if Quirk.NEEDS_ALIGNED_BIAS in self.quirks and self._may_be_misaligned():
+            raise Declined("CUDA's kernel refuses a mask for some numbers of keys; another --provider may take it")
+        if Quirk.SCALES_BIAS in self.quirks and bias.dtype == FLOAT32:
+            bias = _scalable(bias)
+        outer = (self.batch, self.heads) if Quirk.NEEDS_WHOLE_BIAS in self.quirks else ()
+        return bias.expand((*outer, self.rows, self.length)), attrs
 
-    def _finished(self, result: UOp, mask: UOp | None) -> UOp:
+    def _may_be_misaligned(self) -> bool:
+        """Whether the queries may be so many that CUDA picks its memory-efficient kernel, and the keys not fit it."""
+        size, sizes = self.root.dtype.itemsize, (self.rows, self.length)
+        is_short = size == 4 and all(dim.at_most(each, FEWEST_EFFICIENT - 1) for each in sizes)
+        if is_short or self.width % 8 or (isinstance(self.rows, int) and self.rows % (4 * size)):
+            return False
+        return all(dim.divide(keys, ALIGNMENT // size) is None for keys in (self.length, self.length - self.rows))
+
+    def _finished(self, result: UOp, attrs: Container[str]) -> UOp:
         """In the shape of the root, and with zeros for a query that may see no key, if the model says so."""
         heads = (self.root.shape[0], self.rows, self.heads, self.width)
-        if mask and self.found.zeroes_nan:
+        if self.bias and self.found.zeroes_nan and "unidirectional" not in attrs:
+            mask = self.bias.expand((self.rows, self.length))
             is_half = mask.dtype == FLOAT16
             if is_half and not masks.magnitude(mask, of_finite=True) <= LARGEST_HALF_BIAS:
                 raise Declined("a float16 score may overflow under the mask, and the kernel would not zero its row")
@@ -176,6 +199,16 @@ class _Site:
                 result = result if mask.shape[1] == 1 else result.reshape(heads)
                 result = is_blind.apply(Op.WHERE, result.constant(0), result)
         return result.reshape(heads).transpose(HEADS_LAST).reshape(self.root.shape)
+
+
+def _scalable(bias: UOp, depth: int = FURTHEST) -> UOp:
+    """With any lower value halfway up to -1e38. Those drown any score as before, and keep their order."""
+    if masks.magnitude(bias, of_finite=True) <= LARGEST_SCALED_BIAS:
+        return bias
+    if depth and bias.op in (Op.WHERE, Op.VIEW, Op.EXPAND):  # a choice among constants then takes no further kernel
+        tests, choices = (bias.src[:1], bias.src[1:]) if bias.op is Op.WHERE else ((), bias.src)
+        return bias.redo(*tests, *(_scalable(x, depth - 1) for x in choices))
+    return folded(bias.apply(Op.MAX, folded(folded(bias * 0.5) - LARGEST_SCALED_BIAS / 2)))
 
 
 def _newest(x: UOp) -> UOp:
