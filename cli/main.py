@@ -22,13 +22,14 @@ def main() -> NoReturn:
     signals.install()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's idle threads spin while it is imported
     gc.disable()  # nearly all that a run makes lives to its end
-    status = run(sys.argv[1:])
+    status = run()
     signals.ignore()
     gc.freeze()  # or the interpreter would take the graphs apart, object by object, before it exits
     sys.exit(status)
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str] | None = None) -> int:
+    """Without `arguments`, click reads the process's own, and on Windows expands their wildcards as a shell would."""
     try:
         return int(program.main(arguments, "shapeopt", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -158,3 +158,9 @@ def test_a_terminal_gets_color_and_progress_unless_told_otherwise(folder, no_col
 def test_completion(words, offer):
     done = launch("", _SHAPEOPT_COMPLETE="bash_complete", COMP_WORDS=f"shapeopt {words}", COMP_CWORD="3")
     assert f"plain,{offer}" in done.stdout.decode().split()
+
+
+def test_wildcards_are_expanded_where_the_shell_does_not(folder):
+    as_on_windows = "import click, os, types; click.core.os = types.SimpleNamespace(**vars(os) | {'name': 'nt'})"
+    assert launch("inspect m*.onnx", as_on_windows).returncode == 0
+    assert launch("inspect m*.onnx").returncode == 2
