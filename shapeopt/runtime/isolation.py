@@ -109,10 +109,14 @@ def call(
             _idle[os.getpid()].append(worker)
 
 
+def for_child(settings: VerifySettings) -> VerifySettings:
+    """Without the feeds, which are large, and with paths that hold in any folder."""
+    return replace(settings, input_data=(), custom_ops=[Path(library).absolute() for library in settings.custom_ops])
+
+
 class IsolatedSession:
     def __init__(self, path: Path, engine: Engine, settings: VerifySettings, weight_bytes: int) -> None:
-        libraries = [Path(library).absolute() for library in settings.custom_ops]
-        self._arguments = path.absolute(), engine, replace(settings, input_data=(), custom_ops=libraries), weight_bytes
+        self._arguments = path.absolute(), engine, for_child(settings), weight_bytes
         self._seconds, self._limit = settings.max_run_seconds, memory_limit(settings, weight_bytes)
         self.placement = self._open()
 

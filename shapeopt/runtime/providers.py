@@ -23,7 +23,11 @@ _PACKAGES = {
     "tensorrt": "onnxruntime-gpu[cuda,cudnn] and TensorRT",
     "openvino": "onnxruntime-ep-openvino",
     "webgpu": "shapeopt[webgpu]",
+    "dml": "onnxruntime-directml",
+    "nvtensorrtrtx": "onnxruntime-ep-nv-tensorrt-rtx",
+    "qnn": "onnxruntime-qnn",
 }
+_PLUGINS = {"nvtensorrtrtx": "onnxruntime_ep_nv_tensorrt_rtx", "qnn": "onnxruntime_qnn"}  # not named by the rule
 _NEXT = {"TensorrtExecutionProvider": "CUDAExecutionProvider"}  # takes the nodes that the first one leaves
 _TENSORRT = ("tensorrt", "nvtensorrtrtx")
 # Left to themselves, these compute a float32 model in TF32, bfloat16 or float16.
@@ -52,12 +56,12 @@ def require_work(provider: str, placement: Mapping[str, int]) -> None:
 
 
 def _find(name: str) -> str:
-    """The full name of an installed provider. A plugin `NAME` is the package `onnxruntime_ep_NAME`."""
+    """The full name of an installed provider. A plugin `NAME` is usually the package `onnxruntime_ep_NAME`."""
     if (short := short_name(name)) == WASM:
         Installation.find()
         return WASM
-    package = f"onnxruntime_ep_{short}"
-    if short not in _installed() and short.isidentifier() and importlib.util.find_spec(package):
+    package = _PLUGINS.get(short, f"onnxruntime_ep_{name.lower().removesuffix('executionprovider')}")
+    if short not in _installed() and package.isidentifier() and importlib.util.find_spec(package):
         if not versions.HAS_PLUGINS:
             raise CannotVerify(f"the provider {name} is a plugin, for which {versions.RUNTIME} is too old")
         try:
@@ -104,7 +108,10 @@ def advice(provider: str) -> str:
 
 @functools.cache  # onnxruntime refuses to do it twice
 def _register(package: str) -> None:
-    ort.register_execution_provider_library(package, importlib.import_module(package).get_library_path())
+    """Some plugins call their provider by the name that they are registered under."""
+    plugin = importlib.import_module(package)
+    name = plugin.get_ep_name() if hasattr(plugin, "get_ep_name") else package
+    ort.register_execution_provider_library(name, plugin.get_library_path())
 
 
 def _installed() -> dict[str, str]:

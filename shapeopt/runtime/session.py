@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -83,10 +83,14 @@ class Session:
 
     def placement(self) -> dict[str, int]:
         """How many nodes each provider runs. Empty if the runtime is too old to tell."""
-        counts: Counter[str] = Counter()
+        return {provider: len(nodes) for provider, nodes in self.assigned_nodes().items()}
+
+    def assigned_nodes(self) -> dict[str, list[tuple[str, str]]]:
+        """The name and the type of each node, by the provider that runs it."""
+        found: dict[str, list[tuple[str, str]]] = defaultdict(list)
         for part in self._ort.get_provider_graph_assignment_info() if versions.TELLS_PLACEMENT else ():
-            counts[providers.short_name(part.ep_name)] += len(part.get_nodes())
-        return dict(counts)
+            found[providers.short_name(part.ep_name)] += [(node.name, node.op_type) for node in part.get_nodes()]
+        return dict(found)
 
 
 def open_session(

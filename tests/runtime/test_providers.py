@@ -1,5 +1,7 @@
 import os
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from helpers import parse, rand
@@ -8,8 +10,10 @@ from runtime.checking import mismatch, model, verify
 from shapeopt import Options
 from shapeopt.errors import CannotVerify
 from shapeopt.runtime import providers, session
+from shapeopt.runtime.runnable import Runnable
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.timing import Effort, benchmark
+from shapeopt.verification.judging import fallbacks
 
 MODEL = "g (float[2, 8] x) => (float[2, 8] y) { t = Relu(x)  y = Softmax<axis = 1>(t) }"
 
@@ -72,6 +76,59 @@ def test_webgpu_fails_a_model_that_newly_falls_back(webgpu):
     in_double = "d = Cast<to = 11>(x)  n = Neg(d)  m = Cast<to = 1>(n)  y = Min(m, m)"
     assert "fall back to the CPU" in mismatch(original, "y = Neg(x)", in_double, providers=["webgpu"])
     assert verify(original.replace("y = Neg(x)", in_double), providers=["webgpu"]).mismatch == ""
+
+
+def test_webgpu_leaves_sizes_to_the_cpu_and_that_hides_no_other_fallback(webgpu):
+    original = """g (float[N, 8] x) => (float[?] y) <int64[1] eight = {8}> {
+        n = Shape<end = 1>(x)  count = Mul(n, eight)  t = Neg(x)  y = Reshape(t, count) }"""
+    longer = original.replace("count = Mul(n, eight)", "a = Add(n, n)  b = Add(a, a)  count = Add(b, b)")
+    found = verify(original, longer, providers=["webgpu"])
+    assert found.mismatch == "" and found.providers["webgpu"]["cpu"] > 0
+    in_double = "d = Cast<to = 11>(x)  m = Neg(d)  t = Cast<to = 1>(m)"
+    assert "webgpu leaves Cast, Neg" in mismatch(original, "t = Neg(x)", in_double, providers=["webgpu"])
+
+
+@pytest.mark.recent_runtime
+@pytest.mark.parametrize(
+    ("before", "after", "fault"),
+    [
+        (
+            "tensorrt",
+            "cuda",
+            "would fall back to cuda, and 0 of the original's: tensorrt leaves Softmax",
+        ),
+        ("cuda", "cpu", "fall back to the CPU"),
+        ("cuda", "cuda", ""),
+        ("cpu", "cuda", ""),
+    ],
+)
+def test_tensorrt_may_leave_no_more_to_cuda_or_to_the_cpu(monkeypatch, before, after, fault):
+    original, candidate = (Runnable.of(model(MODEL), None) for _ in range(2))
+    place = {id(original): before, id(candidate): after}
+    monkeypatch.setattr(fallbacks, "_assigned", lambda runnable, *_: {place[id(runnable)]: [("", "Softmax")]})
+    found = fallbacks.new_fallback(original, candidate, session.Engine("TensorrtExecutionProvider"), VerifySettings())
+    assert fault in found and bool(found) == bool(fault)
+
+
+@pytest.mark.recent_runtime
+@pytest.mark.parametrize(
+    ("name", "package", "provider"),
+    [
+        ("qnn", "onnxruntime_qnn", "QNNExecutionProvider"),
+        ("nv_tensorrt_rtx", "onnxruntime_ep_nv_tensorrt_rtx", "NvTensorRTRTXExecutionProvider"),
+        ("my_npu", "onnxruntime_ep_my_npu", "MyNpuExecutionProvider"),
+    ],
+)
+def test_a_plugin_is_registered_under_the_name_that_it_gives(monkeypatch, tmp_path, name, package, provider):
+    (tmp_path / f"{package}.py").write_text(f"get_ep_name = lambda: {provider!r}\nget_library_path = lambda: 'a.so'")
+    monkeypatch.syspath_prepend(tmp_path)
+    devices = []
+    monkeypatch.setattr(providers, "_register", providers._register.__wrapped__)
+    monkeypatch.setattr(providers.versions, "devices", lambda: devices)
+    register = lambda name, _: devices.append(SimpleNamespace(ep_name=name))  # noqa: E731
+    monkeypatch.setattr(providers.ort, "register_execution_provider_library", register)
+    assert providers.find_all([name, provider]) == [provider]
+    del sys.modules[package]
 
 
 def test_webgpu_may_refuse_only_an_empty_feed_that_the_cpu_takes(webgpu):

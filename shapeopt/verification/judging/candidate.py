@@ -19,7 +19,7 @@ from shapeopt.verification.comparing.exercised import is_telling
 from shapeopt.verification.comparing.parts import Part
 from shapeopt.verification.excuses import decisions, empties
 from shapeopt.verification.excuses.reference import LEADING, Reference
-from shapeopt.verification.judging import damped
+from shapeopt.verification.judging import damped, fallbacks
 from shapeopt.verification.original.baseline import Baseline
 from shapeopt.verification.outcome import Drift
 
@@ -215,20 +215,7 @@ class CandidateCheck:
         return not isinstance(result, Refused) and not whole.fault(0, result, cpu, MOST_NOISE)
 
     def new_fallback(self, engine: Engine) -> str:
-        """A node that falls back costs two copies, and keeps the run from being captured as a CUDA graph."""
-        provider = providers.short_name(engine.provider)
-        if engine.provider == providers.CPU or not (count := self._on_cpu(self._candidate, engine)):
-            return ""
-        if self._on_cpu(self._base.runnable, engine) != 0:
-            return ""
-        return (
-            f"{count:,} of its nodes would fall back to the CPU, and {provider} runs all of the original's ({engine})"
-        )
-
-    def _on_cpu(self, runnable: Runnable, engine: Engine) -> int | None:
-        """How many nodes fall back. None if it does not load."""
-        placement = runnable.run(engine, self._base.settings, []).placement
-        return placement.get("cpu", 0) if placement else None
+        return fallbacks.new_fallback(self._base.runnable, self._candidate, engine, self._base.settings)
 
 
 def _all_refused(results: Sequence[Result]) -> bool:
