@@ -106,7 +106,8 @@ EVEN = [{"N": 2, "H": 4, "W": 6}, {"N": 0, "H": 2, "W": 2}]
 )
 def test_stacked_slices_are_one_pool(target, shape, kind, order, axis, opset):
     done = Rewrite(stacked(kind, [CORNERS[n] for n in order], axis, opset, shape), EVEN, target=target)
-    assert done.ops == ["MaxPool" if kind == "Max" else "AveragePool"]
+    has_kernel = (target, kind, opset) != ("gpu", "Sum", 20)  # CUDA lacked an AveragePool there
+    assert (done.ops == ["MaxPool" if kind == "Max" else "AveragePool"]) == has_kernel
 
 
 @pytest.mark.parametrize(
