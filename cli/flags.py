@@ -138,7 +138,11 @@ INTERFACE = _topic(
     ("--dim dims", "Fix every input axis of this name, as in batch=1.", _many(values.DIM)),
     ("--inputs", "Cut the model so that this tensor is an input.", _many(str, "TENSOR")),
     ("--outputs", "Cut the model so that these tensors are its outputs.", _many(str, "TENSOR")),
-    ("--freeze-initializers", "Make constants of the inputs that have defaults.", _SWITCH),
+    (
+        "--freeze-initializers/--no-freeze-initializers",
+        "Make constants of the inputs that have defaults. By default, only if an exporter has listed all the weights.",
+        _SWITCH,
+    ),
 )
 RUNNING = _topic(
     "Running the models",

@@ -85,7 +85,8 @@ class _Climb:
 def _candidates(model: Model, feed: Values, target: str) -> Iterator[Candidate]:
     """Those that give up least come first."""
     yield Candidate("optimize", {}, "")
-    if model.proto.ir_version >= 4 and prepare.overridable(model.proto.graph):
+    has_defaults = model.proto.ir_version >= 4 and prepare.overridable(model.proto.graph)
+    if has_defaults and not prepare.lists_weights_by_habit(model.proto):
         yield Candidate("--freeze-initializers", {"freeze_initializers": True}, "its weights can no longer be fed")
     if target in ("cpu", "web"):
         yield Candidate("--deploy", {"deploy": True}, "it takes more memory, and is not for quantizing or converting")

@@ -57,6 +57,12 @@ class Run:
                 f"the inputs list {len(defaults):,} of the weights, so no rule may change them; "
                 "--freeze-initializers makes them constants"
             )
+        self._is_frozen = not defaults and prepare.lists_weights_by_habit(loaded.proto)
+        if self._is_frozen and options.freeze_initializers is None:
+            report.hints.append(
+                f"the exporter listed all {len(prepare.overridable(loaded.proto.graph)):,} weights as inputs, "
+                "and they are now constants; --no-freeze-initializers keeps them"
+            )
         self._task = ""  # what a further attempt is for
         self._result = self._reference
         self._staged: save.Staged | None = None
@@ -159,7 +165,7 @@ class Run:
         report.after = measure.figures(rewritten.model, rewritten.after, file_bytes=0)  # known once it is laid out
         shapes = self._plan.options.test_shapes
         report.assumed_sizes, report.guessed_sizes = measure.assumed_sizes(self._reference, rewritten.before, shapes)
-        same = rewritten.is_unchanged and not report.batch_axes
+        same = rewritten.is_unchanged and not report.batch_axes and not self._is_frozen
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)

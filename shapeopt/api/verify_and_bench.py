@@ -13,6 +13,7 @@ from shapeopt.api.reference import reference_for
 from shapeopt.api.source import Source, read
 from shapeopt.api.timed import timed
 from shapeopt.errors import CannotVerify, CheckFailed
+from shapeopt.formats.edits.prepare import overridable
 from shapeopt.pipeline.requested import prepared
 from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.runtime.settings import VerifySettings
@@ -35,7 +36,10 @@ def verify(
     """
     options = replace(options or Options(), **changes)
     first, second = read(original), read(candidate)
-    reference, result = reference_for(first, options, progress, checks=True).model, prepared(second, Options())[0]
+    if options.freeze_initializers is None and overridable(second.proto.graph) and second.proto.ir_version >= 4:
+        options = replace(options, freeze_initializers=False)  # the candidate has kept them
+    reference = reference_for(first, options, progress, checks=True).model
+    result = prepared(second, Options(freeze_initializers=False))[0]
     verifier = Verifier(reference, options.part(VerifySettings), first.path if reference is first else None, progress)
     verification = conclusive(verifier.check(result, second.path if result is second else None))
     if verification.doubt:

@@ -17,13 +17,13 @@ def prepared(model: Model, options: RewriteOptions) -> tuple[Model, list[str]]:
     """The model that is rewritten and that the result must equal, and the input axes that were fixed."""
     if model.proto.training_info:
         raise BadInput(f"{model.path or 'the model'}: holds training graphs, which refer to its weights by name")
-    is_old = model.proto.ir_version < 4
+    is_frozen = model.proto.ir_version < 4 or freezes(model, options)
     is_cut = bool(options.inputs or options.outputs)
     fixed: list[str] = []
-    if is_old or is_cut or options.freeze_initializers or options.input_shapes or options.dims:
+    if is_frozen or is_cut or options.input_shapes or options.dims:
         model = model.copy()
         graph = model.proto.graph
-        if is_old or options.freeze_initializers:
+        if is_frozen:
             prepare.freeze_initializers(model.proto)
         if is_cut:
             _cut(model, options)
@@ -34,6 +34,12 @@ def prepared(model: Model, options: RewriteOptions) -> tuple[Model, list[str]]:
         prepare.forget_output_names(graph, lambda name: name in names - kept or (bool(fixed) and not kept))
     prepare.require_tensors(model.proto.graph, options.keep_tensors, "--keep-tensor")
     return model, fixed
+
+
+def freezes(model: Model, options: RewriteOptions) -> bool:
+    """Whether the inputs that have defaults become constants."""
+    asked = options.freeze_initializers
+    return prepare.lists_weights_by_habit(model.proto) if asked is None else asked
 
 
 def _cut(model: Model, options: RewriteOptions) -> None:

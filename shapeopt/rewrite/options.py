@@ -38,8 +38,8 @@ class RewriteOptions:
     """Cut the model so that these tensors are its outputs."""
     keep_tensors: Sequence[str] = ()
     """Tensors that must survive under their names."""
-    freeze_initializers: bool = False
-    """Make constants of the inputs that have defaults."""
+    freeze_initializers: bool | None = None
+    """Make constants of the inputs that have defaults. By default, only if an exporter has listed all the weights."""
     opset: int | None = None
     """Convert to this opset first, up or down."""
     max_rank: int | None = None

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onnx import GraphProto, ModelProto, ValueInfoProto
 
 from shapeopt.errors import BadInput
-from shapeopt.formats.walk import all_graphs, captured_names, given_names, subgraphs
+from shapeopt.formats.walk import all_graphs, all_nodes, captured_names, given_names, subgraphs
+
+LAYERS = re.compile("Conv|Gemm|MatMul|Einsum|LSTM|GRU|RNN|Attention")
 
 
 def overridable(graph: GraphProto) -> list[str]:
@@ -20,6 +23,17 @@ def fed(graph: GraphProto) -> list[ValueInfoProto]:
     """The inputs that have no default."""
     defaults = set(overridable(graph))
     return [value for value in graph.input if value.name not in defaults]
+
+
+def lists_weights_by_habit(model: ModelProto) -> bool:
+    """Whether every initializer of a model with layers is an input, as some exporters write it. Nobody chose those."""
+    if len(listed := set(overridable(model.graph))) < 2 or model.ir_version < 4:
+        return False
+    unlisted = {tensor.name for tensor in model.graph.initializer} - listed
+    nodes = list(all_nodes(model.graph))
+    has_matrices = any(len(tensor.dims) > 1 for tensor in model.graph.initializer)
+    has_layers = has_matrices and any(LAYERS.search(node.op_type) for node in nodes)
+    return has_layers and all(unlisted.isdisjoint(node.input) for node in nodes)
 
 
 def freeze_initializers(model: ModelProto) -> None:
