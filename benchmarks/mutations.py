@@ -65,6 +65,13 @@ class Site:
         found = {list(self.node.input).index(name): self.flow.constant(name) for name in direct}
         return {i: tensor for i, tensor in found.items() if tensor and tensor.size and tensor.dtype.kind in kinds}
 
+    def caches(self) -> dict[int, list[str]]:
+        """By position, the operands that are inputs with heads and tokens, each with the other inputs of its type."""
+        fed = {value.name: value.type for value in self.flow.graph.input if len(value.type.tensor_type.shape.dim) == 4}
+        read = {position: name for position, name in enumerate(self.node.input) if name in fed}
+        alike = {i: [other for other in fed if other != name and fed[other] == fed[name]] for i, name in read.items()}
+        return {position: others for position, others in alike.items() if others}
+
     def feed(self, position: int, values: Array) -> None:
         self.node.input[position] = "planted"
         self.flow.graph.initializer.append(self.flow.model.store("planted", Tensor.of(values)))
@@ -128,7 +135,24 @@ def frozen_size(site: Site) -> bool:
     return True
 
 
-MUTATIONS: list[Callable[[Site], bool]] = [permutation, axis, pad, constant, frozen_size]
+def other_cache(site: Site) -> bool:
+    """A node reads cached values in place of cached keys, or the cache of another layer."""
+    if site.node.op_type == "Shape" or not (caches := site.caches()):
+        return False
+    position, alike = site.rng.choice(list(caches.items()))
+    site.node.input[position] = site.rng.choice(alike)
+    return True
+
+
+def cache_last(site: Site) -> bool:
+    """The new tokens go in front of the cached ones."""
+    if site.node.op_type != "Concat" or not site.caches():
+        return False
+    site.node.input.reverse()
+    return True
+
+
+MUTATIONS: list[Callable[[Site], bool]] = [permutation, axis, pad, constant, frozen_size, other_cache, cache_last]
 
 
 @dataclass(frozen=True)
