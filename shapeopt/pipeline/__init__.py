@@ -121,11 +121,11 @@ def _waits(rule: str) -> bool:
 
 
 def _tiled(runs: list[_Run], left_out: frozenset[Site], picks: Picks) -> list[_Run]:
-    """With one more run, if the `tile` stage has work. None follows it: that would only respell its many nodes."""
+    """The last run again, if its `tile` stage has work. No run follows that: it would only respell its many nodes."""
     waiting = ((key, choice) for key, choice in runs[-1].rewriter.chooser.choices.items() if _waits(choice.rule))
     if all((picks or {}).get(key, choice.default) == UNCHANGED for key, choice in waiting):
         return runs
-    return [*runs, _allowed_run(runs[-1].model, _skipping(runs[-1].options, left_out), left_out, picks, tiles=True)]
+    return [*runs[:-1], _allowed_run(runs[-1].given, runs[-1].options, left_out, picks, tiles=True)]
 
 
 def _deployed(model: Model, options: RewriteOptions, left_out: frozenset[Site]) -> tuple[list[_Run], Picks, Deployment]:
@@ -204,14 +204,10 @@ def _until_repeated(model: Model, options: RewriteOptions, left_out: frozenset[S
         for index, earlier in enumerate(runs):
             if gains_nothing(earlier.given, run.model):
                 return runs[:index] or [replace(run, model=model, origins={})]
-        options = _skipping(options, left_out)
+        # A site has other names in the next run, where only its rule can be told.
+        options = replace(options, skip=[*options.skip, *(site.rule for site in left_out if not _waits(site.rule))])
     run.rewriter.trace.note_cap(f"{MOST_RUNS} runs on its own result")
     return runs
-
-
-def _skipping(options: RewriteOptions, left_out: frozenset[Site]) -> RewriteOptions:
-    """For the next run. A site has other names there, so only its rule can be told."""
-    return replace(options, skip=[*options.skip, *(site.rule for site in left_out if not _waits(site.rule))])
 
 
 def _allowed_run(
