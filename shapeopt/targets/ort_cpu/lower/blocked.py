@@ -18,10 +18,12 @@ from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.affine import affine_of
 from shapeopt.passes.patterns.match import along, either_order, folded, moves_rows, traced
+from shapeopt.rewrite.choices import Gain
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import pass_time
 from shapeopt.targets.ort_cpu.nchwc import (
     CHANNELS_FIRST,
     CHANNELS_LAST,
@@ -58,7 +60,8 @@ def gate_in_blocks(u: UOp) -> Alternative | None:
         is_gated = gate.shape == (*x.shape[:2], 1, 1) != x.shape and follows_conv(x) and _is_blocked_gate(gate)
         if sizes and 0 not in sizes and is_gated:
             gated = x * gate.step(Resize(gate.shape, (1, 1, *sizes)))
-            return Alternative({u: gated}, keeps_promise=False, pays=math.prod(sizes) <= CPU.most_gated_pixels)
+            is_small = math.prod(sizes) <= CPU.most_gated_pixels
+            return Alternative({u: gated}, keeps_promise=False, pays=is_small, gain=Gain(pass_time(u)))
     return None
 
 

@@ -17,11 +17,13 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import either_order, folded, is_close, with_number
 from shapeopt.passes.patterns.quantized import is_dequantized, is_quantizer, unwrapped
-from shapeopt.rewrite.cost import elements
+from shapeopt.rewrite.choices import Gain
+from shapeopt.rewrite.cost import elements, nbytes
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU, repays_passes
+from shapeopt.targets.cpu_time import pass_time
 from shapeopt.targets.ort_cpu.target import AnyCpu
 
 
@@ -99,4 +101,5 @@ def dequantize_weights_once(u: UOp, users: Users) -> Iterator[Alternative]:
     if zero.op is not Op.ABSENT:
         steps = steps - folded(zero.reshape(along).cast(FLOAT32))
     is_large = elements(weight) >= CPU.least_for_stage_pass
-    yield Alternative({weight: steps * scale.reshape(along)}, keeps_promise=False, pays=is_large)
+    gain = Gain(pass_time(weight), nbytes(weight) - nbytes(stored))
+    yield Alternative({weight: steps * scale.reshape(along)}, keeps_promise=False, pays=is_large, gain=gain)

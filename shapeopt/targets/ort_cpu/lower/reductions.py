@@ -19,10 +19,12 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import is_wide_float
+from shapeopt.rewrite.choices import Gain
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.rounding.sums import LONGEST, SHORT
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import pass_time
 from shapeopt.targets.ort.runs import LEAST_PIECE, STAGES, AxisRun, around, divisor, runs_of, stage, staged
 from shapeopt.targets.ort.target import Splitting
 from shapeopt.targets.ort_cpu.nchwc import follows_conv
@@ -56,7 +58,8 @@ def mean_as_global_pool(u: UOp) -> Alternative | None:
     if (sizes := dim.static(x.shape[2:])) and math.prod(sizes) > LONGEST and max(sizes) <= SHORT:
         # A pool adds its terms one after another, so each row gets a sum of its own.
         x = u.arena.make(Op.POOL, (x,), Pool("Mean", Window.plain((1, sizes[1])), whole=True))
-    return Alternative({u: u.arena.make(Op.REDUCE, (x,), replace(reduction, pooled=True))}, keeps_promise=False)
+    pooled = u.arena.make(Op.REDUCE, (x,), replace(reduction, pooled=True))
+    return Alternative({u: pooled}, keeps_promise=False, gain=Gain(pass_time(u.src[0])))
 
 
 @staged.register

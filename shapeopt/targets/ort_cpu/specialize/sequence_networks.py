@@ -15,6 +15,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
+from shapeopt.rewrite.choices import Gain
 from shapeopt.rewrite.cost import elements, products
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
@@ -37,10 +38,10 @@ def _gains_in_one_row(u: UOp) -> bool:
     return u.op is not Op.CONV or LEAST_GAIN_ALONE * blocked_time(u, is_one_row=True) < unblocked_time(u)
 
 
-def _gains(region: Region, layout: OneRow | HaloRows) -> bool:
+def _saving(region: Region, layout: OneRow | HaloRows) -> float:
     passes = [*region.entries, *region.exits] * (2 if isinstance(layout, HaloRows) else 1) + region.copied
     blocked = sum(blocked_time(u, is_one_row=isinstance(layout, OneRow)) for u in region.convs)
-    return LEAST_GAIN * (blocked + sum(map(pass_time, passes))) < sum(map(unblocked_time, region.convs))
+    return sum(map(unblocked_time, region.convs)) - LEAST_GAIN * (blocked + sum(map(pass_time, passes)))
 
 
 def _rows_for(region: Region) -> HaloRows | None:
@@ -70,7 +71,8 @@ def _as_images(u: UOp, users: Users, *, within_room: bool) -> Alternative | None
             continue
         layout = _rows_for(region) if fits is keeps_length else OneRow()
         if layout:
-            found = Alternative(partial(region.as_images, layout), name, within_room, _gains(region, layout))
+            saving = _saving(region, layout)
+            found = Alternative(partial(region.as_images, layout), name, within_room, saving > 0, Gain(saving))
             if found.pays:
                 return found
             doubted = doubted or found
@@ -94,9 +96,8 @@ def convolve_phases_of_sequence(u: UOp, users: Users) -> Iterator[Alternative]:
         return
     inputs, outputs = map(dim.number, linear.weight.shape[:2])
     if not inputs % CPU.block and all(dim.at_most(1, x.shape[2]) for x in (u, linear.x)):
-        yield Alternative(
-            lambda: {u: _in_phases(linear)}, "phases", has_room(u, users), stride * outputs > FILTERS_AT_ONCE
-        )
+        pays, gain = stride * outputs > FILTERS_AT_ONCE, Gain(kernel // stride * pass_time(u))
+        yield Alternative(lambda: {u: _in_phases(linear)}, "phases", has_room(u, users), pays, gain)
 
 
 def _in_phases(linear: Linear) -> UOp:

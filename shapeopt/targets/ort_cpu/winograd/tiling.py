@@ -19,7 +19,7 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Arena, UOp
 from shapeopt.targets.cpu import CPU
 
-MOST_STRIPS = 24
+MOST_STRIPS = 12
 LEAST_STRIP = 16  # tiles of one image, so that filling up the last strip or block wastes little
 BLOCK_TILES = 0.75  # for each channel. Each block packs the weights anew, so wider layers need longer ones
 
