@@ -19,7 +19,7 @@ from shapeopt.formats.domains import DEFAULT_DOMAIN
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     """The bodies of `node`, in the order of its attributes."""
-    for attribute in node.attribute:
+    for attribute in node.attribute[:]:  # a slice is quicker to go through than protobuf's own list
         if attribute.HasField("g"):
             yield attribute.g
         elif attribute.type == AttributeProto.GRAPHS:
@@ -30,7 +30,7 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
     """`graph` and every graph nested in it, outer ones first."""
     yield graph
     for node in graph.node:
-        for body in subgraphs(node):
+        for body in subgraphs(node) if node.attribute else ():
             yield from all_graphs(body)
 
 
@@ -38,7 +38,7 @@ def all_nodes(graph: GraphProto | FunctionProto) -> Iterator[NodeProto]:
     """The nodes of `graph`, each followed by those of its bodies."""
     for node in graph.node:
         yield node
-        for body in subgraphs(node):
+        for body in subgraphs(node) if node.attribute else ():
             yield from all_nodes(body)
 
 

@@ -76,7 +76,7 @@ def _outline(model: Model) -> tuple[Counter[Hashable], int]:
         return constants, len(names) - len(set(names)), outputs
 
     graphs = list(all_graphs(model.proto.graph))
-    read = {name for node in all_nodes(model.proto.graph) for name in node.input}
+    read = {name for node in all_nodes(model.proto.graph) for name in node.input[:]}
     unread = sum(tensor.name not in read for graph in graphs for tensor in graph.initializer)
     return Counter(map(of, graphs)), unread
 
@@ -87,7 +87,9 @@ def _contradicts(a: ValueInfoProto, b: ValueInfoProto) -> bool:
 
 
 def _operators(model: Model) -> Counter[str]:
-    return Counter(node.op_type for node in all_nodes(model.proto.graph) if node.op_type != "Constant")
+    counts = Counter([node.op_type for node in all_nodes(model.proto.graph)])
+    del counts["Constant"]
+    return counts
 
 
 class _Contents:
@@ -142,21 +144,21 @@ class _Wiring:
                 continue
             number = self.numbers.setdefault(self._node(node, values), len(self.numbers))
             nodes[number] += 1
-            own |= {name: (number, index) for index, name in enumerate(node.output) if name}
+            own |= {name: (number, index) for index, name in enumerate(node.output[:]) if name}
         return frozenset(nodes.items()), tuple(values.get(value.name) for value in graph.output)
 
     def _computes_sizes(self, node: NodeProto, values: Values) -> bool:
         if node.op_type not in SIZE_OPERATORS:
             return node.op_type in SIZE_READERS
-        sources = {values.get(name) for name in node.input}
+        sources = {values.get(name) for name in node.input[:]}
         return SIZES in sources and sources <= self.integers
 
     def _node(self, node: NodeProto, values: Values) -> Hashable:
-        sources = [values.get(name) for name in node.input]
+        sources = list(map(values.get, node.input[:]))
         while sources and sources[-1] is None:
             sources.pop()
         is_sized = node.op_type == "Reshape" and SIZES in sources  # its `allowzero` is part of how sizes are said
-        attributes = frozenset((a.name, self._attribute(a, values)) for a in node.attribute if not is_sized)
+        attributes = frozenset((a.name, self._attribute(a, values)) for a in node.attribute[:] if not is_sized)
         return node.op_type, domain_of(node.domain), node.overload, tuple(sources), attributes
 
     def _attribute(self, attribute: AttributeProto, values: Values) -> Hashable:

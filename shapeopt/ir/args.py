@@ -34,7 +34,7 @@ class Attrs(dict[str, Any]):
     """ONNX attributes that mean the same in every opset. Never changed once made."""
 
     def __hash__(self) -> int:  # type: ignore[override]
-        return hash(frozenset(self.items()))
+        return hash(frozenset(self.items())) if self else 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,9 @@ class Move:
 
     view: View
     steps: Spelling
+
+    def __hash__(self) -> int:
+        return hash(self.view)
 
 
 @dataclass(frozen=True)

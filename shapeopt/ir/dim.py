@@ -209,7 +209,8 @@ def is_tangled(d: Dim) -> bool:
     return isinstance(d, Poly) and len(d.key) > LONGEST_KEY
 
 
-def tangled_axes(shape: Shape) -> list[int]:
+@_memo
+def tangled_axes(shape: Shape) -> tuple[int, ...]:
     """The axes whose sizes are too long to follow, alone or multiplied out with the others."""
     lengths = {axis: len(size.terms) for axis, size in enumerate(shape) if isinstance(size, Poly)}
     tangled = []
@@ -218,7 +219,7 @@ def tangled_axes(shape: Shape) -> list[int]:
             break
         tangled.append(axis)
         del lengths[axis]
-    return tangled
+    return tuple(tangled)
 
 
 def product(dims: Iterable[Dim]) -> Dim:

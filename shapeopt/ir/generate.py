@@ -22,6 +22,8 @@ def cheapest(view: View, source: Shape, dialect: Dialect, known: Spelling | None
     """The best spelling of `view`. One that is `known` stays unless another is cheaper."""
     if known is None:
         return min(spellings(view, source), key=lambda s: (len(steps.hazards(s, dialect)), _cost(s)), default=None)
+    if not view.is_reshape and _cost(known) == (typical(product(view.shape)), 1, PORTABLE_RANK):
+        return known  # nothing is cheaper than one copy by one node
     tolerated, highest = steps.hazards(known, dialect), max(PORTABLE_RANK, steps.rank(known))
     others = (steps.without_detours(known), *spellings(view, source))
     allowed = (s for s in others if steps.hazards(s, dialect) <= tolerated and steps.rank(s) <= highest)

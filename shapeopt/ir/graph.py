@@ -50,7 +50,11 @@ class Graph:
     @cached_property
     def uses(self) -> Mapping[UOp, int]:
         """How often each value is a source or a root."""
-        return Counter([*(source for u in self.order for source in u.src), *self.roots])
+        return Counter([source for u in self.order for source in u.src] + [*self.roots])
+
+    @cached_property
+    def has_bodies(self) -> bool:
+        return any(map(bodies, self.order))
 
     def mapped(self, new: Callable[[UOp], UOp]) -> Graph:
         roots = self.roots
@@ -67,7 +71,7 @@ class Graph:
     def nested(self) -> Iterator[Graph]:
         """This graph and all the bodies in it."""
         yield self
-        for u in self.order:
+        for u in self.order if self.has_bodies else ():
             for body in bodies(u):
                 yield from body.graph.nested()
 

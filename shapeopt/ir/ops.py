@@ -246,8 +246,13 @@ RELATIONS: dict[Op, Callable[[Shapes, Any], Relation]] = {
 
 
 @lru_cache(maxsize=4096)
+def relation_of(op: Op, shapes: Shapes, arg: Hashable) -> Relation:
+    return RELATIONS[op](shapes, arg)
+
+
+@lru_cache(maxsize=4096)
 def result_shape(op: Op, shapes: Shapes, arg: Hashable) -> Shape:
-    links, sizes = RELATIONS[op](shapes, arg)
+    links, sizes = relation_of(op, shapes, arg)
     linked: dict[int, list[Dim]] = {axis: [size] for axis, size in sizes.items()}
     for shape, source in zip(shapes, links):
         for size, link in zip(shape, source):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +23,8 @@ class Tensor:
 
     def __init__(self, dtype: DType, shape: tuple[int, ...], array: Callable[[], Array]) -> None:
         self.dtype, self.shape, self.array = dtype, shape, array
+        self.size = math.prod(shape)
+        self.nbytes: int = self.size * dtype.itemsize
         self._basis: Tensor | None = None
 
     @staticmethod
@@ -48,19 +50,17 @@ class Tensor:
         """The stored tensor that most of this one is computed from, or else this one."""
         return self._basis or self
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
     @cached_property
     def bounds(self) -> tuple[float, float]:
         """The least and the largest element. Both are NaN if any is."""
-        values = self.array()
-        return (float(values.min()), float(values.max())) if values.size else (math.inf, -math.inf)
+        if not self.size:
+            return math.inf, -math.inf
+        extremes = np.array([(part.min(), part.max()) for part in self.parts()])
+        return float(extremes.min()), float(extremes.max())
+
+    def parts(self) -> Iterator[Array]:
+        """All the elements, in pieces of any shape."""
+        yield self.array()
 
     def head(self) -> bytes:
         """Up to 64 leading bytes: enough to tell most tensors of one shape apart without reading them."""

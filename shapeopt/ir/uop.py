@@ -13,7 +13,7 @@ from shapeopt.ir import dim, generate, steps
 from shapeopt.ir.args import Attrs, Move, Node, Pad, Ramp, Reduce, Sizes, Type
 from shapeopt.ir.arithmetic import Arithmetic
 from shapeopt.ir.dim import Dim, Shape
-from shapeopt.ir.ops import BOOL, INT64, PREDICATES, RELATIONS, Op, Relation, broadcast_shapes, result_shape
+from shapeopt.ir.ops import BOOL, INT64, PREDICATES, Op, Relation, broadcast_shapes, relation_of, result_shape
 from shapeopt.ir.steps import Dialect, Step
 from shapeopt.ir.tensor import Array, DType, Tensor
 from shapeopt.ir.view import View
@@ -57,11 +57,24 @@ class AsRead:
 class UOp(Arithmetic):
     """One value. Equal work is one object, so `is` is equality."""
 
-    __slots__ = ("arena", "arg", "as_read", "is_constant", "name", "op", "origins", "src", "type")
+    __slots__ = (
+        "arena", "arg", "as_read", "dtype", "is_constant", "is_typed", "name", "op", "origins", "rank", "shape", "src",
+        "type",
+    )  # fmt: skip
 
     def __init__(self, arena: Arena, op: Op, src: tuple[UOp, ...], arg: Hashable, type: Type) -> None:
         self.arena, self.op, self.src, self.arg, self.type = arena, op, src, arg, type
         self.is_constant: bool = _is_constant(op, src, arg)
+        # Rules read these all the time, so they are no properties. One that is not known is left unset.
+        dtype, shape = type
+        if dtype is not None:
+            self.dtype: DType = dtype
+        if shape is not None:
+            self.shape: Shape = shape
+            self.rank: int = len(shape)
+        self.is_typed = (
+            dtype is not None and shape is not None
+        )  # true around every Op that rules know
         # Labels, which are not part of the identity.
         self.name = ""
         self.origins: tuple[Origin, ...] = ()
@@ -71,31 +84,12 @@ class UOp(Arithmetic):
         return f"UOp({self.op.name} {self.type.dtype}{self.type.shape})"
 
     @property
-    def is_typed(self) -> bool:
-        """True for every source and result of an operator that rules know."""
-        return self.type.dtype is not None and self.type.shape is not None
-
-    @property
-    def dtype(self) -> DType:
-        assert self.type.dtype is not None
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        assert self.type.shape is not None
-        return self.type.shape
-
-    @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
     def count(self) -> Dim:
         return View.identity(self.shape).extent
 
     @property
     def relation(self) -> Relation:
-        return RELATIONS[self.op](tuple(s.shape for s in self.src), self.arg)
+        return relation_of(self.op, tuple([s.shape for s in self.src]), self.arg)
 
     def arg_as(self, kind: type[Arg]) -> Arg:
         assert isinstance(self.arg, kind)
@@ -290,7 +284,10 @@ def memoized(function: Callable[[UOp], Arg]) -> Callable[[UOp], Arg]:
 
 def _is_constant(op: Op, src: tuple[UOp, ...], arg: Hashable) -> bool:
     """Whether the value is the same in every run."""
-    if op in (Op.PARAM, Op.SIZES) or not all(source.is_constant for source in src):
+    for source in src:
+        if not source.is_constant:
+            return False
+    if op in (Op.PARAM, Op.SIZES):
         return False
     match arg:
         case Node():
@@ -312,4 +309,4 @@ def _result_type(op: Op, src: tuple[UOp, ...], arg: Hashable) -> Type:
     if op is Op.CAST and isinstance(arg, Attrs):
         return Type(arg["to"], src[0].shape)
     dtype = BOOL if op in PREDICATES else src[op is Op.WHERE].dtype
-    return Type(dtype, result_shape(op, tuple(s.shape for s in src), arg))
+    return Type(dtype, result_shape(op, tuple([s.shape for s in src]), arg))

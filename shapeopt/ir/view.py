@@ -167,9 +167,7 @@ class View:
 
     def inverse(self, source: Shape) -> View:
         """For a permutation, the view that leads back."""
-        strides = dict(zip(self.subs, strides_of(tuple(sub.length for sub in self.subs))))
-        order = tiling(self.subs, self.extent) or ()
-        return View.of(self.extent, 0, (Sub(sub.length, strides[sub]) for sub in order), source)
+        return _inverse(self, source)
 
     def index_map(self, source: Shape, subs: Sequence[Sub] | None = None) -> IndexMap | None:
         """Where `subs` (by default the view's own) lie on the axes of `source`, if none runs over an edge."""
@@ -183,7 +181,7 @@ class View:
         lengths, strides = static(s.length for s in self.subs), static(s.stride * flat.itemsize for s in self.subs)
         return np.lib.stride_tricks.as_strided(flat[self.offset :], lengths, strides).reshape(static(self.shape))
 
-    @property
+    @cached_property
     def is_static(self) -> bool:
         return static((self.extent, self.offset, *self.shape, *(d for sub in self.subs for d in sub))) is not None
 
@@ -220,6 +218,13 @@ def regroup(subs: Sequence[Sub], shape: Shape) -> Axes | None:
             group.append(sub)
         axes.append(tuple(reversed(group)))
     return None if left else tuple(reversed(axes))
+
+
+@lru_cache(maxsize=4096)
+def _inverse(view: View, source: Shape) -> View:
+    strides = dict(zip(view.subs, strides_of(tuple(sub.length for sub in view.subs))))
+    order = tiling(view.subs, view.extent) or ()
+    return View.of(view.extent, 0, (Sub(sub.length, strides[sub]) for sub in order), source)
 
 
 @lru_cache(maxsize=4096)

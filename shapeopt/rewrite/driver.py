@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import filterfalse
 
 import numpy as np
 
@@ -84,11 +85,10 @@ class Rewriter:
     def eagerly(self, stage: Stage, u: UOp) -> UOp:
         """Rewrite a UOp that was just lifted and has no users yet."""
         self._lifted.update(u.src)
-        for rule in self._indexed(stage)[0].get(u.op, ()):
-            for alternatives in self._candidates(rule, u):
-                around = _unread(u, lambda new: Trade(new, toposort(new.values(), self._lifted), [u]))
-                if trade := self._make(rule, u, alternatives, around):
-                    return self.eagerly(stage, trade.proposal[u])
+        for rule, offered in self._matches(self._indexed(stage)[0].get(u.op, ()), u):
+            around = _unread(u, lambda new: Trade(new, toposort(new.values(), self._lifted), [u]))
+            if trade := self._make(rule, u, [offered], around):
+                return self.eagerly(stage, trade.proposal[u])
         return u
 
     def claim(
@@ -114,14 +114,15 @@ class Rewriter:
     def _sweep(self, stage: Stage, graph: Graph, given: Proposal, needs: Sensitivity) -> Graph:
         """Rebuild the graph in order, and apply local rules to each value until none is accepted."""
         rules, settled = self._indexed(stage)[0], self._settled[stage]
-        if not given and not any(bodies(u) or (u.op in rules and u not in settled) for u in graph.order):
+        waiting = (u for u in filterfalse(settled.__contains__, graph.order) if u.op in rules)
+        if not (given or graph.has_bodies or next(waiting, None)):
             return graph
         pending, users = graph.uses, cache(partial(Users, graph))
-        ledger = Ledger({})
+        ledger, trees = Ledger({}), {op for op in rules if any(rule.outermost for rule in rules[op])}
         new: Proposal = {}
-        uses = ledger.uses
+        uses, rebuilt = ledger.uses, new.__getitem__
         for old in graph.order:
-            src = tuple([new[source] for source in old.src])
+            src = tuple(map(rebuilt, old.src))
             u = given.get(old, old) if src == old.src else old.with_sources(src)
             if u in uses:  # the same work was done before
                 for source in src:
@@ -130,34 +131,43 @@ class Rewriter:
                 new[old] = u
                 continue
             uses[u] = pending[old]
-            if bodies(u):
+            if graph.has_bodies and bodies(u):
                 entered = with_bodies(u, partial(self._enter, stage, partial(needs.of_bodies, old)))
                 if entered is not u:
                     ledger.settle(ledger.weigh({u: entered}))
                     u = entered
             while u.op in rules and u not in settled:
-                usable = [rule for rule in rules[u.op] if not (rule.outermost and _is_inner(old, users()))]
-                better, matched = self._improve(u, usable, ledger, Surroundings(ledger.weigh, needs, old))
-                if not better:
-                    if not matched and len(usable) == len(rules[u.op]):
+                usable = rules[u.op]
+                if u.op in trees and _is_inner(old, users()):
+                    usable = [rule for rule in usable if not rule.outermost]
+                trade, is_settled = None, usable is rules[u.op]
+                for rule, offered in self._matches(usable, u):
+                    is_settled = False
+                    if trade := self._make(rule, u, [offered], Surroundings(ledger.weigh, needs, old)):
+                        break
+                if not trade:
+                    if is_settled:
                         settled.add(u)
                     break
-                u = better
+                ledger.settle(trade)
+                u = trade.proposal[u]
                 if uses[u] > pending[old]:  # it is a value that this sweep has finished with
                     break
             new[old] = u
-        return graph.mapped(new.__getitem__)
+        return graph.mapped(rebuilt)
 
-    def _improve(self, u: UOp, rules: list[Rule], ledger: Ledger, around: Surroundings) -> tuple[UOp | None, bool]:
-        """The first replacement that is accepted, and whether any was offered."""
-        matched = False
+    def _matches(self, rules: Sequence[Rule], root: UOp) -> Iterator[tuple[Rule, Alternative]]:
+        """What each of these local rules offers for `root`. Nearly all offer nothing, so that is the short path."""
         for rule in rules:
-            for alternatives in self._candidates(rule, u):
-                if trade := self._make(rule, u, alternatives, around):
-                    ledger.settle(trade)
-                    return trade.proposal[u], True
-                matched = True
-        return None, matched
+            if rule.is_picky and not self._admits(rule, root):
+                continue
+            try:
+                found = rule.apply(root)
+            except Declined as reason:
+                self.trace.refuse(rule.name, root, str(reason))
+                continue
+            if found and (offered := _alternative(rule, root, found)):
+                yield rule, offered
 
     def _enter(
         self, stage: Stage, need: Callable[[], Need], body: Graph, captured: tuple[UOp, ...]
@@ -185,6 +195,8 @@ class Rewriter:
             for rule in rules[u.op]:
                 if u not in ledger.uses or (rule.outermost and _is_inner(u, users)):
                     continue
+                if rule.is_picky and not self._admits(rule, u):
+                    continue
                 for alternatives in self._candidates(rule, u, users):
                     if trade := self._make(rule, u, alternatives, Surroundings(weigh, needs, u)):
                         ledger.settle(trade)
@@ -192,23 +204,24 @@ class Rewriter:
                         break
         return _rebuilt(graph, ledger.resolve) if ledger.forwards else graph
 
-    def _candidates(self, rule: Rule, root: UOp, users: Users | None = None) -> Iterator[list[Alternative]]:
-        """Each set of alternatives that `rule` has for `root`. A regional rule is given the `users`."""
-        if not rule.takes(root) or not ((pays := not rule.pays or rule.pays(root)) or self.context.picks is not None):
-            return
+    def _candidates(self, rule: Rule, root: UOp, users: Users) -> Iterator[list[Alternative]]:
+        """Each set of alternatives that a regional rule has for `root`."""
         alternatives = []
         try:
-            for found in [rule.apply(root)] if users is None else rule.apply(root, users):
-                if isinstance(found, Alternative):
-                    if found.proposal != {root: root}:
-                        alternatives.append(found._replace(pays=pays and found.pays))
-                elif found and found is not root:
-                    yield [Alternative({root: found} if isinstance(found, UOp) else found, pays=pays)]
+            for each in rule.apply(root, users):
+                if offered := _alternative(rule, root, each):
+                    if isinstance(each, Alternative):
+                        alternatives.append(offered)
+                    else:
+                        yield [offered]
         except Declined as reason:
             self.trace.refuse(rule.name, root, str(reason))
         else:
             if alternatives:
                 yield alternatives
+
+    def _admits(self, rule: Rule, root: UOp) -> bool:
+        return rule.takes(root) and (self.context.picks is not None or not rule.pays or rule.pays(root))
 
     def _make(self, rule: Rule, root: UOp, alternatives: list[Alternative], around: Surroundings) -> Trade | None:
         """Trace the trade that is decided on, if any, and hand on the names and origins of what it removes."""
@@ -226,6 +239,16 @@ class Rewriter:
                 u.origins = (_origins(same) or origins)[:MOST_ORIGINS]
         self.trace.firings.append(Firing(rule.name, origins, removed, trade.born, next(iter(proposal)).type, site))
         return trade
+
+
+def _alternative(rule: Rule, root: UOp, found: UOp | Proposal | Alternative) -> Alternative | None:
+    """What a rule has returned, in one form. None if it changes nothing."""
+    if not found or found is root or (isinstance(found, Alternative) and found.proposal == {root: root}):
+        return None
+    pays = not rule.pays or rule.pays(root)
+    if isinstance(found, Alternative):
+        return found._replace(pays=pays and found.pays)
+    return Alternative({root: found} if isinstance(found, UOp) else found, pays=pays)
 
 
 def _unread(u: UOp, weigh: Callable[[Proposal], Trade]) -> Surroundings:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Concatenate, NamedTuple, TypedDict, TypeVar, Unpack
 
 from shapeopt.ir.graph import Users
@@ -50,6 +51,11 @@ class Rule:
     pays: Callable[[UOp], bool] | None = None  # a guess from the root, as in an Alternative
     target: type[Target] = Target  # it is for this one and its subclasses. Each of its sites is then a choice
     contrib: bool = False  # it needs `--contrib`
+
+    @cached_property
+    def is_picky(self) -> bool:
+        """Whether it asks more of a root than its Op."""
+        return bool(self.op_types or self.types or self.pays)
 
     def takes(self, root: UOp) -> bool:
         if self.op_types and root.op in (Op.NODE, Op.MAP) and opaque_type(root) not in self.op_types:

@@ -62,6 +62,11 @@ class StoredTensor(Tensor):
     def head(self) -> bytes:
         return self._leading(min(self.size, 64)).tobytes()[:64]
 
+    def parts(self) -> Iterator[Array]:
+        if self.dtype in _PACKED_BITS:
+            return super().parts()
+        return (np.frombuffer(chunk, self.dtype) for chunk in raw_chunks(self))
+
     def _leading(self, count: int) -> Array:
         with self.file.open() as file:
             file.seek(self.offset)
