@@ -86,20 +86,19 @@ def rewrite(
     elif options.deploy and picks is None:
         runs, picks, deployment = _deployed(model, options, left_out)
     else:
-        runs = _tiled(_within_allowance(model, options, left_out, picks), left_out, picks)
+        runs = _tiled(_within_allowance(model, replace(options, deploy=False), left_out, picks), left_out, picks)
     if limit is not None:
         fired = [0, *accumulate(len(run.rewriter.trace.firings) for run in runs[:-1])]
         last = max(bisect_left(fired, limit) - 1, 0)
         run, context = runs[last], runs[last].rewriter.context
         runs[last:] = [_run(run.given, run.options, limit - fired[last], left_out, context.picks, tiles=context.tiles)]
-    traces, result, choices = [run.rewriter.trace for run in runs], runs[-1].model, _choices(runs)
-    is_final = any(choice.picked != choice.default for choice in choices.values())
+    traces, result = [run.rewriter.trace for run in runs], runs[-1].model
     return Rewritten(
-        sealed(result, options) if is_final else result,
+        sealed(result, options) if _changed(runs) else result,
         runs[0].before,
         runs[-1].after,
         Trace([f for t in traces for f in t.firings], traces[-1].refusals, [cap for t in traces for cap in t.caps]),
-        choices,
+        _choices(runs),
         result is model or same_model(model, result),
         runs[-1].origins,
         reduce(_traced_back, (run.origins for run in runs[:-1]), {}),
@@ -116,6 +115,11 @@ def _choices(runs: list[_Run]) -> dict[str, Choice]:
     return early | {key: choice for key, choice in last.items() if _waits(choice.rule)}
 
 
+def _changed(runs: list[_Run]) -> dict[str, Choice]:
+    met = (item for run in runs for item in run.rewriter.chooser.choices.items())
+    return {key: choice for key, choice in met if choice.picked != choice.default}
+
+
 def _waits(rule: str) -> bool:
     return RULES[rule].stage == stages.tile.name
 
@@ -130,19 +134,19 @@ def _tiled(runs: list[_Run], left_out: frozenset[Site], picks: Picks) -> list[_R
 
 def _deployed(model: Model, options: RewriteOptions, left_out: frozenset[Site]) -> tuple[list[_Run], Picks, Deployment]:
     """The runs with the alternatives that gain most by their estimates, within the room for constants."""
-    default = _within_allowance(model, options, left_out, None)
+    lean = _within_allowance(model, options, left_out, None)  # with those that need no room
     most = room = room_for(model, options)
     while True:
-        runs, taken = _by_estimate(model, options, left_out, default, room)
-        extra = loaded_bytes(runs[-1].after) - loaded_bytes(default[-1].after)
+        runs, taken = _by_estimate(model, options, left_out, lean, room)
+        extra = loaded_bytes(runs[-1].after) - loaded_bytes(lean[-1].after)
         if extra <= most:
             break
         room = math.floor(_total(taken).extra_bytes) - (extra - most)  # the estimates leave out small constants
-    unlimited = _total(affordable(_gains(default), math.inf))
+    unlimited = _total(affordable(_gains(lean), math.inf))
     is_short = unlimited.extra_bytes > most and unlimited.time > WORTH_MORE_MEMORY * _total(taken).time
-    changed = (choice for choice in _choices(runs).values() if choice.picked != choice.default)
-    rules = Counter(choice.rule for choice in changed)
-    return runs, dict(taken.keys()), Deployment(dict(rules), extra, round(unlimited.extra_bytes) * is_short)
+    changed = _changed(runs)
+    picks, rules = {key: each.picked for key, each in changed.items()}, Counter(each.rule for each in changed.values())
+    return runs, picks, Deployment(dict(rules), extra, round(unlimited.extra_bytes) * is_short)
 
 
 def _by_estimate(
@@ -162,7 +166,8 @@ def _by_estimate(
 
 
 def _gains(runs: list[_Run]) -> dict[Pick, Gain]:
-    return {Pick(key, name): gain for key, each in _choices(runs).items() for name, gain in each.for_deploy.items()}
+    undecided = ((key, choice) for key, choice in _choices(runs).items() if choice.picked == choice.default)
+    return {Pick(key, name): gain for key, choice in undecided for name, gain in choice.for_deploy.items()}
 
 
 def _total(gains: Mapping[Pick, Gain]) -> Gain:

@@ -48,7 +48,17 @@ def lift_model(
     may_read_sizes = READ_SIZES not in options.skip or forbidden.isdisjoint(sizes.OPERATORS)
     enabled = _chosen_rules(target, options)
     context = Context(
-        target, enabled, growth, limit, options.max_rank, forbidden, may_read_sizes, left_out, picks, tiles
+        target,
+        enabled,
+        growth,
+        limit,
+        options.max_rank,
+        forbidden,
+        may_read_sizes,
+        left_out,
+        picks,
+        options.deploy,
+        tiles,
     )
     start = partial(Rewriter, _arena(model, target, options), context)
     profile = size_profile(model.proto.graph, options.test_shapes)

@@ -103,7 +103,7 @@ def key_of(rule: str, root: UOp) -> str:
 
 class Chooser:
     def __init__(self, picks: Mapping[str, str]) -> None:
-        self.picks = picks
+        self.picks = dict(picks)
         self.choices: dict[str, Choice] = {}
 
     def pick(self, rule: str, root: UOp, offers: Sequence[Offer]) -> Trade | None:

@@ -21,4 +21,5 @@ class Context:
     may_read_sizes: bool = True  # otherwise reading one more size would take a forbidden operator
     left_out: frozenset[Site] = frozenset()  # rewrites that verification found at fault
     picks: Mapping[str, str] | None = None  # the alternative for some choices, by key. None if the clock has no say
+    deploys: bool = False  # an alternative that is known to win, and adds no weights, is taken without a pick
     tiles: bool = False  # otherwise the alternatives of the `tile` stage are only listed, and wait for the last run

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.rewrite.choices import Chooser, Offer, key_of
+from shapeopt.rewrite.choices import NO_GAIN, Chooser, Offer, key_of
 from shapeopt.rewrite.context import Context
 from shapeopt.rewrite.growth import Growth
 from shapeopt.rewrite.ledger import Proposal, Trade
@@ -37,6 +37,8 @@ class Decider:
         """The trade to make, if any."""
         if self._is_barred(site):
             return None
+        if self._context.deploys and rule.stage != tile.name and (free := _free_winner(alternatives)):
+            self.chooser.picks.setdefault(key_of(rule.name, root), free.name)
         offers: list[Offer] = []
         for alternative in alternatives:
             try:
@@ -102,6 +104,13 @@ class Decider:
         if context.rank is not None and trade.new_rank > context.rank:
             return f"it needs rank {trade.new_rank}"
         return None
+
+
+def _free_winner(alternatives: Sequence[Alternative]) -> Alternative | None:
+    """The one that gains most, if it needs no room. Those that do must be weighed against all other sites."""
+    known = ((each.gain, each) for each in alternatives if each.gain and each.pays)
+    gain, best = max(known, key=lambda pair: pair[0].time, default=(NO_GAIN, None))
+    return best if best and not best.keeps_promise and gain.time > 0 >= gain.extra_bytes else None
 
 
 def _repeated_work(trade: Trade) -> str | None:

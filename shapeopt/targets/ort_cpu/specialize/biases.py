@@ -20,10 +20,12 @@ from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.affine import is_moderate_shift
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, has_row_constants, keeps_rows
+from shapeopt.rewrite.choices import Gain
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU, computes
+from shapeopt.targets.cpu_time import pass_time
 from shapeopt.targets.ort_cpu.target import AnyCpu
 
 MOST_NOISE = 8  # the factor by which rounding errors may grow
@@ -49,7 +51,7 @@ def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Alternative]:
     """The rows of a LayerNormalization have a known sum, so the products after it can hold their biases as weights.
 
     Uneven scales are the mark of outlier channels, which magnify any change to weights that are then quantized. There
-    only `--tune` picks it.
+    only `--deploy` and `--tune` pick it.
     """
     if not _is_row_norm(u) or not has_row_constants(u):
         return
@@ -61,7 +63,8 @@ def draw_bias_from_norm(u: UOp, users: Users) -> Iterator[Alternative]:
         return
     sizes = np.abs(u.src[1].values)
     is_even = bool(sizes.max() <= MOST_SPREAD * sizes.min())
-    yield Alternative(partial(_drawn, u, readers, skip), "drawn", keeps_promise=is_even)
+    gain = Gain(len(biases) * pass_time(u))
+    yield Alternative(partial(_drawn, u, readers, skip), "drawn", keeps_promise=is_even, gain=gain)
 
 
 def _drawn(u: UOp, readers: list[Consumer], skip: Skip | None) -> Proposal:
