@@ -7,6 +7,7 @@ from shapeopt.ir.uop import UOp, memoized
 
 LAUNCH = 4096  # starting a kernel takes about as long as moving this much
 PRODUCTS_PER_BYTE = 8
+TURNS = 128  # that a loop is taken to have
 # Checking and following one index takes about as long as moving so many bytes.
 PER_INDEX = {"GatherElements": 16, "GatherND": 16, "ScatterElements": 48, "ScatterND": 48}
 
@@ -59,6 +60,8 @@ def cost(u: UOp) -> int:
         return traffic(u) + LAUNCH * steps.node_count(u.arg.steps)
     if u.op in LEAVES:
         return LAUNCH * (u.op is Op.SIZES)
+    if isinstance(u.arg, Node) and u.arg.op_type in ("Loop", "Scan"):
+        return LAUNCH + TURNS * sum(cost(x) for body in u.arg.bodies for x in body.graph.order)
     bias = 2 * nbytes(u) if u.op is Op.GEMM and u.src[2].op is not Op.ABSENT else 0  # a pass of its own, as an Add is
     per_index = PER_INDEX.get(u.arg.op_type, 0) if isinstance(u.arg, Node) and not u.arg.domain else 0
     indexing = per_index * elements(u.src[1]) if per_index and u.src[1].is_typed else 0

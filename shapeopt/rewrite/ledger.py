@@ -10,7 +10,7 @@ from functools import cached_property
 from shapeopt.ir import steps
 from shapeopt.ir.args import Move
 from shapeopt.ir.dim import Dim
-from shapeopt.ir.graph import Users, toposort
+from shapeopt.ir.graph import Users, bodies, toposort
 from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import LEAVES
 from shapeopt.ir.uop import UOp
@@ -65,6 +65,11 @@ class Trade:
         return [size for part, sizes in readings(self.born).items() if part not in removed for size in sizes]
 
 
+def _with_bodies(values: list[UOp]) -> list[UOp]:
+    graphs = (graph for u in values for body in bodies(u) for graph in body.graph.nested())
+    return [*dict.fromkeys((*values, *(u for graph in graphs for u in graph.order)))]
+
+
 def _renames(u: UOp, needed: set[UOp]) -> bool:
     """Whether `u` only reshapes a value that is still read, so that no work is done twice."""
     return isinstance(u.arg, Move) and u.arg.view.is_reshape and u.src[0] in needed
@@ -109,6 +114,9 @@ class Ledger:
                     dead.append(source)
         gone, fresh = set(dead), set(born)
         bypassed = any(u.op not in LEAVES and not _renames(u, needed) for u in touched - gone - needed)
+        if users and any(map(bodies, dead)):  # work and weights may move into a body, or out of it
+            born, dead = _with_bodies(born), _with_bodies(dead)
+            gone, fresh = set(dead), set(born)
         born, dead = [u for u in born if u not in gone], [u for u in dead if u not in fresh]
         return Trade(proposal, born, dead, bypassed, changes, users)
 

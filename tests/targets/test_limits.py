@@ -25,6 +25,15 @@ CASES = {
         "t = Transpose<perm = [0, 2, 3, 1]>(x); m = MatMul(t, w); y = Transpose<perm = [0, 3, 1, 2]>(m)",
         {"w": MATRIX},
     ),
+    "a GRU's or an RNN's weights are not quantized": (
+        "cpu",
+        "float[2, 64] a, float[2, 64] b, float[2, 64] c, float[2, 64] h",
+        "; ".join(
+            f"p{x} = MatMul({x}, w); q{x} = MatMul({h}, r); s{x} = Add(p{x}, q{x}); {new} = Tanh(s{x})"
+            for x, h, new in ("ahi", "bij", "cjy")
+        ),
+        {"w": MATRIX, "r": rand(64, 64, seed=1)},
+    ),
     "the int4 quantizer takes a MatMul and not a Gemm": (
         "cpu",
         "float[2, 64] x",

@@ -94,6 +94,8 @@ class Emitter:
 
     def _body(self, proto: GraphProto, graph: Graph, captured: Sequence[str], owner: Node) -> None:
         written = self._open(proto, graph)
+        if not graph.interface:
+            _declare(proto, graph)
         fixed = {tensor.name for tensor in proto.initializer} | {t.values.name for t in proto.sparse_initializer}
         values = (*proto.input, *proto.output)
         if not owner.domain:  # standard operators go by position, so names can change where they would clash
@@ -191,6 +193,18 @@ class Emitter:
                 attributes[name] = proto.attribute.add(name=name, type="GRAPHS" if is_listed else "GRAPH")
             own, captured = captured[: len(body.captures)], captured[len(body.captures) :]
             self._body(attributes[name].graphs.add() if is_listed else attributes[name].g, body, own, node)
+
+
+def _declare(proto: GraphProto, body: Graph) -> None:
+    """The interface of a body that a rule made."""
+    proto.name = "body"
+    for values, side, stem in ((proto.input, body.params, "body_input"), (proto.output, body.outputs, "body_output")):
+        for index, u in enumerate(side):
+            element, sizes = (
+                helper.np_dtype_to_tensor_dtype(u.dtype),
+                [n if isinstance(n, int) else None for n in u.shape],
+            )
+            values.append(helper.make_tensor_value_info(f"{stem}_{index}", element, sizes))
 
 
 def _attribute(name: str, value: object) -> AttributeProto:

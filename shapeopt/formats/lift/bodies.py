@@ -13,6 +13,7 @@ from shapeopt.formats.lift.scope import Path
 from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Body, Graph
+from shapeopt.ir.loops import Loop
 from shapeopt.ir.uop import UOp
 
 Lifted = tuple[Graph, list[UOp]]  # a body, and what it captures
@@ -91,7 +92,20 @@ def _lift_loop(
     # An optional may go in where its element comes out.
     finals = [output._replace(shape=guess.shape) for guess, output in zip(joined, outputs)]
     elements = zip(outputs[len(finals) :], proto.output[is_loop + len(finals) :])
-    return lifted, finals + [_stacked(call, index, a, declared(b.type)) for index, (a, b) in enumerate(elements)]
+    count = Loop(call.inputs, *lifted).count if is_loop else _scanned_length(call, carried.stop)
+    return lifted, finals + [_stacked(call, n, count, a, declared(b.type)) for n, (a, b) in enumerate(elements)]
+
+
+def _scanned_length(call: Call, first: int) -> Dim | None:
+    lengths = [
+        shape[_scan_axis(call, "scan_input_axes", index) % len(shape)]
+        for index, x in enumerate(call.inputs[first:])
+        if (shape := x.type.shape)
+    ]
+    for length in lengths:
+        call.implied.at_least(length, 1)  # onnxruntime refuses an empty sequence
+        call.implied.equal(length, lengths[0])
+    return min(lengths, key=lambda length: not isinstance(length, int), default=None)
 
 
 def _first_iteration(call: Call, proto: GraphProto, carried: slice) -> list[PartialType]:
@@ -108,13 +122,13 @@ def _first_iteration(call: Call, proto: GraphProto, carried: slice) -> list[Part
     return inputs
 
 
-def _stacked(call: Call, index: int, element: PartialType, declaration: PartialType) -> PartialType:
+def _stacked(call: Call, index: int, count: Dim | None, element: PartialType, declaration: PartialType) -> PartialType:
     """After no iterations a runtime has only the body's declaration to go by, so both must say the same."""
-    agreed = element.join(declaration).shape
+    agreed = (element if count is not None and dim.at_most(1, count) else element.join(declaration)).shape
     if agreed is None:
         return PartialType(element.dtype)
     sizes: list[Dim | None] = list(agreed)
-    sizes.insert(_scan_axis(call, "scan_output_axes", index) % (len(sizes) + 1), None)
+    sizes.insert(_scan_axis(call, "scan_output_axes", index) % (len(sizes) + 1), count)
     return PartialType(element.dtype, sizes)
 
 

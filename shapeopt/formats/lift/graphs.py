@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from onnx import GraphProto
@@ -13,7 +14,7 @@ from shapeopt.formats.lift.branches import Branches, decide
 from shapeopt.formats.lift.call import Call
 from shapeopt.formats.lift.guess import PartialType
 from shapeopt.formats.lift.infer import Inference
-from shapeopt.formats.lift.known import MERGE_DUPLICATES, adopt, lift_known
+from shapeopt.formats.lift.known import MERGE_DUPLICATES, UNPACK, adopt, lift_known
 from shapeopt.formats.lift.opaque import lift_opaque
 from shapeopt.formats.lift.parameters import input_types, sparse_types
 from shapeopt.formats.lift.scope import Scope
@@ -22,8 +23,9 @@ from shapeopt.formats.model import Model
 from shapeopt.formats.profile import Profile
 from shapeopt.ir.graph import Graph
 from shapeopt.ir.implied import ImpliedSizes
+from shapeopt.ir.operators import written_operators
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Declined, UOp
 from shapeopt.rewrite import stages
 from shapeopt.rewrite.driver import Rewriter
 from shapeopt.rewrite.registry import Stage
@@ -81,6 +83,7 @@ class Lifter:
         self.inference, self.rewriter, self.branches = inference, rewriter, branches
         self.fold = partial(rewriter.eagerly, eager)
         self.elements: sequences.Elements = {}
+        self.splits: dict[UOp, Call] = {}  # the node that made each sequence that was cut from a tensor
 
     def main_graph(
         self, block: Block, implied: ImpliedSizes, trust_names: bool, profile: Profile, opening: int | None
@@ -118,7 +121,7 @@ class Lifter:
             return self._if(call, scope)
         self.branches.check_rank(call, scope.home)
         if not (results := lift_known(call, self.rewriter, self.elements)):
-            return self._opaque(call, scope)
+            return self._slice_of_sequence(call, scope) or self._opaque(call, scope)
         if call.arena.keeps_quantize_groups and quantized.is_in_group(call, results[0]):
             return self._opaque(quantized.member(call, results[0]), scope, like=results)
         if not adopt(call, results, self.rewriter, scope.seen):
@@ -126,6 +129,15 @@ class Lifter:
         if call.node.op_type == "Identity":
             scope.note(results[0], PartialType(container=scope.containers.get(call.x)))
         return [self._folded(result, call) for result in results]
+
+    def _slice_of_sequence(self, call: Call, scope: Scope) -> Sequence[UOp]:
+        with suppress(Declined):
+            if call.node.op_type in ("SequenceAt", "SequenceLength"):
+                result = sequences.read_slice(call, scope, self.splits)
+                if self.rewriter.claim(UNPACK, (call.node.origin,), result, written_operators(result)):
+                    result.origins = result.origins or (call.node.origin,)
+                    return [self.fold(result)]
+        return ()
 
     def _folded(self, result: UOp, call: Call) -> UOp:
         """A node may lift to two operators, as a reduction that drops its axes does."""
@@ -155,9 +167,12 @@ class Lifter:
                 call, scope, self.fold, *lift_bodies(call, scope.path, lift_body), may_merge=may_merge
             )
         else:
-            guesses = [PartialType(*u.type) for u in like] or self.inference.results(call, scope.containers)
+            guesses = [PartialType(*u.type) for u in like] or sequences.collected_type(call)
+            guesses = guesses or self.inference.results(call, scope.containers)
             results = lift_opaque(call, scope, self.fold, guesses, may_merge=may_merge, is_unique=is_unique)
         sequences.follow(call, results, self.elements)
+        if call.node.op_type == "SplitToSequence" and call.node.operator.is_standard:
+            self.splits[results[0]] = call
         return results
 
     def _body(self, call: Call, scope: Scope, fired: int, index: int, inputs: Sequence[PartialType]) -> Lifted:

@@ -22,7 +22,7 @@ CONTAINERS = re.compile("Sequence|Optional")
 IDENTITY_TAKES_CONTAINERS = 16
 # The attributes of others may be large.
 READ_BY_RULES = {"ArgMax", "ArgMin", "DequantizeLinear", "QuantizeLinear", "Einsum", "Softmax", "Resize"}
-READ_BY_RULES |= {"STFT", "DFT", "LRN", "ConvInteger", "TopK"}
+READ_BY_RULES |= {"STFT", "DFT", "LRN", "ConvInteger", "Scan", "Split", "ConcatFromSequence", "TopK"}
 READ_BY_RULES |= {"GatherElements", "GatherND", "ScatterElements", "ScatterND"}
 
 

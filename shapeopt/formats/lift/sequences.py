@@ -1,12 +1,16 @@
-"""Follow the elements of sequences whose length is known, so that reading one needs no sequence."""
+"""Follow the elements of sequences, so that reading one needs no sequence."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from shapeopt.formats.lift.call import Call, is_ordinary, known, require
+from shapeopt.formats.lift.guess import PartialType
 from shapeopt.formats.lift.movement import chunks, joined, pieces, reshaped
+from shapeopt.formats.lift.scope import Scope
+from shapeopt.ir.loops import Loop
+from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import Declined, UOp
 
 Elements = dict[UOp, list[UOp]]
@@ -50,6 +54,48 @@ def read(call: Call, elements: list[UOp]) -> UOp:
     if stacked:
         elements = [reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in elements]
     return joined(call, tuple(elements), axis)
+
+
+def read_slice(call: Call, scope: Scope, splits: Mapping[UOp, Call]) -> UOp:
+    """A sequence of single slices, as `unbind` is exported, is read from the tensor itself, also in a body."""
+    split = known(splits.get(_outermost(call.x, scope)))
+    lengths, x = split.input(1), scope.lookup(split.node.input[0])
+    require(is_ordinary(x) and _outermost(x, scope) is _outermost(split.x, scope))
+    require(lengths is None or (lengths.rank == 0 and lengths.uniform == 1))
+    axis = split.axis(0, x.rank)
+    if call.node.op_type == "SequenceLength":
+        return call.arena.sizes([x.shape[axis]], ())
+    position = known(call.input(1))
+    require(position.type.shape == ())
+    # onnxruntime heeds `keepdims` beside a `split` of 1, as PyTorch's exporter expects.
+    return x.gather(position.reshape((1,)) if split.attrs.get("keepdims", 1) else position, axis=axis)
+
+
+def _outermost(u: UOp, scope: Scope) -> UOp:
+    """The value that a capture stands for."""
+    outer = next((value for value, param in scope.captures.items() if param is u), u)
+    return _outermost(outer, scope.parent) if scope.parent else u
+
+
+def collected_type(call: Call) -> list[PartialType]:
+    """The result of a ConcatFromSequence of what a Loop collects, which fails unless the Loop takes a turn."""
+    if call.node.op_type != "ConcatFromSequence" or not call.node.operator.is_standard:
+        return []
+    node, index = (call.x.src[0], call.x.arg_as(int)) if call.x.op is Op.PICK else (call.x, 0)
+    loop = Loop.of(node)
+    if not loop or index >= len(loop.carried) or not (element := loop.carried[index].collected) or not element.is_typed:
+        return []
+    sizes = [size if loop.is_outer(size) else None for size in element.shape]
+    is_stacked, axis, count = call.attrs.get("new_axis", 0), call.attrs.get("axis", 0), loop.count
+    if not -len(sizes) - is_stacked <= axis < len(sizes) + is_stacked:
+        return []
+    if is_stacked:
+        sizes.insert(axis % (len(sizes) + 1), count)
+    else:
+        sizes[axis] = None if count is None or (length := sizes[axis]) is None else count * length
+    if count is not None:
+        call.implied.at_least(count, 1)
+    return [PartialType(element.dtype, sizes)]
 
 
 def _position(call: Call, index: int, length: int, last: int) -> int:

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Iterator
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Move, Pad
+from shapeopt.ir.args import Move, Node, Pad
 from shapeopt.ir.graph import Users
+from shapeopt.ir.operators import op_type
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import SMALL_BYTES, UOp
 from shapeopt.ir.view import IndexMap, Sub, View, fits, lattice, strides_of
@@ -24,6 +25,19 @@ def drop_empty_joins(u: UOp) -> UOp | None:
         return None if u.arg.axes else u.src[0]
     parts = [x for x in u.src if x.shape[u.attrs["axis"]] != 0] or [u.src[0]]
     return parts[0] if len(parts) == 1 else u.redo(*parts)
+
+
+@simplify.regional_rule(Op.NODE)
+def drop_empty_pieces(u: UOp, users: Users) -> Iterator[Proposal]:
+    """A Split with an empty piece that nothing reads, as Keras's GRU has, is a slice for each of the others."""
+    if op_type(u) != "Split" or len(types := u.arg_as(Node).outputs) < 2 or not u.src[0].is_typed:
+        return
+    x, axis = u.src[0], u.arg_as(Node).given.get("axis", 0)
+    lengths = dim.static(type.shape[axis] for type in types if type and type.shape) or ()
+    if len(lengths) == len(types) and 0 in lengths and sum(lengths) == x.shape[axis]:
+        spans = list(itertools.pairwise(itertools.accumulate(lengths, initial=0)))
+        if all(lengths[piece.arg_as(int)] for piece in users[u]):
+            yield {piece: x.narrow(axis % x.rank, *spans[piece.arg_as(int)]) for piece in users[u]}
 
 
 @simplify.rule(Op.CONCAT, must_pay=True, outermost=True)

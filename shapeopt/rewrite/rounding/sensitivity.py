@@ -7,7 +7,7 @@ from functools import cached_property
 
 from shapeopt.ir.args import Node, Reduce
 from shapeopt.ir.graph import Graph, Users, toposort
-from shapeopt.ir.operators import floats, is_float
+from shapeopt.ir.operators import floats, is_float, op_type
 from shapeopt.ir.ops import ELEMENTWISE, LEAVES, MOVES, PRODUCTS, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.facts import Exactness, local_facts
@@ -92,7 +92,7 @@ class Sensitivity:
         need = max(self[root] for root in roots)
         if need is Need.BITS:
             return "a quantizer, a tree or a large phase after it would magnify one rounding"
-        if _only_splits_sum(trade):
+        if _only_splits_sum(trade) or _makes_recurrent_layer(trade):
             return None
         if not self._shifted.isdisjoint(roots):
             return "a shift may cancel it, and the next operator would magnify what is left"
@@ -165,6 +165,11 @@ def _only_splits_sum(trade: Trade) -> bool:
     names = [[u.arg.kind if isinstance(u.arg, Reduce) else u.op.value for u in side] for side in sides]
     is_plain = all([name for name in side if name not in ("Sum", "Add")] in ([], ["Mean"], ["Div"]) for side in names)
     return is_plain and sum(name != "Div" for name in names[0]) == 1
+
+
+def _makes_recurrent_layer(trade: Trade) -> bool:
+    """With trained weights its results are exact only where gates saturate or all is zero, and they stay so."""
+    return any(op_type(u) in ("LSTM", "GRU", "RNN") and is_trained(u.src[1]) for u in trade.born)
 
 
 def _is_fusion(trade: Trade) -> bool:

@@ -15,6 +15,9 @@ EVERYWHERE = (
         "quantize_dynamic 1.32", "once quantized, a Conv is far slower than a MatMul", {Op.CONV}, quantizers.makes_conv
     ),
     Limit(
+        "quantize_dynamic 1.32", "a GRU's or an RNN's weights are not quantized", {Op.NODE}, quantizers.hides_matrices
+    ),
+    Limit(
         "MatMulNBitsQuantizer 1.32",
         "the int4 quantizer takes a MatMul and not a Gemm",
         {Op.GEMM},

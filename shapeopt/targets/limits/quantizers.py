@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
+from shapeopt.ir.graph import bodies
+from shapeopt.ir.operators import op_type, operators
 from shapeopt.ir.ops import Op, Role
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.cost import elements
@@ -14,6 +16,7 @@ from shapeopt.rewrite.rounding.constants import peak
 
 LEAST_QUANTIZED = 4096  # weights; a quantizer gains nothing on a smaller matrix
 MOST_COARSENING, MOST_BY_BATCH_NORM = 1.25, 2  # the factor by which the weights' noise in int8 may grow
+NODE_BYTES = 400  # in a quantized file, with its names and its share of the nodes that the quantizer adds
 EVEN = 1.1  # scales that differ by less need no look at the weights
 OUTLIER_ROOM = 2  # how much a faint input channel may be raised before it is taken to set the inputs' range
 
@@ -24,6 +27,18 @@ def makes_conv(trade: Trade) -> bool:
 
 def makes_gemm(trade: Trade) -> bool:
     return _added(trade, Op.GEMM) > 0 > _added(trade, Op.MATMUL)
+
+
+def hides_matrices(trade: Trade) -> bool:
+    """Whether a GRU or an RNN, which no quantizer takes, keeps more bytes in float32 than the unrolled nodes took.
+
+    Quantizers do not look into the body of a loop either.
+    """
+    layers = [u for u in trade.born if op_type(u) in ("GRU", "RNN")]
+    if not layers or any(map(bodies, trade.dead)):
+        return False
+    weights = sum(n for u in layers for w in u.src[1:3] if (n := elements(w)) >= LEAST_QUANTIZED)
+    return 3 * weights > NODE_BYTES * sum(len(operators(u)) for u in trade.dead)
 
 
 def _added(trade: Trade, op: Op) -> int:
