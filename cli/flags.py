@@ -66,7 +66,7 @@ def chosen(given: Mapping[str, Any]) -> dict[str, Any]:
     """The keywords for the API. It has the defaults, so flags that were not given are left out."""
     keywords = {name: value for name, value in given.items() if value is not None and value != ()}
     if keywords.pop("no_split", False):
-        keywords["skip"] = (*keywords.get("skip", ()), "split_reduction", "split_arg_max")
+        keywords["skip"] = (*keywords.get("skip", ()), "split_reduction")
     pairs = ("input_shapes", "dims", "test_shapes", "input_ranges", "provider_options")
     return keywords | {name: dict(keywords[name]) for name in pairs if name in keywords}
 
@@ -96,7 +96,7 @@ REWRITING = _topic(
     (
         "--target",
         "cpu, gpu or web for onnxruntime, by default as the providers are; portable for other runtimes and converters.",
-        _one(click.Choice(["cpu", "gpu", "portable"])),
+        _one(click.Choice(["cpu", "gpu", "web", "portable"])),
     ),
     ("--skip", "Do not use this rule or stage. `shapeopt rules` lists them.", _RULES),
     ("--exact", "Use only rules that keep the arithmetic and its order.", _SWITCH),

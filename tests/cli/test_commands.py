@@ -41,7 +41,7 @@ def test_any_file_name_will_do(command, folder, name, output):
         ("--provider-option cuda:k=a=b", {"provider_options": {"cuda:k": "a=b"}}),
         (
             "--skip a --no-split --split-divisors 256,8",
-            {"skip": ("a", "split_reduction", "split_arg_max"), "split_divisors": (8, 256)},
+            {"skip": ("a", "split_reduction"), "split_divisors": (8, 256)},
         ),
         ("--max-fold-size 1.5kB --max-shard-size 2GiB", {"max_fold_size": 1500, "max_shard_size": 2**31}),
         ("--external-data --exact", {"external_data": True, "exact": True}),
