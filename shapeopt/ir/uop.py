@@ -72,9 +72,7 @@ class UOp(Arithmetic):
         if shape is not None:
             self.shape: Shape = shape
             self.rank: int = len(shape)
-        self.is_typed = (
-            dtype is not None and shape is not None
-        )  # true around every Op that rules know
+        self.is_typed = dtype is not None and shape is not None  # true around every Op that rules know
         # Labels, which are not part of the identity.
         self.name = ""
         self.origins: tuple[Origin, ...] = ()
