@@ -193,7 +193,9 @@ def _require_room(cell: Cell, count: Dim) -> None:
 
 def _is_same(a: Array | None, b: Array | None) -> bool:
     """To within one rounding, since the biases of a first step may have been added up already."""
-    return a is not None and b is not None and bool(np.allclose(a, b, rtol=np.finfo(FLOAT32).eps, atol=0))
+    if a is None or b is None or np.shape(a) != np.shape(b):
+        return False
+    return bool(np.allclose(a, b, rtol=np.finfo(FLOAT32).eps, atol=0))
 
 
 def _padded(x: UOp, steps: Dim, rows: Dim) -> UOp:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from helpers import Rewrite
+from helpers import Rewrite, rand
+from passes.building import portable
 from passes.loop_models import FORMS, LoopBuilder, looped
 
 INPUTS, WIDTH = 6, 8
@@ -63,3 +64,9 @@ def test_a_cell_in_any_spelling_is_its_operator(kind, form):
 @pytest.mark.parametrize("twist", ["hard gates", "feedback", "cell state read"])
 def test_what_the_operator_cannot_do_stays(twist, form):
     assert "LSTM" not in cell_model("LSTM", form, 0, twist).ops
+
+
+def test_residual_layers_of_unlike_widths_are_no_steps():
+    body = """a = Gemm(x, w, b); h = Relu(a); c = Gemm(h, r, d); e = MatMul(x, v); s = Add(c, e); y = Relu(s)"""
+    weights = {"w": rand(3, 4), "b": rand(4), "r": rand(4, 6), "d": rand(6), "v": rand(3, 6)}
+    assert "RNN" not in portable("float[N, 3] x", body, weights=weights).ops
