@@ -19,7 +19,7 @@ from helpers import rewrite
 import shapeopt
 from shapeopt.formats.reading.load import load
 from shapeopt.rewrite.options import RewriteOptions
-from shapeopt.verification.comparing.compare import compare
+from shapeopt.verification.comparing.compare import compare, peak
 from shapeopt.verification.comparing.tolerance import Tolerance
 
 RUNTIME = "onnxruntime"
@@ -87,13 +87,21 @@ class Trial:
             if compare(expected[i], actual[i], tolerance).fault:
                 noisy = noisy or list(noisy_outputs(self.original, feed, NUDGE[self._precision]))
                 excused = self._excused(expected[i], actual[i], [each[i] for each in noisy])
-                if fault := compare(expected[i], excused, tolerance).fault:
+                if fault := compare(*self._scaled(expected[i], excused), tolerance).fault:
                     return f"{name} {fault}"
         return None
 
+    def _scaled(self, expected, actual):
+        """An inexact kernel errs by a share of its large results too, which `compare` would take for a mask's."""
+        is_large = self.example.tolerance and (scale := peak(expected) / 100) > 1
+        return (expected / scale, actual / scale) if is_large else (expected, actual)
+
     def _is_promised(self, feed):
         """A window's spatial sizes are at least 1, and the operands of a Concat agree in size as ONNX says."""
-        if _has_empty_window(self.original, feed) or _has_empty_window(self.result, feed):
+        windows = (each for model in (self.original, self.result) for each in _operands(model, feed, "Conv|Pool"))
+        if any(0 in image.shape[2:] for _, (image, *_) in windows):
+            return False
+        if any(_disagree(*each) for each in _operands(self.original, feed, "Concat$")):
             return False
         inputs = [replace(each, shape=feed[each.name].shape) for each in self.example.inputs]
         return replace(self.example, inputs=inputs).valid_model() is not None
@@ -117,16 +125,20 @@ class Trial:
         return np.where(is_free, expected, actual)
 
 
-def _has_empty_window(model, feed):
+def _operands(model, feed, op_types):
+    """Each node whose operator matches that pattern, with the values that it reads."""
     for position, node in enumerate(model.graph.node):
-        if "Conv" in node.op_type or "Pool" in node.op_type:
-            before = copy.deepcopy(model)
+        if re.search(op_types, node.op_type):
+            before, names = copy.deepcopy(model), list(dict.fromkeys(filter(None, node.input)))
             del before.graph.node[position:], before.graph.output[:]
-            before.graph.output.add(name=node.input[0])
-            image = other_runtimes.run(RUNTIME, before.SerializeToString(), feed, node.input[:1])
-            if not isinstance(image, str) and 0 in image[0].shape[2:]:
-                return True
-    return False
+            before.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+            if not isinstance(values := other_runtimes.run(RUNTIME, before.SerializeToString(), feed, names), str):
+                yield node, values
+
+
+def _disagree(concat, parts):
+    """onnxruntime lets an empty operand differ in its other sizes."""
+    return len({tuple(np.delete(part.shape, concat.attribute[0].i)) for part in parts}) > 1
 
 
 def report(trial, fault):

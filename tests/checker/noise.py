@@ -28,7 +28,7 @@ def noisy_outputs(model, feed, share):
         return other_runtimes.run("onnxruntime", scalable, feed | given, names)
 
     values = run([1] * len(types), [f"{name} scaled" for name in types]) if types else []
-    for _ in range(PAIRS):
+    for _ in range(0 if isinstance(values, str) else PAIRS):
         nudges = [share * rng.standard_normal(value.shape) * ~_is_exact(value) for value in values]
         for sign in (1, -1):
             if not isinstance(result := run([1 + sign * nudge for nudge in nudges], outputs), str):
