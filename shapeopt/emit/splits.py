@@ -10,7 +10,7 @@ from shapeopt.emit.writer import Writer
 from shapeopt.ir import dim
 from shapeopt.ir.args import Type
 from shapeopt.ir.steps import Slice, Spelling, Step
-from shapeopt.ir.uop import AsRead, UOp
+from shapeopt.ir.uop import AsRead, UOp, origins_of
 from shapeopt.rewrite.driver import Claim
 from shapeopt.rewrite.stages import lower
 
@@ -51,8 +51,7 @@ def find_splits(spellings: dict[UOp, Spelling], claim: Claim) -> dict[Place, Spl
     for (source, before), pieces in _partitions([place for place in takers if place not in found]):
         places = [(source, (*before, piece)) for piece in pieces]
         views = [u for place in places for u in takers[place]]
-        origins = tuple(dict.fromkeys(origin for u in views for origin in u.origins))
-        if claim(SLICES_AS_SPLIT, origins, views[0], ["Split"]):
+        if claim(SLICES_AS_SPLIT, origins_of(views), views[0], ["Split"]):
             found |= dict.fromkeys(places, Split(pieces, None))
     return found
 

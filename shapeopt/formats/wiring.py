@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, MutableMapping
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper
@@ -12,7 +12,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, ValueInfoProto, helper
 from shapeopt.formats.lift.statements import CONSTANT_TYPES, domain_of, opset_versions
 from shapeopt.formats.model import SMALL_BYTES, Model
 from shapeopt.formats.walk import all_graphs, all_nodes, declarations
-from shapeopt.ir.tensor import Array, Tensor
+from shapeopt.ir.tensor import Contents, Tensor
 
 LONGEST_OPERAND = 16  # the elements of a constant that sizes are computed from
 
@@ -31,7 +31,8 @@ def same_model(a: Model, b: Model) -> bool:
     """
     if _operators(a) != _operators(b):
         return False
-    return _agree(a, b, _operand_values, hides_sizes=False) and _agree(a, b, _Contents().number, hides_sizes=False)
+    all_values = cache(partial(_all_values, Contents()))
+    return _agree(a, b, _operand_values, hides_sizes=False) and _agree(a, b, all_values, hides_sizes=False)
 
 
 def gains_nothing(given: Model, written: Model) -> bool:
@@ -92,28 +93,10 @@ def _operators(model: Model) -> Counter[str]:
     return counts
 
 
-class _Contents:
-    """Gives tensors with equal bytes one key. A large one is read whole only if another starts as it does."""
-
-    def __init__(self) -> None:
-        self._alike: dict[Hashable, list[Tensor]] = defaultdict(list)
-        self.number = cache(self._number)
-
-    def _number(self, tensor: Tensor) -> Hashable:
-        if tensor.dtype.hasobject:
-            return tuple(tensor.array().flat)
-        if tensor.nbytes <= SMALL_BYTES:
-            return tensor.array().tobytes()
-        alike = self._alike[tensor.dtype, tensor.shape, tensor.head()]
-        for other in alike:
-            if np.array_equal(_bytes(other), _bytes(tensor)):
-                return other
-        alike.append(tensor)
-        return tensor
-
-
-def _bytes(tensor: Tensor) -> Array:
-    return np.ascontiguousarray(tensor.array()).view(np.uint8)
+def _all_values(contents: Contents, tensor: Tensor) -> Hashable:
+    if tensor.dtype.hasobject:
+        return tuple(tensor.array().flat)
+    return tensor.array().tobytes() if tensor.nbytes <= SMALL_BYTES else contents.first_like(tensor)
 
 
 class _Wiring:

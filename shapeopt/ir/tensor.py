@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -65,3 +65,22 @@ class Tensor:
     def head(self) -> bytes:
         """Up to 64 leading bytes: enough to tell most tensors of one shape apart without reading them."""
         return self.array().reshape(-1)[:64].tobytes()[:64]
+
+
+class Contents:
+    """Finds the tensors that have equal bytes. One is read whole only if another starts as it does."""
+
+    def __init__(self) -> None:
+        self._alike: dict[Hashable, list[Tensor]] = {}
+
+    def first_like(self, tensor: Tensor) -> Tensor:
+        alike = self._alike.setdefault((tensor.dtype, tensor.shape, tensor.head()), [])
+        for other in alike:
+            if other is tensor or np.array_equal(_bytes(other), _bytes(tensor)):
+                return other
+        alike.append(tensor)
+        return tensor
+
+
+def _bytes(tensor: Tensor) -> Array:
+    return np.ascontiguousarray(tensor.array()).view(np.uint8)

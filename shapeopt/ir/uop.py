@@ -86,6 +86,11 @@ class UOp(Arithmetic):
         return View.identity(self.shape).extent
 
     @property
+    def is_reshape(self) -> bool:
+        """Whether it is a view that leaves each element of its source in place."""
+        return isinstance(self.arg, Move) and self.arg.view.is_reshape
+
+    @property
     def relation(self) -> Relation:
         return relation_of(self.op, tuple([s.shape for s in self.src]), self.arg)
 
@@ -108,11 +113,7 @@ class UOp(Arithmetic):
             return self.src[0].uniform
         if not isinstance(self.arg, Tensor) or not 0 < self.arg.size <= MOST_SCANNED or self.dtype.kind not in "biuf":
             return None
-        if (key := ("uniform", self)) not in self.arena.memo:
-            flat = self.values.reshape(-1)
-            is_uniform = (flat == flat[0]).all() and (flat[0] or flat.tobytes() == flat[:1].tobytes() * flat.size)
-            self.arena.memo[key] = flat[0].item() if is_uniform else None
-        return self.arena.memo[key]
+        return _only_value(self)
 
     @property
     def dims(self) -> Shape | None:
@@ -278,6 +279,17 @@ def memoized(function: Callable[[UOp], Arg]) -> Callable[[UOp], Arg]:
         return known[u]
 
     return remembered
+
+
+@memoized
+def _only_value(constant: UOp) -> Any:
+    flat = constant.values.reshape(-1)
+    is_uniform = (flat == flat[0]).all() and (flat[0] or flat.tobytes() == flat[:1].tobytes() * flat.size)
+    return flat[0].item() if is_uniform else None
+
+
+def origins_of(values: Iterable[UOp]) -> tuple[Origin, ...]:
+    return tuple(dict.fromkeys(origin for u in values for origin in u.origins))
 
 
 def _is_constant(op: Op, src: tuple[UOp, ...], arg: Hashable) -> bool:

@@ -7,7 +7,7 @@ from shapeopt.ir.args import Move, Node
 from shapeopt.ir.graph import Graph, Users
 from shapeopt.ir.operators import operators
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, origins_of
 from shapeopt.report.data import LostSizes, Movement, NearMiss
 from shapeopt.report.labels import node_names, type_name
 from shapeopt.report.selection import Selection
@@ -96,4 +96,4 @@ def _kind(u: UOp) -> str:
 
 
 def _names(values: Iterable[UOp]) -> list[str]:
-    return node_names(dict.fromkeys(origin for u in values for origin in u.origins))
+    return node_names(origins_of(values))

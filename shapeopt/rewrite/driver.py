@@ -13,7 +13,7 @@ import numpy as np
 
 from shapeopt.ir.graph import Graph, Users, bodies, toposort, with_bodies
 from shapeopt.ir.ops import LEAVES, Op
-from shapeopt.ir.uop import Arena, Declined, Origin, UOp
+from shapeopt.ir.uop import Arena, Declined, Origin, UOp, origins_of
 from shapeopt.rewrite.context import Context
 from shapeopt.rewrite.decision import Decider, Surroundings
 from shapeopt.rewrite.ledger import Ledger, Proposal, Trade
@@ -229,14 +229,14 @@ class Rewriter:
         if not (trade := self._decider.decide(rule, site, root, alternatives, around)):
             return None
         proposal, removed = trade.proposal, trade.dead[::-1]
-        origins = _origins(removed)
+        origins = origins_of(removed)
         for old, new in proposal.items():
             if new.op is not Op.PARAM:
                 new.name = new.name or old.name
         for u in trade.born:
             if u.op is not Op.CONST and not u.origins:
                 same = [old for old, new in proposal.items() if new is u] if len(proposal) > 1 else []
-                u.origins = (_origins(same) or origins)[:MOST_ORIGINS]
+                u.origins = (origins_of(same) or origins)[:MOST_ORIGINS]
         self.trace.firings.append(Firing(rule.name, origins, removed, trade.born, next(iter(proposal)).type, site))
         return trade
 
@@ -274,7 +274,3 @@ def _is_current(proposal: Proposal, ledger: Ledger, users: Users) -> bool:
         return False
     unused = toposort(proposal.values(), ledger.uses)
     return not any(u in ledger.forwards or (u in users and u.op not in LEAVES) for u in unused)
-
-
-def _origins(values: Sequence[UOp]) -> tuple[Origin, ...]:
-    return tuple(dict.fromkeys(origin for u in values for origin in u.origins))

@@ -70,11 +70,6 @@ def _with_bodies(values: list[UOp]) -> list[UOp]:
     return [*dict.fromkeys((*values, *(u for graph in graphs for u in graph.order)))]
 
 
-def _renames(u: UOp, needed: set[UOp]) -> bool:
-    """Whether `u` only reshapes a value that is still read, so that no work is done twice."""
-    return isinstance(u.arg, Move) and u.arg.view.is_reshape and u.src[0] in needed
-
-
 def _rank(u: UOp) -> int:
     return steps.rank(u.arg.steps) if isinstance(u.arg, Move) else len(u.type.shape or ())
 
@@ -113,7 +108,8 @@ class Ledger:
                 if self.uses.get(source, 0) + changes[source] == 0:
                     dead.append(source)
         gone, fresh = set(dead), set(born)
-        bypassed = any(u.op not in LEAVES and not _renames(u, needed) for u in touched - gone - needed)
+        # A Reshape of a value that is still read does no work twice.
+        bypassed = any(not (u.op in LEAVES or (u.is_reshape and u.src[0] in needed)) for u in touched - gone - needed)
         if users and any(map(bodies, dead)):  # work and weights may move into a body, or out of it
             born, dead = _with_bodies(born), _with_bodies(dead)
             gone, fresh = set(dead), set(born)

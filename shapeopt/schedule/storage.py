@@ -18,7 +18,7 @@ def is_alias(u: UOp) -> bool:
     """Whether `u` can be the memory of its first source under another shape."""
     if isinstance(u.arg, Node):
         return u.arg.op_type in RESHAPES and not u.arg.domain
-    return u.op is Op.IDENTITY or (isinstance(u.arg, Move) and u.arg.view.is_reshape)
+    return u.op is Op.IDENTITY or u.is_reshape
 
 
 class Storage:

@@ -50,7 +50,7 @@ def convert_opset(model: Model, opset: int) -> Model:
     try:
         converted = _converted(bare, opset)
     except Exception as error:  # the converter's errors share no base class
-        raise refusal(opset, _obstacle(model.proto, opset, str(error))) from None
+        raise refusal(opset, _obstacle(model.proto, str(error))) from None
     for node, change in _changes(model.proto.graph, imports[0].version, opset):
         raise refusal(opset, f"the {node.op_type} that makes {node.output[0]!r} {change}")
     graph = result.proto.graph
@@ -64,7 +64,7 @@ def convert_opset(model: Model, opset: int) -> Model:
     return result
 
 
-def _obstacle(model: ModelProto, opset: int, complaint: str) -> str:
+def _obstacle(model: ModelProto, complaint: str) -> str:
     """The converter's complaints name the operator in many ways."""
     words = set(re.findall(r"\w+", complaint.rpartition("failed: ")[2]))
     named = next((node.op_type for node in all_nodes(model.graph) if node.op_type in words), "")

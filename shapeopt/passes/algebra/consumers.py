@@ -105,8 +105,7 @@ def _without_row_shift(u: UOp, depth: int) -> UOp | None:
 
 def _row_sources(u: UOp) -> tuple[UOp, ...]:
     """The sources for which a shift of a whole row shifts a whole row of `u`."""
-    keeps_rows = isinstance(u.arg, Move) and u.arg.view.is_reshape and u.shape[-1:] == u.src[0].shape[-1:]
-    if keeps_rows or u.op is Op.ADD:
+    if u.op is Op.ADD or (u.is_reshape and u.shape[-1:] == u.src[0].shape[-1:]):
         return u.src
     return (found[1],) if (found := scaling(u)) else ()
 

@@ -101,8 +101,7 @@ def _uncast(u: UOp, dtype: DType) -> UOp:
 def _source(u: UOp, dtype: DType) -> UOp:
     """Before any Cast, and any Reshape that keeps each row."""
     u = _uncast(u, dtype)
-    is_reshape = isinstance(u.arg, Move) and u.arg.view.is_reshape
-    return _source(u.src[0], dtype) if is_reshape and _keeps_rows(u.src[0].shape, u.shape) else u
+    return _source(u.src[0], dtype) if u.is_reshape and _keeps_rows(u.src[0].shape, u.shape) else u
 
 
 def _keeps_rows(old: Shape, new: Shape) -> bool:

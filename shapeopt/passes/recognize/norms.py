@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Ints, Move
+from shapeopt.ir.args import Ints
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.formula import match, matches
@@ -38,7 +38,7 @@ class Norm(NamedTuple):
 
 def _bare(u: UOp) -> UOp:
     """Statistics are often worked on without their axes of length 1. `_aligned` checks where they end up."""
-    return u.src[0] if isinstance(u.arg, Move) and u.arg.view.is_reshape else u
+    return u.src[0] if u.is_reshape else u
 
 
 def _aligned(norm: Norm | None, statistic: UOp) -> Norm | None:

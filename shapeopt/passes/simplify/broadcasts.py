@@ -24,7 +24,7 @@ def _narrowed(u: UOp, kept: int = 0) -> UOp:
 
 def _renames_expansion(u: UOp) -> bool:
     """Whether `u` reshapes an EXPAND to the very sizes that it was asked for."""
-    if not isinstance(u.arg, Move) or not u.arg.view.is_reshape or (wide := u.src[0]).op is not Op.EXPAND:
+    if not u.is_reshape or (wide := u.src[0]).op is not Op.EXPAND:
         return False
     asked = (1,) * (wide.rank - len(wide.attrs["shape"])) + wide.attrs["shape"]
     return u.rank == wide.rank and all(size in pair for size, *pair in zip(u.shape, wide.shape, asked))

@@ -10,13 +10,9 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Move, Node
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import LEAVES, Op
-from shapeopt.ir.tensor import Array, Tensor
+from shapeopt.ir.tensor import Contents, Tensor
 from shapeopt.ir.uop import SMALL_BYTES, UOp
-from shapeopt.passes.patterns.evaluation import (
-    LARGEST_SCRATCH,
-    constant_value,
-    rounds_to_half,
-)
+from shapeopt.passes.patterns.evaluation import LARGEST_SCRATCH, constant_value, rounds_to_half
 from shapeopt.rewrite.cost import nbytes
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import fold, share, simplify
@@ -86,13 +82,4 @@ def share_equal_weights(u: UOp) -> UOp | None:
     # A large changed weight would have to be computed just to look, and equal recipes are one constant already.
     if tensor.nbytes <= SMALL_BYTES or tensor.dtype.hasobject or (tensor.work > 1 and tensor.nbytes > LARGEST_PEEK):
         return None
-    alike: list[UOp] = u.arena.memo.setdefault(("alike", u.type, tensor.head()), [])
-    for other in alike:
-        if other is u or _same_bytes(other.values, u.values):
-            return other
-    alike.append(u)
-    return None
-
-
-def _same_bytes(a: Array, b: Array) -> bool:
-    return np.array_equal(np.ascontiguousarray(a).view(np.uint8), np.ascontiguousarray(b).view(np.uint8))
+    return u.arena.const(u.arena.memo.setdefault(Contents, Contents()).first_like(tensor))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from shapeopt.ir.args import Move
 from shapeopt.ir.ops import BOOL, ELEMENTWISE, ROUNDINGS, Op
 from shapeopt.ir.tensor import Tensor
 from shapeopt.ir.uop import MOST_SCANNED, UOp
@@ -111,5 +110,4 @@ def drop_leading_ones(u: UOp) -> UOp | None:
 def _before_leading_ones(u: UOp) -> UOp:
     if u.op is Op.CONST and sum(size != 1 for size in u.shape) <= 1:
         return without_leading_ones(u)
-    is_reshape = isinstance(u.arg, Move) and u.arg.view.is_reshape
-    return u.src[0] if is_reshape and u.shape == (1,) * (u.rank - u.src[0].rank) + u.src[0].shape else u
+    return u.src[0] if u.is_reshape and u.shape == (1,) * (u.rank - u.src[0].rank) + u.src[0].shape else u

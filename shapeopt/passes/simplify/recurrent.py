@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from shapeopt.ir.args import Node
 from shapeopt.ir.graph import toposort
+from shapeopt.ir.operators import op_type
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.rewrite.stages import simplify
@@ -17,8 +18,7 @@ COPYING |= {"Reshape", "Slice", "Split", "Squeeze", "Unsqueeze", "Tile", "Transp
 @simplify.rule(Op.NODE)
 def drop_zero_states(u: UOp) -> UOp | None:
     """A recurrent layer starts from zeros by itself, so they need not be made."""
-    node = u.arg_as(Node)
-    states = INITIAL_STATES.get(node.op_type, ()) if not node.domain else ()
+    states = INITIAL_STATES.get(op_type(u), ())
     if not (zeros := [index for index in states if index < len(u.src) and _is_zero(u.src[index])]):
         return None
     sources = [u.arena.absent if index in zeros else x for index, x in enumerate(u.src)]
@@ -27,15 +27,11 @@ def drop_zero_states(u: UOp) -> UOp | None:
     return u.with_sources(tuple(sources))
 
 
-def _operator(u: UOp) -> str:
-    return u.arg.op_type if isinstance(u.arg, Node) and not u.arg.domain else u.op
-
-
 def _moved(u: UOp) -> tuple[UOp, ...]:
     """The values that all elements of `u` come from, if it only moves them."""
-    if _operator(u) == Op.CONCAT:
+    if op_type(u) == Op.CONCAT:
         return u.src
-    return u.src[:1] if u.op is Op.PICK or _operator(u) in COPYING else ()
+    return u.src[:1] if u.op is Op.PICK or op_type(u) in COPYING else ()
 
 
 def _is_zero(state: UOp) -> bool:
@@ -43,6 +39,6 @@ def _is_zero(state: UOp) -> bool:
 
 
 def _is_zero_fill(u: UOp) -> bool:
-    if _operator(u) == "ConstantOfShape":
+    if op_type(u) == "ConstantOfShape":
         return bool(u.arg_as(Node).given.get("is_zero"))
     return u.op is Op.CONST and u.dtype.kind in "biuf" and not u.values.any()

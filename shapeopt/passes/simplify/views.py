@@ -15,8 +15,7 @@ from shapeopt.rewrite.stages import fold, simplify
 @fold.rule(Op.IDENTITY, Op.VIEW)
 def drop_identity(u: UOp) -> UOp | None:
     """An Identity, a Dropout at inference, or a view that leaves everything in place is its source."""
-    is_noop = not isinstance(u.arg, Move) or (u.arg.view.is_reshape and u.shape == u.src[0].shape)
-    return u.src[0] if is_noop else None
+    return u.src[0] if u.op is Op.IDENTITY or (u.is_reshape and u.shape == u.src[0].shape) else None
 
 
 @fold.rule(Op.GATHER)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 
 from shapeopt.ir.args import Node, Reduce
-from shapeopt.ir.graph import Graph, Users, toposort
+from shapeopt.ir.graph import Graph, Users, bodies, toposort
 from shapeopt.ir.operators import floats, is_float, op_type
 from shapeopt.ir.ops import ELEMENTWISE, LEAVES, MOVES, PRODUCTS, Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, memoized
 from shapeopt.rewrite.facts import Exactness, local_facts
 from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.rounding.constants import is_spectrum, is_stencil, is_trained, peak, weight_of
@@ -121,7 +121,7 @@ class Sensitivity:
         """Whether terms that cancel exactly on one side may not on the other."""
 
         def is_needed_elsewhere(u: UOp) -> bool:
-            return bool((self._users.escapes(u) and self._outputs()) or (isinstance(u.arg, Node) and _need_inside(u)))
+            return bool((self._users.escapes(u) and self._outputs()) or _need_inside(u))
 
         if all(map(is_spectrum, roots)):
             return any(magnifies_faint_bins(root, self._users, is_needed_elsewhere) for root in roots)
@@ -140,21 +140,15 @@ class Sensitivity:
 
 def magnified(u: UOp) -> Iterator[tuple[UOp, Need]]:
     """The operands in which `u`, or one of its bodies, magnifies one rounding."""
-    need = max(need_of_operands(u), _need_inside(u)) if isinstance(u.arg, Node) else need_of_operands(u)
+    need = max(need_of_operands(u), _need_inside(u)) if bodies(u) else need_of_operands(u)
     return ((x, need) for x in (u.src if need else ()))
 
 
+@memoized
 def _need_inside(u: UOp) -> Need:
     """The most that the bodies of `u` need of what it hands them."""
-    bodies = (body.graph for body in u.arg_as(Node).bodies)
-    return max((_need_of_parameters(graph, u) for graph in bodies), default=Need.NOTHING)
-
-
-def _need_of_parameters(body: Graph, owner: UOp) -> Need:
-    if (key := ("need", body)) not in owner.arena.memo:
-        needs = Sensitivity(body)
-        owner.arena.memo[key] = max((needs[x] for x in (*body.params, *body.captures)), default=Need.NOTHING)
-    return Need(owner.arena.memo[key])
+    inside = ((Sensitivity(body), (*body.params, *body.captures)) for _, body, _ in bodies(u))
+    return max((needs[x] for needs, given in inside for x in given), default=Need.NOTHING)
 
 
 def _only_splits_sum(trade: Trade) -> bool:

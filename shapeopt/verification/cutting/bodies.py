@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from shapeopt.formats.domains import DEFAULT_DOMAIN
+from shapeopt.formats.edits.opsets import opset_of
 from shapeopt.formats.walk import subgraphs
 from shapeopt.runtime.dataflow import Dataflow
 
@@ -22,7 +22,7 @@ def nests(flow: Dataflow) -> dict[int, Nest]:
             for body in subgraphs(node):
                 yield from walk(body, (*nest, (node, body)))
 
-    opset = max((entry.version for entry in flow.model.proto.opset_import if entry.domain in DEFAULT_DOMAIN), default=0)
+    opset = opset_of(flow.model.proto)
     exits = ("If", "Loop") if opset >= _LEAST_OPSET else ()
     return {i: nest for i, nest in enumerate(walk(flow.graph, ())) if all(node.op_type in exits for node, _ in nest)}
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from onnx import NodeProto, TensorProto, TypeProto, ValueInfoProto, defs, helper, shape_inference
 
 from shapeopt.formats.domains import DEFAULT_DOMAIN
+from shapeopt.formats.edits.opsets import opset_of
 from shapeopt.formats.walk import declarations
 from shapeopt.runtime.dataflow import Dataflow, moves
 from shapeopt.runtime.runnable import Runnable
@@ -82,7 +83,7 @@ def _element_type(name: str, flow: Dataflow, known: Mapping[str, TypeProto.Tenso
 
 def _formals(name: str, flow: Dataflow) -> Iterator[tuple[defs.OpSchema.FormalParameter, list[str]]]:
     """The parameters that `name` is given as, each with the node's other tensors of that type."""
-    opset = max((entry.version for entry in flow.model.proto.opset_import if entry.domain in DEFAULT_DOMAIN), default=0)
+    opset = opset_of(flow.model.proto)
 
     def keeps_type(node: NodeProto, position: int) -> bool:
         return moves(node, position) and node.op_type not in ("Cast", "DequantizeLinear")

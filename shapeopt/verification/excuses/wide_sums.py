@@ -5,6 +5,7 @@ A nudge does not show it: in a long sum of like values, every term is rounded th
 
 from onnx import NodeProto, TensorProto, helper, shape_inference
 
+from shapeopt.formats.edits.opsets import opset_of
 from shapeopt.runtime.runnable import Runnable
 
 _SUMS = {"GlobalAveragePool", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
@@ -20,7 +21,7 @@ def widened(runnable: Runnable) -> Runnable | None:
         return None
     values = (*typed.input, *typed.value_info, *typed.output)
     floats = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT}
-    opset = max(each.version for each in runnable.model.proto.opset_import if each.domain in ("", "ai.onnx"))
+    opset = opset_of(runnable.model.proto)
     nodes: list[NodeProto] = []
     for node in runnable.flow.graph.node:
         nodes += _in_float64(node, opset) if node.op_type in _SUMS and node.input[0] in floats else [node]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Move, Reduce
+from shapeopt.ir.args import Reduce
 from shapeopt.ir.dim import Shape
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, INT32, INT64, Op
@@ -36,7 +36,7 @@ def split_reduction(u: UOp, users: Users, target: Ort) -> Iterator[Alternative]:
         raise Declined("the product of a part could overflow, where a zero before it keeps the whole finite")
     # The stages end in a Reshape, which joins one that drops the reduced axes.
     reader = users.only(u)
-    last = reader if reader and isinstance(reader.arg, Move) and reader.arg.view.is_reshape else u
+    last = reader if reader and reader.is_reshape else u
     if result := staged(target, u, runs):
         yield Alternative({last: _reshaped(result, last.shape)})
     # Partial means round where partial sums of whole numbers do not.

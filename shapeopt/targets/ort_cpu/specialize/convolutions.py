@@ -22,6 +22,7 @@ from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU
+from shapeopt.targets.cpu_time import is_depthwise
 from shapeopt.targets.ort_cpu.nchwc import UNBLOCKED_UNLESS_MULTIPLE_OF
 from shapeopt.targets.ort_cpu.target import OrtCpu
 
@@ -68,9 +69,8 @@ def _dense(u: UOp | None) -> Linear | None:
 def pad_depthwise_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     """A depthwise Conv between dense ones gets copies of some channels, up to a count that the blocked layout takes."""
     conv, depthwise = u.arg_as(Conv), Linear.of(u)
-    is_depthwise = conv.group > 1 and u.src[1].shape[:2] == (conv.group, 1) and u.rank == 4
     is_unblocked = conv.group > CPU.block and conv.group % UNBLOCKED_UNLESS_MULTIPLE_OF
-    if not (depthwise and is_depthwise and is_unblocked):
+    if not (depthwise and is_depthwise(u) and u.rank == 4 and is_unblocked):
         return
     entering, after = u.src[0], users.only(u)
     leaving = after if after and after.op in ACTIVATIONS else u

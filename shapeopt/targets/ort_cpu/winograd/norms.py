@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Move
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
 from shapeopt.targets.ort_cpu.winograd.rows import Rows
@@ -23,7 +22,7 @@ class GroupNorm(NamedTuple):
     def ending_in(u: UOp) -> GroupNorm | None:
         if u.op is Op.INSTANCE_NORM:
             return GroupNorm(u.src[0], u, ())
-        if not _is_reshape(u) or (norm := u.src[0]).op is not Op.INSTANCE_NORM or not _is_reshape(norm.src[0]):
+        if not u.is_reshape or (norm := u.src[0]).op is not Op.INSTANCE_NORM or not norm.src[0].is_reshape:
             return None
         image, groups = norm.src[0].src[0], norm.shape[1]
         is_grouped = norm.shape[0] == u.shape[0] and isinstance(groups, int) and dim.divide(u.shape[1], groups)
@@ -66,10 +65,6 @@ def scale_and_shift(batch_norm: UOp) -> tuple[UOp, UOp]:
     scale, shift, mean, variance = batch_norm.src[1:]
     scale = scale / (variance + batch_norm.attrs["epsilon"]).sqrt()
     return scale, shift - mean * scale
-
-
-def _is_reshape(u: UOp) -> bool:
-    return isinstance(u.arg, Move) and u.arg.view.is_reshape
 
 
 def _is_inside(table: UOp, rows: UOp) -> UOp:
