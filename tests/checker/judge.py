@@ -70,7 +70,10 @@ class Trial:
         """The original's outputs for each feed that it accepts."""
         original = self.original.SerializeToString()
         results = {name: self._run(original, feed) for name, feed in self.feeds.items()}
-        return {name: outputs for name, outputs in results.items() if not isinstance(outputs, str)}
+        runs = {name: outputs for name, outputs in results.items() if not isinstance(outputs, str)}
+        # onnxruntime also runs some models that ONNX rules out, such as a PRelu whose slopes widen it.
+        ranks = [len(value.type.tensor_type.shape.dim) for value in self.original.graph.output]
+        return {name: outputs for name, outputs in runs.items() if list(map(np.ndim, outputs)) == ranks}
 
     @property
     def tolerance(self):
@@ -86,7 +89,7 @@ class Trial:
         for i, name in enumerate(self.example.outputs):
             if compare(expected[i], actual[i], tolerance).fault:
                 noisy = noisy or list(noisy_outputs(self.original, feed, NUDGE[self._precision]))
-                excused = self._excused(expected[i], actual[i], [each[i] for each in noisy])
+                excused = self._excused(name, expected[i], actual[i], [each[i] for each in noisy])
                 if fault := compare(*self._scaled(expected[i], excused), tolerance).fault:
                     return f"{name} {fault}"
         return None
@@ -114,14 +117,15 @@ class Trial:
             return "float16"
         return "float64" if self.example.T == "float64" and not named else "float32"
 
-    def _excused(self, expected, actual, noisy):
+    def _excused(self, name, expected, actual, noisy):
         """`actual`, but with the original's elements wherever it is free to differ."""
         noisy = [each for each in noisy if each.shape == expected.shape]
         if (expected.dtype, expected.shape) != (actual.dtype, actual.shape) or not noisy:
             return actual
         is_free = is_noise(expected, actual, noisy)
         if not self.fired.isdisjoint(INEXACT):  # a regrouped product may give an infinity where the original gave NaN
-            is_free |= np.isnan(expected) & np.isinf(actual)
+            is_inverse = any(node.op == "Div" and name in node.outputs for node in self.example.nodes)
+            is_free |= np.isnan(expected) & (np.isinf(actual) | (is_inverse & (actual == 0)))
         return np.where(is_free, expected, actual)
 
 

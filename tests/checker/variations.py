@@ -14,6 +14,7 @@ from checker.example import Input, Node, vocabulary
 
 MAGNITUDES = ["1e-9", "1e-6", "1e-3", "30.0", "1e3", "1e6", "1e9"]
 FACTORS = ["-1.0", "0.0", "0.5", "2.0", "8.0", "1.001", "0.99"]
+SHIFTS = ["1.0", "-1.0", "0.001"]
 TYPES = ["float16", "float32", "float64", "int8", "uint8", "int32", "int64"]
 CAST_TYPES = ["BOOL", "UINT8", "INT8", "INT32", "INT64", "FLOAT16", "FLOAT", "DOUBLE"]
 OPSETS = [9, 11, 12, 13, 14, 17, 18, 19, 20, 21, 23]
@@ -66,9 +67,11 @@ def _constants(example, kind):
     return [(node, i, value) for node, i, value in values if value.dtype == kind]
 
 
-def _multiply_a_constant(example, rng, factor):
-    node, i, _ = rng.choice(_constants(example, np.float64))
-    node.operands[i] = f"array({node.operands[i]}) * {factor}"
+def _change_a_constant(example, rng, how):
+    """Mostly a plain number, which is what a rule's conditions are about."""
+    constants = _constants(example, np.float64)
+    ((node, i, _),) = rng.choices(constants, [1 if value.ndim else 4 for *_, value in constants])
+    node.operands[i] = f"array({node.operands[i]}) {how}"
 
 
 def _fresh(example, stem):
@@ -93,18 +96,23 @@ def _insert(example, value, steps):
 
 
 def extreme_constant(example, rng):
-    _multiply_a_constant(example, rng, rng.choice(MAGNITUDES))
+    _change_a_constant(example, rng, f"* {rng.choice(MAGNITUDES)}")
 
 
 def nearby_constant(example, rng):
-    _multiply_a_constant(example, rng, rng.choice(FACTORS))
+    _change_a_constant(example, rng, f"* {rng.choice(FACTORS)}")
+
+
+def shifted_constant(example, rng):
+    """No factor would change a zero."""
+    _change_a_constant(example, rng, f"+ {rng.choice(SHIFTS)}")
 
 
 def wider_constant(example, rng):
     """It gets more axes, or varies along another."""
     sizes = [size for each in example.inputs for size in each.shape if isinstance(size, int)]
     shape = ", ".join([str(rng.choice([1, *sizes])), *"1" * rng.randrange(4)])
-    _multiply_a_constant(example, rng, rng.choice([f"positive({shape})", f"ones([{shape}])"]))
+    _change_a_constant(example, rng, rng.choice([f"* positive({shape})", f"* ones([{shape}])"]))
 
 
 def other_integer(example, rng):
@@ -142,7 +150,7 @@ def other_attribute(example, rng):
 def other_operator(example, rng):
     families = map(str.split, RELATIVES)
     node, family = rng.choice([(node, family) for family in families for node in example.nodes if node.op in family])
-    node.op = rng.choice(family)
+    node.op = rng.choice([op for op in family if op != node.op])
 
 
 def other_operand(example, rng):
@@ -153,6 +161,20 @@ def other_operand(example, rng):
         node.operands[-2:] = node.operands[:-3:-1]
     else:
         node.operands[rng.choice([i for i, x in enumerate(node.operands) if x in earlier])] = rng.choice(earlier)
+
+
+def other_input(example, rng):
+    """One of the readers of an input gets another input like it."""
+    readers = {each.name: [node for node in example.nodes if each.name in node.operands] for each in example.inputs}
+    given = rng.choice([each for each in example.inputs if len(readers[each.name]) > 1])
+    example.inputs.append(twin := Input(_fresh(example, given.name), given.type, [*given.shape]))
+    operands = rng.choice(readers[given.name]).operands
+    operands[operands.index(given.name)] = twin.name
+
+
+def exact_floats(example, rng):
+    """Then the inputs hold NaN and infinities too."""
+    example.T, example.options["exact"] = "float32", True
 
 
 def other_type(example, rng):
@@ -233,20 +255,27 @@ VARIATIONS = [
     other_opset,
     second_reader,
     other_size_throughout,
+    shifted_constant,
+    other_input,
+    exact_floats,
     other_options,
     other_pick,
 ]
 
 
 def variants(example, seed, most_at_once):
-    """The example's variants and their models, without end. The variations take turns, and others may join each."""
+    """The example's variants and their models, without end.
+
+    The variations take turns. Each comes alone at first, since a second one may keep the rule from matching at all.
+    """
     rng, seen = random.Random(f"{example} {seed}"), {str(example)}
     usable = [each for each in VARIATIONS if not (example.tolerance and each in (in_front, behind))]
-    for variation in itertools.cycle(usable):
+    for turn, variation in enumerate(itertools.cycle(usable)):
+        most_others = 0 if turn < len(usable) else most_at_once - 1
         for _ in range(4):  # tries at a valid model
             variant = copy.deepcopy(example)
             try:
-                for step in [variation, *rng.sample(usable, rng.randint(0, most_at_once - 1))]:
+                for step in [variation, *rng.sample(usable, rng.randint(0, most_others))]:
                     step(variant, rng)
             except (IndexError, ValueError):  # it has nothing of the kind, or a constant's factors do not broadcast
                 continue
