@@ -6,6 +6,9 @@ from shapeopt.ir.steps import Expand, Step
 from shapeopt.ir.uop import UOp
 
 SINCE = {Op.HARD_SWISH: 14, Op.LAYER_NORM: 17, Op.GELU: 20, Op.RMS_NORM: 23}  # before, they are spelled out
+# Before these opsets they cannot be written at all.
+INTRODUCED = {Op.EXPAND: 8, Op.ERF: 9, Op.IS_NAN: 9, Op.WHERE: 9, Op.MOD: 10, Op.IS_INF: 10, Op.RAMP: 11}
+INTRODUCED |= {Op.LESS_EQUAL: 12, Op.GREATER_EQUAL: 12}
 RMS_NORM_PARTS = ["Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul"]
 
 

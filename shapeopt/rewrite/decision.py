@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from shapeopt.ir.operators import INTRODUCED
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.rewrite.choices import NO_GAIN, Chooser, Offer, key_of
 from shapeopt.rewrite.context import Context
@@ -95,6 +96,8 @@ class Decider:
             return f"the file would grow by {growth:,} bytes"
         if trade.changes_type:
             return "the replacement has another type"
+        if late := next((u for u in trade.born if u.arena.dialect.opset < INTRODUCED.get(u.op, 0)), None):
+            return f"the model's opset has no {late.op}"
         if trade.adds_hazards:
             return "the result cannot be written safely for every size"
         if context.forbidden and (added := context.forbidden & trade.new_operators):

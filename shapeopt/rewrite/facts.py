@@ -63,8 +63,8 @@ def may_be_infinite(u: UOp) -> bool:
 
 
 def may_make_nan(u: UOp) -> bool:
-    """For a rule that would show a NaN that the graph makes and then hides."""
-    return facts(u).nan is Nan.ANYWHERE
+    """For a rule that would hide a NaN that the graph makes, or show one that it hides."""
+    return facts(u).nan is not Nan.NEVER
 
 
 def operands(u: UOp) -> tuple[UOp, ...]:

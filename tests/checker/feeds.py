@@ -15,13 +15,17 @@ FLOATS = {
 NOT_FINITE = {"NaN and infinities": lambda rng, shape: rng.choice([np.nan, np.inf, -np.inf, -1, 0, 0.5, 2], shape)}
 
 
+def usual_sizes(example):
+    names = dict.fromkeys(size for each in example.inputs for size in each.shape if isinstance(size, str))
+    return {name: int(re.sub(r".*\D", "", name) or 2 + i) for i, name in enumerate(names)}
+
+
 def feeds(example):
     """By a description. Each kind of values comes at the usual sizes, and ordinary ones at other sizes too."""
     rng = np.random.default_rng(zlib.crc32(str(example).encode()))
-    names = list(dict.fromkeys(size for each in example.inputs for size in each.shape if isinstance(size, str)))
-    usual = {name: int(re.sub(r".*\D", "", name) or 2 + i) for i, name in enumerate(names)}
+    usual = usual_sizes(example)
     kinds = FLOATS | (NOT_FINITE if example.options.get("exact") else {})
-    others = [usual | {name: size} for name in names for size in (0, 1)] + [{n: s + 3 for n, s in usual.items()}]
+    others = [usual | {name: size} for name in usual for size in (0, 1)] + [{n: s + 3 for n, s in usual.items()}]
     plans = [(kind, usual) for kind in kinds] + [("ordinary values", sizes) for sizes in others if sizes != usual]
     return {
         f"{kind} at {sizes}" if sizes else kind: {

@@ -11,6 +11,7 @@ import re
 import numpy as np
 import onnx
 from checker.example import Input, Node, vocabulary
+from checker.feeds import usual_sizes
 
 MAGNITUDES = ["1e-9", "1e-6", "1e-3", "30.0", "1e3", "1e6", "1e9"]
 FACTORS = ["-1.0", "0.0", "0.5", "2.0", "8.0", "1.001", "0.99"]
@@ -165,6 +166,7 @@ def other_operand(example, rng):
 
 def other_input(example, rng):
     """One of the readers of an input gets another input like it."""
+    fixed_sizes(example, rng)  # otherwise its sizes are its own, and no rule would drop it
     readers = {each.name: [node for node in example.nodes if each.name in node.operands] for each in example.inputs}
     given = rng.choice([each for each in example.inputs if len(readers[each.name]) > 1])
     example.inputs.append(twin := Input(_fresh(example, given.name), given.type, [*given.shape]))
@@ -192,6 +194,13 @@ def other_size(example, rng):
     shape[axis] = rng.choice([0, 1, old | 1 if isinstance(old, int) else 3, f"V{axis}_{old}", f"V{axis}_{old}"])
 
 
+def fixed_sizes(example, rng):
+    """Sizes of one name are not known to be equal, so a rule can prove more of numbers."""
+    usual = usual_sizes(example)
+    for each in example.inputs:
+        each.shape = [usual.get(size, size) for size in each.shape]
+
+
 def other_size_throughout(example, rng):
     """A size changes in the inputs, the weights and the shapes alike."""
     old = rng.choice([size for each in example.inputs for size in each.shape if isinstance(size, int) and size > 1])
@@ -215,6 +224,7 @@ def in_front(example, rng):
         [
             *([("Where", f"{mask} _ {fill}")] for fill in ("-inf", "inf", "-1e9", "0.0")),
             *([("Cast", "_", ("to", to)), ("Cast", "_", ("to", "T"))] for to in ("BOOL", "INT32", "FLOAT16")),
+            [("Where", f"{mask} _ -inf"), ("Softmax", "_")],
             [("Relu", "_"), ("Log", "_")],
             [("Abs", "_"), ("Div", "1.0 _")],
             [("Mul", "_ 1e9"), ("Exp", "_")],
@@ -257,6 +267,7 @@ VARIATIONS = [
     other_size_throughout,
     shifted_constant,
     other_input,
+    fixed_sizes,
     exact_floats,
     other_options,
     other_pick,

@@ -118,8 +118,8 @@ def test_what_overflows(body, is_infinite):
 
 def test_a_row_that_is_all_masked_is_told_from_other_nans():
     weights = result_of("w = Where(keep, x, $-inf); y = Softmax(w)")
-    assert facts(weights).nan is Nan.SOFTMAX_ROWS and not may_make_nan(weights)
-    assert may_make_nan(result_of("y = Sqrt(x)"))
+    assert facts(weights).nan is Nan.SOFTMAX_ROWS and may_make_nan(weights)
+    assert facts(result_of("y = Sqrt(x)")).nan is Nan.ANYWHERE
 
 
 def test_a_long_chain_needs_no_stack():

@@ -25,4 +25,4 @@ def require_no_nan(x: UOp) -> None:
 
 
 def may_hold_nan(x: UOp) -> bool:
-    return may_make_nan(x) if x.arena.finite_inputs else bool(facts(x).nan or may_be_infinite(x))
+    return may_make_nan(x) or (not x.arena.finite_inputs and may_be_infinite(x))

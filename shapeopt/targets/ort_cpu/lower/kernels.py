@@ -10,7 +10,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.formula import match
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
+from shapeopt.rewrite.facts import Nan, facts, may_be_infinite
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU, computes
@@ -64,7 +64,7 @@ def _weighs_finite_values(product: UOp, weights: UOp, softmax: UOp) -> bool:
     values = product.src[1]
     if values is weights or min(weights.rank, values.rank) < 2 or not dim.at_most(1, weights.shape[-1]):
         return False
-    return not may_be_infinite(values) and not may_make_nan(values)
+    return not may_be_infinite(values) and facts(values).nan is not Nan.ANYWHERE
 
 
 def _zeroed_rows(product: UOp, softmax: UOp) -> UOp:
