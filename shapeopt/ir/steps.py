@@ -105,11 +105,13 @@ class Reshape(Step):
 
     @cached_property
     def needs_allowzero(self) -> bool:
-        """Whether a computed size may be 0 where the source's is not."""
+        """Whether a size may be 0 where the source's is not."""
         return self.operator == "Reshape" and not self.is_literal(self.operand)
 
     def is_literal(self, operand: Shape) -> bool:
-        """Whether a computed 0 in `operand`, which copies the source's size, always means 0."""
+        """Whether a 0 in `operand`, which copies the source's size, always means 0."""
+        if any(size == 0 and self.source[axis:][:1] != (0,) for axis, size in enumerate(self.target)):
+            return False
         return all(
             isinstance(size, int) or at_most(1, size) or any(_is_zero_too(old, size) for old in self.source[axis:][:1])
             for axis, size in enumerate(operand)

@@ -5,8 +5,8 @@ import onnx
 import other_runtimes
 from onnx import helper
 
-PAIRS = 2  # of runs, one nudged each way, so that a value on the edge of a decision is seen on both sides
-MARGIN = 16
+PAIRS = 4  # of runs, one nudged each way, so that a value on the edge of a decision is seen on both sides
+MARGIN = 12
 FAR = 0.05
 
 

@@ -9,7 +9,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Reshape, Resize, Step
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode, upsampling_factors
-from shapeopt.rewrite.facts import may_be_infinite
+from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.nchwc import can_block
@@ -44,8 +44,8 @@ def interpolate_as_images(u: UOp) -> UOp | None:
     x, scales, mapping = u.src[0], resize_scales(u), u.arg_as(Node).given.get(MAPPING, "half_pixel")
     if mapping.startswith("tf_") or (any(scale % 1 for scale in scales) if scales else resized_sizes(u) != u.shape):
         return None
-    if may_be_infinite(x):
-        raise Declined("a neighbour of weight 0 would spread an infinity in another way")
+    if may_be_infinite(x) or may_make_nan(x):
+        raise Declined("a neighbour of weight 0 would spread an infinity or a NaN in another way")
 
     def resized(image: UOp, source: Shape, sizes: Shape) -> UOp:
         image = image.reshape(source)
