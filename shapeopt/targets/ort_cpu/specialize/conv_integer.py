@@ -1,4 +1,4 @@
-"""ConvInteger, which the CPU runs several times as slowly as a float Conv."""
+"""ConvInteger, whose speed depends on the sign of its weights, and on the CPU."""
 
 from __future__ import annotations
 
@@ -10,20 +10,40 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Node, Window
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, INT32, Op
+from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.registry import Alternative
-from shapeopt.rewrite.stages import specialize
+from shapeopt.rewrite.stages import lower, specialize
 from shapeopt.targets.cpu import repays_passes
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu, OrtCpu
 
 EXACT_IN_FLOAT32 = 1 << 24
 BYTE_RANGE = 255
 
 
+@lower.rule("ConvInteger", target=AnyCpu)
+def convolve_unsigned_weights(u: UOp) -> UOp | None:
+    """Signed weights get a scalar kernel. With 128 added to them and to their zero point, the results are the same."""
+    x, filters, x_zero, filter_zero = (*u.src, u.arena.absent, u.arena.absent)[:4]
+    # With signed inputs, AVX2's kernel for unsigned weights saturates.
+    if x.type.dtype != np.uint8 or filters.op is not Op.CONST or filters.dtype != np.int8:
+        return None
+    if (zero := filters.constant(0) if filter_zero.op is Op.ABSENT else filter_zero).op is not Op.CONST:
+        return None
+    filters, zero = (u.arena.derive(_raised, (c,), c.shape, _raised, x.dtype) for c in (filters, zero))
+    return u.with_sources((x, filters, x.constant(0) if x_zero.op is Op.ABSENT else x_zero, zero))
+
+
+def _raised(values: Array) -> Array:
+    return values.view(np.uint8) ^ 128
+
+
 @specialize.regional_rule("ConvInteger", types=[INT32], pays=repays_passes, target=OrtCpu)
 def convolve_integers_as_floats(u: UOp, users: Users) -> Iterator[Alternative]:
-    """A float Conv gives ConvInteger's very results, and sooner, where no sum can pass 2^24."""
+    """A float Conv gives ConvInteger's very results where no sum can pass 2^24.
+
+    Only `--tune` picks it: it wins with AVX-512, and loses with AVX2.
+    """
     if not u.src[0].is_typed:
         return
     x, filters, x_zero, filter_zero = (*u.src, u.arena.absent, u.arena.absent)[:4]
@@ -38,9 +58,7 @@ def convolve_integers_as_floats(u: UOp, users: Users) -> Iterator[Alternative]:
         raise Declined("its sums may be too large for float32 to hold exactly")
     sums = u.arena.make(Op.CONV, (_centred(x, x_zero), _centred(filters, filter_zero), u.arena.absent), conv)
     if sums.shape == u.shape:
-        # The file keeps its bytes, but once they are loaded the weights take four times the room.
-        is_light = elements(filters) <= elements(u)
-        yield Alternative({u: sums.cast(INT32)}, "floats", keeps_promise=is_light)
+        yield Alternative({u: sums.cast(INT32)}, "floats", keeps_promise=False)
 
 
 def _centred(x: UOp, zero: UOp) -> UOp:
