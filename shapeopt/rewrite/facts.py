@@ -229,11 +229,11 @@ def _sum(u: UOp, *given: Facts) -> Facts:
 
 
 def _product(u: UOp, a: Facts, b: Facts) -> Facts:
-    if u.src[0] is u.src[1] and is_spectrum(u.src[0]):
-        return _squared(a)._replace(exactness=Exactness.ZEROS)
     x = _squared(a) if u.src[0] is u.src[1] else _times(a, b)
     if (rest := u.src[1]).op is Op.SUB and rest.src[1] is u.src[0] and (total := rest.src[0].uniform):
         x = x._replace(high=min(x.high, total * total / 4))  # p * (c - p) is largest where both are equal
+    if any(map(is_spectrum, u.src)):  # as in a power, or a product of complex numbers
+        return x._replace(exactness=Exactness.ZEROS)
     may_mask = any(factor.exactness and not source.is_constant for source, factor in zip(u.src, (a, b)))
     return _carried(u, x, (a, b), Exactness(may_mask))
 

@@ -129,7 +129,14 @@ def vocabulary(element_type="float32"):
         "graph": onnx.parser.parse_graph,
         "weights": trained(lambda rng, shape: rng.standard_normal(shape) / math.sqrt(math.prod(shape[1:]) or 1)),
         "positive": trained(lambda rng, shape: rng.uniform(0.5, 1.5, shape)),
+        "fourier": _fourier_filters,
     }
+
+
+def _fourier_filters(points):
+    """The cosines and then the sines, under a window."""
+    basis = np.fft.rfft(np.eye(points), axis=0) * np.hamming(points)
+    return np.concatenate([basis.real, basis.imag])[:, None]
 
 
 def _code(dtype):

@@ -17,7 +17,7 @@ from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import INT64, Op
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import Arena, UOp
 from shapeopt.ir.view import Sub, View, fits, lattice, merged, strides_of
 from shapeopt.passes.patterns.match import FURTHEST
 
@@ -146,6 +146,24 @@ def addresses(walks: Sequence[View], shape: Shape) -> View | None:
         inside.append(_scaled(replace(walk, offset=start), stride))
     flat = reduce(_sum, inside[1:], inside[0] if inside else None)
     return flat and View.of(dim.product(shape), flat.offset, flat.subs, flat.shape)
+
+
+def in_blocks(data: UOp, axis: int, walk: View, block: int) -> UOp:
+    """The Gather at `walk`, which ends in runs of `block` neighbours that start at multiples of that."""
+    before, blocks, after = data.shape[:axis], data.shape[axis] // block, data.shape[axis + 1 :]
+    rows = data.narrow(axis, 0, blocks * block).reshape((*before, blocks, block, *after))
+    *outer, last = walk.subs
+    subs = (*(Sub(length, stride // block) for length, stride in outer), Sub(last.length // block, 1))
+    index = numbered(data.arena, subs, walk.offset // block)
+    return rows.gather(index, axis).reshape((*before, *walk.shape, *after))
+
+
+def numbered(arena: Arena, subs: Sequence[Sub], start: Dim = 0) -> UOp:
+    """The index tensor that takes these steps, with an axis for each."""
+    index = arena.sizes([start], ())
+    for axis, (length, stride) in enumerate(subs):
+        index = index + (arena.ramp(length) * arena.sizes([stride], ())).reshape((length, *[1] * len(subs[axis + 1 :])))
+    return index
 
 
 def repeated_axes(u: UOp) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import reduce
 
@@ -14,14 +15,16 @@ from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
 from shapeopt.ir.steps import Cut, Reshape, Slice
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
-from shapeopt.ir.view import View
+from shapeopt.ir.view import Sub, View
 from shapeopt.passes.patterns.evaluation import constant_value
 from shapeopt.passes.patterns.indices import (
     addresses,
     axis_of,
     coordinates,
+    in_blocks,
     is_indexing,
     opaque,
+    progression,
     repeated_axes,
     without_repeats,
 )
@@ -121,6 +124,19 @@ def _box(data: UOp, walks: list[View]) -> UOp | None:
     short = [axis for axis, size in enumerate(lengths) if box.shape[axis] != size]
     is_whole = all(dim.at_most(1, size) for axis, size in enumerate(lengths) if short not in ([], [axis]))
     return box.step(Reshape(lengths if is_whole else box.shape, view.shape))
+
+
+@simplify.rule(Op.GATHER)
+def gather_runs_whole(u: UOp) -> UOp | None:
+    """Overlapping windows along the last axis, as `unfold` is exported, are gathered in blocks and not one by one."""
+    (data, index), axis = u.src, u.attrs["axis"]
+    if dim.product(data.shape[axis + 1 :]) != 1 or not is_indexing(u) or not (walk := progression(index)):
+        return None
+    *outer, last = walk.subs or (Sub(1, 1),)
+    steps = dim.static((walk.offset, *(sub.stride for sub in outer), last.length))
+    if not outer or not steps or last.stride != 1 or min(steps) < 0:
+        return None
+    return in_blocks(data, axis, walk, block) if (block := math.gcd(*steps)) >= generate.SHORTEST_BLOCK else None
 
 
 @simplify.rule("GatherElements", must_pay=True)

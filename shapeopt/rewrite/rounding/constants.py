@@ -23,9 +23,9 @@ def _is_round(values: Array) -> bool:
     return bool((values.astype(np.float64) * 256 % 1 == 0).all())
 
 
-def _is_varied(values: Array) -> bool:
+def _is_varied(values: Array, least: float = LEAST_TRAINED / 2) -> bool:
     magnitudes = np.sort(np.abs(values[np.isfinite(values)]))  # np.unique would import numpy.ma, which is slow
-    return 1 + int(np.count_nonzero(np.diff(magnitudes))) >= LEAST_TRAINED / 2 and not _is_round(magnitudes)
+    return 1 + int(np.count_nonzero(np.diff(magnitudes))) >= least and not _is_round(magnitudes)
 
 
 @memoized
@@ -35,7 +35,14 @@ def is_trained(constant: UOp) -> bool:
         return False
     basis = tensor.basis  # its first values can be read without computing the rest
     is_plain_to_see = basis.dtype.kind == "f" and _is_varied(np.frombuffer(basis.head(), basis.dtype))
-    return is_plain_to_see or _is_varied(constant.values)
+    return is_plain_to_see or _is_varied(constant.values, LEAST_TRAINED / (4 if _is_low_pass(constant) else 2))
+
+
+def _is_low_pass(constant: UOp) -> bool:
+    """Such filters for signals are symmetric, so their taps come in pairs. They are far from cancelling."""
+    if constant.rank != 3 or constant.shape[1] != 1 or peak(constant) == np.inf:
+        return False
+    return bool((2 * np.abs(constant.values.sum(2)) > np.abs(constant.values).sum(2)).all())
 
 
 @memoized
@@ -48,9 +55,13 @@ def is_trained_bias(constant: UOp) -> bool:
 
 
 def weight_of(u: UOp) -> UOp | None:
-    """The constant operand of a product."""
-    operands = u.src[1:2] if isinstance(u.arg, Conv) else u.src[:2] if u.op in PRODUCTS else ()
-    return next((x for x in operands if x.op is Op.CONST), None)
+    """The constant operand of a product. Filters that a rule has left as an expression count as their source."""
+    if isinstance(u.arg, Conv):
+        filters = u.src[1]
+        while filters.is_constant and filters.op in (Op.VIEW, Op.GATHER):
+            filters = filters.src[0]
+        return filters if filters.op is Op.CONST else None
+    return next((x for x in u.src[:2] if x.op is Op.CONST), None) if u.op in PRODUCTS else None
 
 
 def is_layer(u: UOp) -> bool:

@@ -6,7 +6,7 @@ import math
 import re
 from enum import IntEnum
 
-from shapeopt.ir.args import Node
+from shapeopt.ir.args import Conv, Node
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import floats, is_float, op_type
 from shapeopt.ir.ops import COMPARISONS, NORMS, ROUNDINGS, Op
@@ -103,8 +103,9 @@ def _is_large_phase(phase: UOp) -> bool:
     for u in toposort([phase], sources=operands):
         own = math.inf if op_type(u) == "CumSum" else factor_of(u)
         if weight := weight_of(u):  # the first layer after an input may get times or coordinates of any size
-            is_first = all(local_facts(x).exactness is Exactness.ALL for x in u.src[:2] if x is not weight)
-            own = math.inf if is_first else peak(weight)
+            is_first = all(local_facts(x).exactness is Exactness.ALL for x in u.src[:2] if not x.is_constant)
+            is_depthwise = isinstance(u.arg, Conv) and u.shape[1] == u.arg.group != 1  # a filter, not frequencies
+            own = math.inf if is_first and not is_depthwise else peak(weight)
         factors[u] = own * max((factors[x] for x in operands(u) if not x.is_constant), default=1)
     return factors[phase] > MOST_GAIN
 

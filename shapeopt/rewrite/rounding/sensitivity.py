@@ -15,7 +15,7 @@ from shapeopt.rewrite.ledger import Trade
 from shapeopt.rewrite.rounding.constants import is_spectrum, is_stencil, is_trained, peak, weight_of
 from shapeopt.rewrite.rounding.magnifiers import MOST_GAIN, Need, factor_of, is_fused, need_at_step, need_of_operands
 from shapeopt.rewrite.rounding.signs import may_change_signs, signed_values
-from shapeopt.rewrite.rounding.spectra import magnifies_faint_bins
+from shapeopt.rewrite.rounding.spectra import is_filter_bank, magnifies_faint_bins
 from shapeopt.rewrite.rounding.sums import reshapes_sum
 
 MOST_GAIN_AFTER_CANCELLING = 2
@@ -123,9 +123,12 @@ class Sensitivity:
         def is_needed_elsewhere(u: UOp) -> bool:
             return bool((self._users.escapes(u) and self._outputs()) or _need_inside(u))
 
-        if all(map(is_spectrum, roots)):
+        cancels = not _is_fusion(trade) and any(
+            _rounds(u) and _may_cancel_exactly(u) for u in (*trade.dead, *trade.born)
+        )
+        if all(is_spectrum(root) or (cancels and is_filter_bank(root)) for root in roots):
             return any(magnifies_faint_bins(root, self._users, is_needed_elsewhere) for root in roots)
-        return not _is_fusion(trade) and any(_rounds(u) and _may_cancel_exactly(u) for u in (*trade.dead, *trade.born))
+        return cancels
 
     def _gain(self, u: UOp, depth: int) -> float:
         """The largest factor by which the constants after `u` multiply an error in it."""

@@ -10,6 +10,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Conv, Pool, Window
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import FLOAT32, Op
+from shapeopt.ir.steps import Reshape
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.rewrite.facts import may_be_infinite
@@ -145,4 +146,6 @@ def _on_images(u: UOp, images: list[UOp]) -> UOp:
     if isinstance(u.arg, Pool):
         return u.arena.make(Op.POOL, (*images,), replace(u.arg, window=window, whole=True))
     filters, bias = parameters
-    return u.arena.make(Op.CONV, (*images, OneRow().enter(filters), bias), Conv(window, u.arg.group))
+    # As an expression, filters that several regions share need no room until all are done.
+    filters = filters.step(Reshape(filters.shape, (*filters.shape[:2], 1, filters.shape[2])))
+    return u.arena.make(Op.CONV, (*images, filters, bias), Conv(window, u.arg.group))

@@ -71,3 +71,12 @@ def test_random_rows(seed):
     ]
     done = Rewrite(build.model(build("GatherElements", x, wide, axis=axis)), feeds=feeds, target="portable")
     assert "GatherElements" not in done.ops
+
+
+@pytest.mark.parametrize(("start", "hop", "fired"), [(0, 16, True), (32, 48, True), (-16, 16, False), (0, 17, False)])
+def test_frames_are_gathered_in_blocks(start, hop, fired):
+    body = f"""n = Shape<start = 1>(x); s = Squeeze(n); e = Sub(s, $63); r = Range(${start}, e, ${hop});
+        c = Unsqueeze(r, $[1]); i = Add(c, steps); y = Gather<axis = 1>(x, i)"""
+    sizes = [{"T": length} for length in (205, 64, 20)]
+    done = portable("float[2, T] x", body, weights={"steps": np.arange(64)}, sizes=sizes)
+    assert ("gather_runs_whole" in done.fired) == fired

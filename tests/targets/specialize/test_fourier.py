@@ -109,12 +109,25 @@ def test_a_dft_is_two_products():
     assert dft("[N, 60, 1]", "<onesided = 1>(x)").ops.count("MatMul") == 2
 
 
+@pytest.mark.parametrize("shape", ["[N, T, 1]", "[1, 8, 1]"])
+def test_a_dft_of_a_free_or_tiny_signal_stays(shape):
+    assert dft(shape, "(x)").ops == ["DFT"]
+
+
+@pytest.mark.recent_runtime
 @pytest.mark.parametrize(
     ("shape", "call"),
-    [("[N, T, 1]", "(x)"), ("[N, 60, 1]", "(x, $50)"), ("[N, 60, 2]", "(x, $64)"), ("[1, 8, 1]", "(x)")],
+    [("[N, 60, 1]", "(x, $50)"), ("[N, 60, 2]", "<inverse = 1>(x, $64)"), ("[N, 50, 1]", "<onesided = 1>(x, $128)")],
 )
-def test_a_dft_of_a_free_cut_padded_or_tiny_signal_stays(shape, call):
-    assert dft(shape, call).ops == ["DFT"]
+def test_a_dft_may_cut_or_pad(shape, call):
+    assert "DFT" not in dft(shape, call).ops
+
+
+@pytest.mark.parametrize(("after", "stays"), [("y = Neg(d)", False), ("y = Less(d, $0.0)", True)])
+def test_a_spectrum_may_be_multiplied_by_complex_numbers(after, stays):
+    body = "s = DFT(x); a, b = Split<axis = 2>(s); p = Mul(a, w); q = Mul(b, w); d = Sub(p, q);"
+    case = model("float[9, 60, 1] x", body + after, 17, w=rand(60, 1))
+    assert ("DFT" in Rewrite(case, tolerance=KERNEL_ERROR).ops) == stays
 
 
 @pytest.mark.parametrize("seed", range(16))
@@ -126,3 +139,46 @@ def test_random_dfts(seed):
     flags = f"inverse = {inverse}, onesided = {onesided}"
     call = f"<{flags}>(x, ${points}, ${axis - 4})" if seed > 7 else f"<{flags}, axis = {axis}>(x, ${points})"
     assert "DFT" not in dft(f"[{', '.join(shape)}]", call, 20 if seed > 7 else 17).ops
+
+
+RULE = "fourier_filters_as_stft"
+
+
+def fourier_filters(points, taps=None, direction=-1):
+    taps = taps or points
+    angles = 2 * np.pi * np.outer(np.arange(points // 2 + 1), np.arange(taps)) / points
+    waves = np.cos(angles), direction * np.sin(angles)
+    return [(wave * np.hamming(taps))[:, None].astype(np.float32) for wave in waves]
+
+
+def convolved(real, imaginary, after="y = Concat<axis = 1>(a, b)", attrs="strides = [160]", **options):
+    case = model("float[N, 1, T] x", f"a = Conv<{attrs}>(x, c); b = Conv<{attrs}>(x, s); {after}", c=real, s=imaginary)
+    return Rewrite(case, [{"N": 2, "T": 999}, {"N": 1, "T": real.shape[2]}], **options)
+
+
+def test_fourier_filters_leave_the_file():
+    done = convolved(
+        *fourier_filters(400), "p = Mul(a, a); q = Mul(b, b); r = Add(p, q); f = Add(r, $1e-3); y = Log(f)"
+    )
+    assert "Conv" not in done.ops and done.model.ByteSize() < 20_000
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_fourier_filters(seed):
+    """In any order, with either sign, and shorter than their transform."""
+    rng, (points, taps) = np.random.default_rng(seed), [(64, 64), (75, 75), (128, 100)][seed % 3]
+    filters = rng.permutation(np.concatenate(fourier_filters(points, taps, (-1) ** seed)))
+    attrs = f"strides = [{rng.choice([1, 25, 32, 200])}], pads = {rng.integers(0, 40, 2).tolist()}"
+    done = convolved(*np.split(filters, 2), attrs=attrs, picks={RULE: "rewritten"}, stable=False)
+    assert "Conv" not in done.ops
+
+
+def test_filters_that_training_has_moved_stay():
+    real, imaginary = fourier_filters(400)
+    imaginary[77, 0, 200] += 1e-5
+    assert RULE not in convolved(real, imaginary).fired
+
+
+def test_filters_whose_phase_is_read_stay():
+    done = convolved(*fourier_filters(400), "q = Div(b, a); y = Atan(q)", tolerance=1)
+    assert RULE in done.refusals and "Conv" in done.ops

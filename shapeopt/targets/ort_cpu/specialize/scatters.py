@@ -17,9 +17,17 @@ from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.operators import is_float, opaque_type
 from shapeopt.ir.ops import FLOAT32, INT64, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.ir.view import strides_of
-from shapeopt.passes.patterns.indices import axis_of, is_indexing, opaque, reduction_of, repeated_axes, without_repeats
-from shapeopt.passes.patterns.match import total, traced
+from shapeopt.ir.view import Sub, strides_of
+from shapeopt.passes.patterns.indices import (
+    axis_of,
+    is_indexing,
+    numbered,
+    opaque,
+    reduction_of,
+    repeated_axes,
+    without_repeats,
+)
+from shapeopt.passes.patterns.match import traced
 from shapeopt.rewrite.facts import may_make_nan
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
@@ -59,8 +67,7 @@ def _by_rows(u: UOp, axis: int, across: list[int], width: int, users: Users) -> 
     kept = [each for each in range(u.rank) if each not in across]
     order, shape = [*kept, *across], tuple(u.shape[each] for each in kept)
     rows, count = dim.product(shape), dim.product(index.shape[each] for each in kept)
-    ramps = (arena.ramp(size).reshape((size, *[1] * (len(shape) - 1 - each))) for each, size in enumerate(shape))
-    numbers = total(ramp * arena.sizes([stride], ()) for ramp, stride in zip(ramps, strides_of(shape)))
+    numbers = numbered(arena, list(map(Sub, shape, strides_of(shape))))
     # Looking the indices up resolves the negative ones, and refuses those that are out of range.
     picks = without_repeats(index, across).reshape([index.shape[each] for each in kept])
     targets = opaque("GatherElements", (numbers, picks), Type(INT64, picks.shape), axis=kept.index(axis))
