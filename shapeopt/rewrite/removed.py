@@ -3,7 +3,10 @@
 REMOVED = {
     "accumulate_down_columns",
     "block_gated_residual_once",
+    "drop_whole_scatter",
     "gather_rows_of_transpose",
+    "grid_as_slice",
+    "look_up_in_place",
     "pool_from_smaller_pool",
     "softplus_from_exp_and_log",
     "split_arg_max",
