@@ -2,7 +2,7 @@
 
     python benchmarks/census.py [WORD ...]
 
-It prints the table of docs/operators.md, or the rows whose names hold one of the words. The time that work needs is
+It prints the table of results/operators.md, or the rows whose names hold one of the words. The time that work needs is
 that of its bytes at the rate of a Relu, or of its multiplications at the rate of a large Conv, whichever is longer.
 """
 
