@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, kw_only=True)
 class RewriteOptions:
     target: str = "cpu"
-    """`cpu`, `gpu` or `web` for onnxruntime; `portable` for other runtimes, converters and quantizers."""
+    """`cpu`, `gpu` or `web` for onnxruntime; `portable` for other runtimes and converters."""
     skip: Sequence[str] = ()
     """Names of rules or stages that must not run."""
     exact: bool = False
