@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -20,12 +20,22 @@ SHORTEST_BLOCK = 16  # elements; a Gather of shorter blocks is slow
 @lru_cache(maxsize=4096)
 def cheapest(view: View, source: Shape, dialect: Dialect, known: Spelling | None = None) -> Spelling | None:
     """The best spelling of `view`. One that is `known` stays unless another is cheaper."""
-    if known is None:
-        return min(spellings(view, source), key=lambda s: (len(steps.hazards(s, dialect)), _cost(s)), default=None)
-    if not view.is_reshape and _cost(known) == (typical(product(view.shape)), 1, PORTABLE_RANK):
+    copied = typical(product(view.shape))
+    if known is not None and not view.is_reshape and _cost(known) == (copied, 1, PORTABLE_RANK):
         return known  # nothing is cheaper than one copy by one node
+    if not view.covers and (direct := _best(_selected(view, source, source), dialect, known)):
+        # Another frame takes a Reshape. With a computed offset, its Slice takes computed bounds too, and long proofs.
+        unbeaten = copied, 1 if isinstance(view.offset, int) else 3, PORTABLE_RANK
+        if _cost(direct) <= unbeaten and not steps.hazards(direct, dialect):
+            return direct
+    return _best(spellings(view, source), dialect, known)
+
+
+def _best(found: Iterable[Spelling], dialect: Dialect, known: Spelling | None) -> Spelling | None:
+    if known is None:
+        return min(found, key=lambda s: (len(steps.hazards(s, dialect)), _cost(s)), default=None)
     tolerated, highest = steps.hazards(known, dialect), max(PORTABLE_RANK, steps.rank(known))
-    others = (steps.without_detours(known), *spellings(view, source))
+    others = (steps.without_detours(known), *found)
     allowed = (s for s in others if steps.hazards(s, dialect) <= tolerated and steps.rank(s) <= highest)
     return min((known, *allowed), key=_cost)
 
@@ -45,10 +55,14 @@ def spellings(view: View, source: Shape) -> Iterator[Spelling]:
     if view.covers:
         yield from _arrangements(view, source)
     for frame in () if view.covers else dict.fromkeys(_frames(view, source)):
-        for selection, rest in _selections(view, frame):
-            for arrangement in _arrangements(rest, selection[-1].shape):
-                yield (*_reshape(source, frame), *selection, *arrangement)
+        yield from _selected(view, source, frame)
     yield from shuffles(view, source)
+
+
+def _selected(view: View, source: Shape, frame: Shape) -> Iterator[Spelling]:
+    for selection, rest in _selections(view, frame):
+        for arrangement in _arrangements(rest, selection[-1].shape):
+            yield (*_reshape(source, frame), *selection, *arrangement)
 
 
 def _reshape(source: Shape, target: Shape) -> Spelling:
@@ -121,6 +135,7 @@ def _after_selection(view: View, placed: IndexMap) -> View | None:
     return rest if rest.covers else None
 
 
+@lru_cache(maxsize=4096)
 def _cut(axis: int, size: Dim, first: Dim, run: Sub = Sub(1, 1)) -> Cut | None:  # noqa: B008
     """Bounds that give this run for every size: constants if there are any."""
     if not isinstance(run.stride, int):
@@ -133,11 +148,9 @@ def _cut(axis: int, size: Dim, first: Dim, run: Sub = Sub(1, 1)) -> Cut | None: 
         *_unclamped(stop - size),
         first + run.length * run.stride,
     ]
-    cuts = (Cut(axis, start, end, run.stride) for start in starts for end in ends)
-    right = (cut for cut in cuts if cut.resolve(size) == (first, run.length))
-    return min(
-        right, key=lambda cut: sum(len(b.key) for b in (cut.start, cut.end) if isinstance(b, dim.Poly)), default=None
-    )
+    cuts = [Cut(axis, start, end, run.stride) for start in starts for end in ends]
+    cuts.sort(key=lambda cut: sum(len(b.key) for b in (cut.start, cut.end) if isinstance(b, dim.Poly)))
+    return next((cut for cut in cuts if cut.resolve(size) == (first, run.length)), None)
 
 
 def _unclamped(bound: Dim) -> list[Dim]:
