@@ -37,6 +37,8 @@ def headline(found: Benchmark) -> Iterator[Block]:
 
 def latencies(found: Benchmark) -> Iterator[Block]:
     yield Heading(f"{found.provider}: {feed(found.feed)}")
+    if found.guessed_inputs:
+        yield Line("These sizes are guesses; --test-shape or --input-data gives yours.", "warning")
     rows = [
         (label, interval(each.milliseconds, " ms"), f"{each.runs:,}", *_loading(each), placement(each.providers))
         for label, each in zip(labels(found), found.timings)

@@ -103,3 +103,5 @@ class Benchmark:
     layer_changes: list[LayerChange] | None = None
     advice: list[Step] | None = None
     """For the last model."""
+    guessed_inputs: list[str] = field(default_factory=list)
+    """Those of `feed` with a size that neither the model nor the user gave."""

@@ -41,8 +41,19 @@ def tuning_feed(
 
 
 def bench_shapes(model: Model, options: RewriteOptions) -> Mapping[str, Sequence[int]]:
-    """Smaller guesses, if a run at those of the profile would take seconds. Otherwise empty."""
-    return tuning_shapes(model, options, _LONGEST_BENCH_RUN * _COST_PER_SECOND, prefers_step=False)
+    return tuning_shapes(model, options, _LONGEST_BENCH_RUN * _COST_PER_SECOND)
+
+
+def guessed_axes(model: Model, test_shapes: Mapping[str, Sequence[int]]) -> list[Axis]:
+    """The free axes of the inputs that `test_shapes` has no size for, by the input's name or the axis's."""
+    inputs = [spec for spec in inputs_of(model.proto) if not spec.has_default]
+    given = {size for spec in inputs if spec.name in test_shapes for size in spec.dims or ()} - {""}
+    return [
+        (spec.name, axis)
+        for spec in inputs
+        for axis, size in enumerate(spec.dims or ())
+        if isinstance(size, str) and size not in given and spec.name not in test_shapes
+    ]
 
 
 def tuning_shapes(
@@ -50,21 +61,13 @@ def tuning_shapes(
     options: RewriteOptions,
     most_cost: float,
     progress: Callable[[str], None] = lambda _: None,
-    *,
-    prefers_step: bool = True,
 ) -> Mapping[str, Sequence[int]]:
     """Better guesses at the sizes that the user has not given. Empty if those of the profile will do."""
     inputs = [spec for spec in inputs_of(model.proto) if not spec.has_default]
-    given = {size for spec in inputs if spec.name in options.test_shapes for size in spec.dims or ()} - {""}
-    guessed = {
-        (spec.name, axis)
-        for spec in inputs
-        for axis, size in enumerate(spec.dims or ())
-        if isinstance(size, str) and size not in given and spec.name not in options.test_shapes
-    }
+    guessed = set(guessed_axes(model, options.test_shapes))
     everything = size_profile(model.proto.graph, options.test_shapes)
     shapes = profile = {spec.name: everything[spec.name] for spec in inputs if spec.name in everything}
-    if prefers_step and (step := _decode_step(inputs, profile, guessed)):
+    if step := _decode_step(inputs, profile, guessed):
         return {**options.test_shapes, **step}
     while (halved := _halved(shapes, guessed)) != shapes:
         if _cost(model, replace(options, test_shapes=shapes)) <= most_cost:

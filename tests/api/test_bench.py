@@ -10,7 +10,7 @@ from shapeopt.api import advice
 from shapeopt.api.command_lines import command_line
 from shapeopt.api.source import read
 from shapeopt.runtime import isolation, timing
-from shapeopt.runtime.benchmark import Benchmark, Estimate
+from shapeopt.runtime.benchmark import Benchmark, Estimate, Timing
 from shapeopt.runtime.session import Engine, Refused
 from shapeopt.runtime.settings import VerifySettings
 from shapeopt.runtime.stopwatch import Stopwatch
@@ -106,3 +106,17 @@ def test_the_summary_ends_with_the_command_that_times_it(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert last_line("o.onnx", test_shapes={"x": (2, 3, 20)}) == ": shapeopt bench m.onnx o.onnx --test-shape x:2,3,20"
     assert last_line("m.onnx") == last_line("o.onnx", outputs=["product"]) == ", optimize with --bench"
+
+
+@pytest.mark.parametrize(("given", "tokens", "guessed"), [({}, 1, ["ids", "past"]), ({"ids": (1, 5)}, 5, ["past"])])
+def test_a_decoder_is_timed_at_a_step_and_guesses_are_called_so(monkeypatch, given, tokens, guessed):
+    def benchmark(_, settings, *__):
+        assert settings.test_shapes["ids"] == (1, tokens)
+        return [Benchmark("cpu", {}, [Timing(Estimate(1, 1, 1), 9, {}, {})], None)]
+
+    model = parse("g (int64[B, N] ids, float[B, P, 2] past) => (float[B, P, 2] y) { y = Sin(past) }")
+    monkeypatch.setattr(timing, "benchmark", benchmark)
+    (found,) = shapeopt.bench(model, test_shapes=given)
+    assert found.guessed_inputs == guessed
+    assert "These sizes are guesses" in shapeopt.as_text(found)
+    assert not shapeopt.bench(model, test_shapes={"ids": (1, tokens), "past": (1, 9, 2)})[0].guessed_inputs
