@@ -53,7 +53,8 @@ class Trial:
             if self.result is self.original:
                 return None
         except Exception:
-            return traceback.format_exc(-2) if self.expected else None
+            is_owed = any(self._is_valid(self.feeds[name]) for name in self.expected)
+            return traceback.format_exc(-2) if is_owed else None
         result = self.result.SerializeToString()
         for name, expected in self.expected.items():
             feed = self.feeds[name]
@@ -100,10 +101,12 @@ class Trial:
         return (expected / scale, actual / scale) if is_large else (expected, actual)
 
     def _is_promised(self, feed):
-        """A window's spatial sizes are at least 1, and the operands of a Concat agree in size as ONNX says."""
+        """A window's spatial sizes are at least 1."""
         windows = (each for model in (self.original, self.result) for each in _operands(model, feed, "Conv|Pool"))
-        if any(0 in image.shape[2:] for _, (image, *_) in windows):
-            return False
+        return not any(0 in image.shape[2:] for _, (image, *_) in windows) and self._is_valid(feed)
+
+    def _is_valid(self, feed):
+        """Whether the sizes agree as ONNX says, those of the operands of a Concat too."""
         if any(_disagree(*each) for each in _operands(self.original, feed, "Concat$")):
             return False
         inputs = [replace(each, shape=feed[each.name].shape) for each in self.example.inputs]

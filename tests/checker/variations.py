@@ -40,11 +40,13 @@ RELATIVES = [
     "Elu Selu Celu",
 ]
 FLAGS = """allowzero antialias ceil_mode count_include_pad exclude_outside exclusive inverse keepdims
-    noop_with_empty_axes onesided reverse select_last_index transA transB"""
+    batch_dims largest noop_with_empty_axes onesided reverse select_last_index transA transB"""
+SCAN_SETTINGS = ["scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions"]
 CHOICES = {
     **dict.fromkeys(["alpha", "beta", "bias", "gamma"], ("-0.5", "0.25", "1.5")),
     **dict.fromkeys(FLAGS.split(), ("0", "1")),
     **dict.fromkeys(["axis", "start", "end"], ("-2", "-1", "0", "1", "2")),
+    **dict.fromkeys(SCAN_SETTINGS, ("[1]",)),
     "approximate": ["'tanh'"],
     "auto_pad": ["'SAME_UPPER'", "'SAME_LOWER'"],
     "coordinate_transformation_mode": ["'align_corners'", "'asymmetric'", "'half_pixel'", "'pytorch_half_pixel'"],
@@ -52,7 +54,7 @@ CHOICES = {
     "epsilon": ["1e-12", "0.1"],
     "mode": ["'nearest'", "'linear'", "'cubic'", "'edge'", "'reflect'"],
     "nearest_mode": ["'ceil'", "'floor'", "'round_prefer_ceil'"],
-    "reduction": ["'add'"],
+    "reduction": ["'add'", "'mul'", "'max'"],
     "size": ["1", "3"],
     "to": CAST_TYPES,
 }
@@ -148,6 +150,20 @@ def other_attribute(example, rng):
         node.attributes.pop("pads" if name == "auto_pad" else "auto_pad", None)
 
 
+def other_word(example, rng):
+    """In a body or an equation: a related operator, another name or label, or a number that is off by one."""
+    node, name = rng.choice([(n, name) for n in example.nodes for name in ("body", "equation") if name in n.attributes])
+    text = node.attributes[name]
+    words = re.compile(r"\w" if name == "equation" else r"\b([A-Z]\w+|[a-z]|\d+)\b(?! =)")
+    word = rng.choice([*words.finditer(text, text.rfind("{") + 1)])
+    if word[0].isdigit():
+        others = [str(int(word[0]) + step) for step in (-1, 1)]
+    else:
+        families = [*map(str.split, RELATIVES), re.findall(r"[a-z]" if name == "equation" else r"\b[a-z]\b", text)]
+        others = [other for family in families if word[0] in family for other in family]
+    node.attributes[name] = text[: word.start()] + rng.choice(others) + text[word.end() :]
+
+
 def other_operator(example, rng):
     families = map(str.split, RELATIVES)
     node, family = rng.choice([(node, family) for family in families for node in example.nodes if node.op in family])
@@ -241,6 +257,12 @@ def behind(example, rng):
     _insert(example, rng.choice(example.outputs), rng.choice(steps))
 
 
+def in_between(example, rng):
+    """One more operator, which a rule may look through."""
+    value = rng.choice([name for name in example.values if name not in example.outputs])
+    _insert(example, value, [rng.choice([("Neg", "_"), ("Abs", "_"), ("Add", "_ _"), ("Transpose", "_")])])
+
+
 def other_options(example, rng):
     example.options |= rng.choice(OPTIONS)
 
@@ -261,6 +283,7 @@ VARIATIONS = [
     other_operator,
     extreme_constant,
     other_operand,
+    other_word,
     other_scale,
     other_opset,
     second_reader,
@@ -269,6 +292,7 @@ VARIATIONS = [
     other_input,
     fixed_sizes,
     exact_floats,
+    in_between,
     other_options,
     other_pick,
 ]

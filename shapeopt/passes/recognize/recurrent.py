@@ -21,9 +21,11 @@ from shapeopt.passes.patterns.hoisting import Hoisting
 from shapeopt.passes.patterns.match import FURTHEST
 from shapeopt.passes.patterns.recurrence import Recurrence
 from shapeopt.rewrite.ledger import Proposal
+from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.stages import recognize
 
 FEWEST_STEPS = 3
+FAINT = 0.01
 
 Matrices = tuple[UOp | None, ...]  # one for each gate
 
@@ -63,6 +65,8 @@ class Cell(NamedTuple):
     def layer(self, inputs: Sequence[UOp], initial: Sequence[UOp | None], count: Dim, *, runs: bool) -> list[UOp]:
         """The stack of the hidden states, and then each last state, from the stacks of the inputs."""
         arena, like = self.step.hidden.arena, self.step.hidden
+        if like.op is Op.TANH and self._is_faint:
+            raise Declined("its values are small, and the RNN operator's Tanh is exact only to 1e-7")
         width, states = dim.number(like.shape[-1]), [x for x in initial if x]
         shapes = (1,) * (like.rank - 1), *(x.shape[1:-1] for x in inputs), *(x.shape[:-1] for x in states)
         batch = broadcast_shapes(*shapes)
@@ -87,6 +91,12 @@ class Cell(NamedTuple):
         every, *lasts = arena.node(node, tuple(sources))
         every = corner(every.reshape((steps, padded, width)), (count, rows, width)).reshape((count, *shape))
         return [every, *(corner(last, (1, rows, width)).reshape(shape) for last in lasts)]
+
+    @property
+    def _is_faint(self) -> bool:
+        """Whether the weights of the inputs and the biases say that the states are far below 1."""
+        weights = (peak(matrix) for matrices in self.inputs.values() for matrix in matrices if matrix)
+        return bool(max(*weights, *(np.abs(gate.bias).max() for gate in self.step.gates if gate)) < FAINT)
 
     def _parameters(self) -> list[UOp]:
         """W, R and B. An update gate that weighs the new value is the usual one with the other sign."""
