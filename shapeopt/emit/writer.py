@@ -18,9 +18,7 @@ class Writer:
         self.arena, self.opset = arena, arena.dialect.opset
 
     def nodes(self, op_type: str, inputs: Sequence[UOp], types: Sequence[Type], **attrs: Hashable) -> list[UOp]:
-        while inputs and inputs[-1] is self.arena.absent:
-            inputs = inputs[:-1]
-        return self.arena.node(Node(op_type, tuple(types), tuple(sorted(attrs.items()))), tuple(inputs))
+        return self.arena.operator(op_type, inputs, types, "", **dict(sorted(attrs.items())))
 
     def node(self, op_type: str, inputs: Sequence[UOp], type: Type, **attrs: Hashable) -> UOp:
         return self.nodes(op_type, inputs, [type], **attrs)[0]

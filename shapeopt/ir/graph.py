@@ -151,6 +151,10 @@ class Users:
         """Whether the graph hands `u` out as it is."""
         return u in self._roots
 
+    def exits(self, values: Iterable[UOp], region: Container[UOp]) -> list[UOp]:
+        """Those of `values` that the graph hands out, or that something outside `region` reads."""
+        return [u for u in values if u in self._roots or any(user not in region for user in self[u])]
+
     def only(self, u: UOp) -> UOp | None:
         users = self._users[u]
         return users[0] if len(users) == 1 and u not in self._roots else None

@@ -173,6 +173,14 @@ class UOp(Arithmetic):
     def narrow(self, axis: int, start: Dim, end: Dim) -> UOp:
         return self.view(steps.Slice(self.shape, (steps.Cut(axis, start, end),)).view)
 
+    def pad(self, before: Sequence[Dim], after: Sequence[Dim], fill: UOp | None = None, mode: str = "constant") -> UOp:
+        pad = Pad((*before,), (*after,), mode)
+        return self.arena.make(Op.PAD, (self, fill or self.constant(0)), pad) if pad.axes else self
+
+    def parts(self, axis: int) -> tuple[UOp, ...]:
+        """The operands, if this is a Concat along `axis`. Otherwise it is its only part."""
+        return self.src if self.op is Op.CONCAT and self.attrs["axis"] == axis else (self,)
+
     def expand(self, shape: Shape) -> UOp:
         """Broadcast against `shape`, as ONNX's Expand does."""
         result = broadcast_shapes(self.shape, shape)
@@ -260,6 +268,15 @@ class Arena:
     def ramp(self, length: Dim, start: int = 0) -> UOp:
         return self.make(Op.RAMP, (), Ramp(start, 1, length, INT64))
 
+    def operator(
+        self, op_type: str, inputs: Sequence[UOp | None], types: Sequence[Type | None], domain: str = "", **attrs: Any
+    ) -> list[UOp]:
+        """The outputs of a new operator that has no Op of its own. None stands for what is left out."""
+        src = [x or self.absent for x in inputs]
+        while src and src[-1] is self.absent:
+            src.pop()
+        return self.node(Node(op_type, (*types,), (*attrs.items(),), given=Attrs(attrs), domain=domain), (*src,))
+
     def node(self, node: Node, src: tuple[UOp, ...]) -> list[UOp]:
         """The outputs of an opaque operator."""
         if len(node.outputs) == 1:
@@ -286,6 +303,15 @@ def _only_value(constant: UOp) -> Any:
     flat = constant.values.reshape(-1)
     is_uniform = (flat == flat[0]).all() and (flat[0] or flat.tobytes() == flat[:1].tobytes() * flat.size)
     return flat[0].item() if is_uniform else None
+
+
+def opaque(op_type: str, inputs: Sequence[UOp], type: Type, **attrs: Any) -> UOp:
+    return inputs[0].arena.operator(op_type, inputs, [type], **attrs)[0]
+
+
+def concat(parts: Iterable[UOp], axis: int) -> UOp:
+    first, *rest = parts
+    return first.apply(Op.CONCAT, *rest, axis=axis) if rest else first
 
 
 def origins_of(values: Iterable[UOp]) -> tuple[Origin, ...]:

@@ -14,11 +14,11 @@ from onnx import numpy_helper
 from shapeopt.formats.lift.call import Call, axes_of, known, lifts, require, require_broadcastable
 from shapeopt.formats.lift.zero_sizes import doubtful_axes
 from shapeopt.ir import dim, steps
-from shapeopt.ir.args import Attrs, Node, Pad, Ramp, Type
+from shapeopt.ir.args import Attrs, Pad, Ramp, Type
 from shapeopt.ir.dim import Dim, Shape, at_most, product
 from shapeopt.ir.ops import Op, broadcast_shapes
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, opaque
 
 AnyStep = TypeVar("AnyStep", bound=steps.Step)
 MOST_ELEMENTS = 2**44
@@ -135,8 +135,7 @@ def expand(call: Call) -> UOp:
     shape = broadcast_shapes(x.shape, target)
     if 0 in shape and call.opset >= 9 and x.dtype.kind in "biuf":
         # onnxruntime's optimizer drops an Expand from 1 to a constant 0, which this one may now have become.
-        empty = Node("ConstantOfShape", (Type(x.dtype, shape),), (("value", x.constant([0])),))
-        return call.arena.node(empty, (call.arena.sizes(shape),))[0]
+        return opaque("ConstantOfShape", [call.arena.sizes(shape)], Type(x.dtype, shape), value=x.constant([0]))
     if all(old in (1, new) for old, new in zip(reversed(x.shape), reversed(shape))):
         return take(x, steps.Expand(x.shape, shape))
     return x.apply(Op.EXPAND, shape=target)

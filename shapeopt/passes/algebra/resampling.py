@@ -37,7 +37,7 @@ def convolve_before_resizing(u: UOp, users: Users) -> Iterator[Proposal]:
     linear = Linear.of(u)
     if not linear or not linear.is_pointwise or not linear.conv or linear.conv.group != 1:
         return
-    parts = linear.x.src if linear.x.op is Op.CONCAT and linear.x.attrs["axis"] == 1 else (linear.x,)
+    parts = linear.x.parts(1)
     resized = [index for index, part in enumerate(parts) if _enlarges(part, u)]
     if not resized or dim.static(part.shape[1] for part in parts) is None:
         return

@@ -52,10 +52,8 @@ def _in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
         return (lambda x: x.reduce(u.arg_as(Reduce).kind, axes)) if axes and not u.arg.pooled else None
     if isinstance(pad := u.arg, Pad):
         places = {relayout.new_axis(axis, u.rank): axis for axis in pad.axes}
-        before, after = (
-            tuple(side[places[a]] if a in places else 0 for a in range(rank)) for side in (pad.before, pad.after)
-        )
-        return None if None in places else lambda x: make(Op.PAD, (x, u.src[1]), Pad(before, after, pad.mode))
+        before, after = ([own[places[a]] if a in places else 0 for a in range(rank)] for own in (pad.before, pad.after))
+        return None if None in places else lambda x: x.pad(before, after, u.src[1], pad.mode)
     if u.op in MATRIX_PRODUCTS:
         return _product_in_layout(u, relayout)
     if u.op in ALONG_ONE_AXIS:
@@ -76,15 +74,11 @@ def _product_in_layout(u: UOp, relayout: Relayout) -> Rebuild | None:
     if axis == rank - 1:
         if u.op is Op.MATMUL or rank == 2:
             return lambda x: replace(linear, x=x).build()
-        return lambda x: _with_bias(x @ linear.matrix(1), linear.bias)
+        return linear.multiply
     view = relayout.rebase(u.shape)
     if axis != 1 or rank != 4 or u.dtype != FLOAT32 or not view or view.shape[2:] == (1, 1):
         return None
     return linear.convolve if all(dim.at_most(1, size) for size in view.shape[2:]) else None
-
-
-def _with_bias(u: UOp, bias: UOp | None) -> UOp:
-    return u + bias if bias else u
 
 
 @layout.regional_rule(Op.VIEW, must_pay=True)

@@ -10,7 +10,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Move
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, concat
 from shapeopt.passes.patterns.batching import (
     BATCHERS,
     batched,
@@ -43,9 +43,9 @@ def batch_work_on_slices(u: UOp, users: Users) -> Iterator[Proposal]:
     for slices in _slicings(u, users):
         if stacks := _stacks_after(slices, users):
             inner = {x for turns in stacks for x in turns}
-            read = [turns for turns in stacks if any(_is_read_outside(x, inner, users) for x in turns)]
+            read = [turns for turns in stacks if users.exits(turns, inner)]
             proposal = {x: turn_of(stacks[turns], index) for turns in read for index, x in enumerate(turns)}
-            freed = {x for each in inner for x in each.src if x.op is Op.VIEW and not _is_read_outside(x, inner, users)}
+            freed = {x for each in inner for x in each.src if x.op is Op.VIEW and not users.exits([x], inner)}
             if _pays(proposal.values(), inner | freed, users):
                 yield proposal
 
@@ -63,7 +63,7 @@ def batch_joined_work(u: UOp, users: Users) -> Iterator[Proposal]:
             parts.append(joined_along(stack, axis))
         else:
             parts += run
-    if len(replaced) > 1 and _pays([whole := u.redo(*parts) if parts[1:] else parts[0]], replaced, users):
+    if len(replaced) > 1 and _pays([whole := concat(parts, axis)], replaced, users):
         yield {u: whole}
 
 
@@ -77,10 +77,6 @@ def _sources(turns: Turns) -> list[Turns]:
 
 def _is_shared(turns: Turns) -> bool:
     return len(set(turns)) == 1
-
-
-def _is_read_outside(u: UOp, inner: Collection[UOp], users: Users) -> bool:
-    return users.escapes(u) or any(user not in inner for user in users[u])
 
 
 def _pays(results: Collection[UOp], replaced: Collection[UOp], users: Users) -> bool:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Attrs, Move, Pad, Reduce
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.ops import ELEMENTWISE, Op
 from shapeopt.ir.steps import Cut, Slice, hazards
-from shapeopt.ir.uop import Declined, UOp
+from shapeopt.ir.uop import Declined, UOp, concat
 from shapeopt.ir.view import Sub, View, lattice
 from shapeopt.passes.patterns.broadcasts import is_strict
 from shapeopt.passes.patterns.match import folded, is_broadcast_along, traced
@@ -69,8 +68,8 @@ def stacked(values: Sequence[UOp]) -> UOp:
     """The stack of any values of one shape."""
     if stack := evenly_spaced(values):
         return stack
-    first, *rest = (x if x.rank else x.reshape((1,)) for x in values)
-    return folded(first.apply(Op.CONCAT, *rest, axis=0)).reshape((len(values), *values[0].shape))
+    joined = concat((x if x.rank else x.reshape((1,)) for x in values), 0)
+    return folded(joined).reshape((len(values), *values[0].shape))
 
 
 def turn_of(stack: UOp, index: int) -> UOp:
@@ -185,14 +184,11 @@ def _reduce(u: UOp, stacks: Stacks, count: Dim) -> UOp:
 
 def _pad(u: UOp, stacks: Stacks, _: Dim) -> UOp:
     pad = u.arg_as(Pad)
-    return u.arena.make(
-        Op.PAD, (_first(stacks), u.src[1]), replace(pad, before=(0, *pad.before), after=(0, *pad.after))
-    )
+    return _first(stacks).pad((0, *pad.before), (0, *pad.after), u.src[1], pad.mode)
 
 
 def _concat(u: UOp, stacks: Stacks, count: Dim) -> UOp:
-    first, *rest = (stack or x.expand((count, *x.shape)) for x, stack in zip(u.src, stacks))
-    return first.apply(Op.CONCAT, *rest, axis=u.attrs["axis"] + 1)
+    return concat((stack or x.expand((count, *x.shape)) for x, stack in zip(u.src, stacks)), u.attrs["axis"] + 1)
 
 
 def _gather(u: UOp, stacks: Stacks, count: Dim) -> UOp:

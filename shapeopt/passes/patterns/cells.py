@@ -167,7 +167,7 @@ def _first_row(u: UOp) -> UOp:
 
 
 def _products(x: UOp, matrix: UOp) -> Iterator[Gate]:
-    parts = x.src if x.op is Op.CONCAT and x.attrs["axis"] == x.rank - 1 else (x,)
+    parts = x.parts(x.rank - 1)
     if (widths := dim.static(part.shape[-1] for part in parts)) is None:
         raise Declined
     for part, width, end in zip(parts, widths, accumulate(widths)):

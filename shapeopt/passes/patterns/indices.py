@@ -5,14 +5,14 @@ A tensor that steps evenly is a View of the whole numbers, so it composes with t
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Attrs, Move, Node, Ramp, Type
+from shapeopt.ir.args import Move, Node, Ramp
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import INT64, Op
@@ -22,11 +22,6 @@ from shapeopt.ir.view import Sub, View, fits, lattice, merged, strides_of
 from shapeopt.passes.patterns.match import FURTHEST
 
 BY_ELEMENTS = ("GatherElements", "ScatterElements")
-
-
-def opaque(op_type: str, src: Sequence[UOp], type: Type, **attrs: Hashable) -> UOp:
-    """A new operator that has no Op of its own."""
-    return src[0].arena.node(Node(op_type, (type,), tuple(attrs.items()), given=Attrs(attrs)), tuple(src))[0]
 
 
 def axis_of(u: UOp) -> int:
@@ -106,9 +101,7 @@ def _columns(index: UOp) -> list[View | None]:
     """Each coordinate of the tuples along the last axis."""
     if index.op is Op.CONST:
         return [_of_values(column) for column in np.moveaxis(index.values, -1, 0)]
-    is_joined = index.op is Op.CONCAT and index.attrs["axis"] == index.rank - 1
-    parts = index.src if is_joined else [index]
-    return [progression(part) if part.shape == (*index.shape[:-1], 1) else None for part in parts]
+    return [progression(x) if x.shape == (*index.shape[:-1], 1) else None for x in index.parts(index.rank - 1)]
 
 
 def coordinates(u: UOp) -> list[View] | None:

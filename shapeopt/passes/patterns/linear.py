@@ -12,7 +12,7 @@ from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Array, Tensor
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, concat
 from shapeopt.passes.patterns import guards
 from shapeopt.passes.patterns.match import along, either_order, folded
 
@@ -104,8 +104,7 @@ class Linear:
         shape = (*self.weight.shape[:inputs], int(is_chosen.sum()), *self.weight.shape[inputs + 1 :])
         key = "inputs", inputs, is_chosen.tobytes()
         weight = self.x.arena.derive(lambda w: w.compress(is_chosen, inputs), (self.weight,), shape, key)
-        first, *rest = (parts[index] for index in chosen)
-        return replace(self, x=first.apply(Op.CONCAT, *rest, axis=self.axis) if rest else first, weight=weight)
+        return replace(self, x=concat((parts[index] for index in chosen), self.axis), weight=weight)
 
     def terms(self) -> list[Linear]:
         """For a Conv of a Concat of channels, one Conv for each part. The first has the bias."""
@@ -183,9 +182,12 @@ class Linear:
         """A MatMul or a Gemm, applied to the channels of each pixel."""
         return pointwise(image, self.matrix(0), self.bias).from_nodes_of(self.product)
 
+    def multiply(self, rows: UOp) -> UOp:
+        product = (rows @ self.matrix(1)).from_nodes_of(self.product)
+        return product + self.bias if self.bias else product
+
     def build(self) -> UOp:
         may_be_gemm = self.bias or self.x.arena.dialect.opset >= 11  # an older one needs its bias
         if self.conv or (self.product.op is Op.GEMM and may_be_gemm):
             return self.product.redo(self.x, self.weight, self.bias or self.x.arena.absent).from_nodes_of(self.product)
-        product = (self.x @ self.matrix(1)).from_nodes_of(self.product)
-        return product + self.bias if self.bias else product
+        return self.multiply(self.x)

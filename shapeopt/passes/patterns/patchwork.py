@@ -14,7 +14,7 @@ from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.graph import toposort
 from shapeopt.ir.ops import Op
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import Declined, UOp
+from shapeopt.ir.uop import Declined, UOp, concat
 from shapeopt.ir.view import Range, Sub, View, strides_of
 from shapeopt.passes.patterns.match import is_wide_float, traced
 from shapeopt.rewrite.cost import cost
@@ -170,12 +170,11 @@ def _joined(axis: int, slabs: list[Patchwork]) -> UOp:
     inner = [slab for slab in slabs if not slab.fill]
     fills = {fill for slab in slabs if (fill := slab.fill)}
     if len(inner) != 1 or len(fills) != 1:
-        first, *rest = (slab.assembled() for slab in slabs)
-        return first.apply(Op.CONCAT, *rest, axis=axis)
+        return concat((slab.assembled() for slab in slabs), axis)
     x, (fill,), edges = inner[0].assembled(), fills, inner[0].edges[axis]
     before, after = list[Dim]([0] * x.rank), list[Dim]([0] * x.rank)
     if isinstance(pad := x.arg, Pad) and pad.mode == "constant" and x.src[1] is fill:
         x, before, after = x.src[0], list(pad.before), list(pad.after)
     before[axis] += edges[0] - slabs[0].edges[axis][0]
     after[axis] += slabs[-1].edges[axis][-1] - edges[-1]
-    return x.arena.make(Op.PAD, (x, fill), Pad(tuple(before), tuple(after)))
+    return x.pad(before, after, fill)

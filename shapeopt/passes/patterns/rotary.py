@@ -39,7 +39,7 @@ def halves(u: UOp) -> list[tuple[UOp, View | None]]:
 
 
 def _is_quarter_turn(u: UOp, x: UOp) -> bool:
-    if u.op is not Op.CONCAT or u.shape != x.shape or u.attrs["axis"] != 3 or len(u.src) != 2:
+    if u.shape != x.shape or len(u.parts(3)) != 2:
         return False
     return u.src[0].op is Op.NEG and [traced(u.src[1]), traced(u.src[0].src[0])] == halves(x)
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Node, Pad, Type
+from shapeopt.ir.args import Type
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.loops import Carried
 from shapeopt.ir.ops import FLOAT32, Op, broadcast_shapes
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import Declined, UOp
+from shapeopt.ir.uop import Declined, UOp, concat
 from shapeopt.passes.patterns.batching import corner, most_stack_bytes, stack_bytes, stacked, turn_of, widened
 from shapeopt.passes.patterns.cells import ENDINGS, Step, is_zero, step_of
 from shapeopt.passes.patterns.hoisting import Hoisting
@@ -71,24 +71,16 @@ class Cell(NamedTuple):
         shapes = (1,) * (like.rank - 1), *(x.shape[1:-1] for x in inputs), *(x.shape[:-1] for x in states)
         batch = broadcast_shapes(*shapes)
         rows, shape = dim.product(batch), (*batch, width)
-        first, *rest = (widened(x, x.shape[1:], like.rank).expand((count, *batch, 1)) for x in inputs)
-        x = first.apply(Op.CONCAT, *rest, axis=like.rank) if rest else first
+        x = concat((widened(x, x.shape[1:], like.rank).expand((count, *batch, 1)) for x in inputs), like.rank)
         # onnxruntime's kernels end the process if there is no step or no row.
         spare_rows, spare_steps = 1 - dim.minimum(rows, 1), 0 if runs else 1 - dim.minimum(count, 1)
-        x = _padded(x.reshape((count, rows, x.shape[-1])), spare_steps, spare_rows)
-        starts = [
-            _padded(state.expand(shape).reshape((1, rows, width)), 0, spare_rows)
-            if state and not is_zero(state)
-            else arena.absent
-            for state in initial
-        ]
+        x = x.reshape((count, rows, x.shape[-1])).pad((0, 0, 0), (spare_steps, spare_rows, 0))
+        given = (None if not state or is_zero(state) else state.expand(shape) for state in initial)
+        starts = [state and state.reshape((1, rows, width)).pad((0, 0, 0), (0, spare_rows, 0)) for state in given]
         steps, padded = x.shape[:2]
         types = Type(FLOAT32, (steps, 1, padded, width)), *[Type(FLOAT32, (1, padded, width))] * len(initial)
-        node = Node(self.step.op_type, types, (("hidden_size", width), *self.step.attrs))
-        sources = [x, *self._parameters(), arena.absent, *starts]
-        while sources[-1] is arena.absent:
-            sources.pop()
-        every, *lasts = arena.node(node, tuple(sources))
+        sources, attrs = (x, *self._parameters(), None, *starts), dict(self.step.attrs)
+        every, *lasts = arena.operator(self.step.op_type, sources, types, "", hidden_size=width, **attrs)
         every = corner(every.reshape((steps, padded, width)), (count, rows, width)).reshape((count, *shape))
         return [every, *(corner(last, (1, rows, width)).reshape(shape) for last in lasts)]
 
@@ -206,8 +198,3 @@ def _is_same(a: Array | None, b: Array | None) -> bool:
     if a is None or b is None or np.shape(a) != np.shape(b):
         return False
     return bool(np.allclose(a, b, rtol=np.finfo(FLOAT32).eps, atol=0))
-
-
-def _padded(x: UOp, steps: Dim, rows: Dim) -> UOp:
-    pad = Pad((0, 0, 0), (steps, rows, 0))
-    return x.arena.make(Op.PAD, (x, x.constant(0)), pad) if pad.axes else x

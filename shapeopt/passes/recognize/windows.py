@@ -10,7 +10,6 @@ from typing import NamedTuple
 from shapeopt.ir import dim
 from shapeopt.ir.args import Pad, Window
 from shapeopt.ir.dim import Dim, Shape, product
-from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import Range, Sub, View, by_stride, merged, strides_of, tiling
@@ -154,10 +153,8 @@ def regrouped(x: UOp, groups: Sequence[Sequence[int]]) -> UOp:
     """`x` with one axis for each group of its axes. A Pad stays last, so that a window can take it in."""
     pad = x.arg
     if isinstance(pad, Pad) and pad.mode == "constant" and all([axis] in groups for axis in pad.axes):
-        before, after = (
-            tuple(dim.total(side[a] for a in group) for group in groups) for side in (pad.before, pad.after)
-        )
-        return x.arena.make(Op.PAD, (regrouped(x.src[0], groups), x.src[1]), Pad(before, after)).from_nodes_of(x)
+        before, after = ([dim.total(side[a] for a in group) for group in groups] for side in (pad.before, pad.after))
+        return regrouped(x.src[0], groups).pad(before, after, x.src[1]).from_nodes_of(x)
     view = View.transpose(x.shape, [axis for group in groups for axis in group])
     return x.view(view.reshape(tuple(product(x.shape[axis] for axis in group) for group in groups)))
 

@@ -37,8 +37,7 @@ def assign_by_joining(u: UOp, users: Users) -> Iterator[Proposal]:
     if u not in users.tried:
         chain = _patchworks(_linked(u, users))
         users.tried.update(chain)
-        exits = [x for x in chain if users.escapes(x) or not all(user in chain for user in users[x])]
-        yield {x: chain[x].assembled().reshape(x.shape) for x in exits}
+        yield {x: chain[x].assembled().reshape(x.shape) for x in users.exits(chain, chain)}
     if alone := _patchworks([u]).get(u):
         yield {u: alone.assembled().reshape(u.shape)}
 

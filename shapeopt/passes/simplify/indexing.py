@@ -14,7 +14,7 @@ from shapeopt.ir.operators import op_type
 from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
 from shapeopt.ir.steps import Cut, Reshape, Slice
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, concat, opaque
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.patterns.evaluation import constant_value
 from shapeopt.passes.patterns.indices import (
@@ -23,7 +23,6 @@ from shapeopt.passes.patterns.indices import (
     coordinates,
     in_blocks,
     is_indexing,
-    opaque,
     progression,
     repeated_axes,
     without_repeats,
@@ -159,8 +158,7 @@ def gather_whole_rows(u: UOp) -> UOp | None:
         return opaque("GatherND", (data, picks), u.type, batch_dims=axis)
     # The index may be for fewer samples than the data have.
     ramps = (u.arena.ramp(size).reshape((size, *[1] * (axis + 1 - a))) for a, size in enumerate(listed[:axis]))
-    first, *rest = (ramp.expand(listed) for ramp in ramps)
-    return opaque("GatherND", (data, first.apply(Op.CONCAT, *rest, picks, axis=axis + 1)), u.type)
+    return opaque("GatherND", (data, concat([*(ramp.expand(listed) for ramp in ramps), picks], axis + 1)), u.type)
 
 
 def _has_elements_at_each(data: UOp, axis: int) -> bool:

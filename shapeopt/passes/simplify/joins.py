@@ -10,7 +10,7 @@ from shapeopt.ir.args import Move, Node, Pad
 from shapeopt.ir.graph import Users
 from shapeopt.ir.operators import op_type
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import SMALL_BYTES, UOp
+from shapeopt.ir.uop import SMALL_BYTES, UOp, concat
 from shapeopt.ir.view import IndexMap, Sub, View, fits, lattice, strides_of
 from shapeopt.passes.patterns.match import folded, traced
 from shapeopt.rewrite.cost import nbytes
@@ -23,8 +23,7 @@ def drop_empty_joins(u: UOp) -> UOp | None:
     """An empty operand adds nothing to a Concat; a Concat of one value, or a Pad of no width, is that value."""
     if isinstance(u.arg, Pad):
         return None if u.arg.axes else u.src[0]
-    parts = [x for x in u.src if x.shape[u.attrs["axis"]] != 0] or [u.src[0]]
-    return parts[0] if len(parts) == 1 else u.redo(*parts)
+    return concat([x for x in u.src if x.shape[u.attrs["axis"]] != 0] or u.src[:1], u.attrs["axis"])
 
 
 @simplify.regional_rule(Op.NODE)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from operator import add
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +22,7 @@ def merge_pads(u: UOp) -> UOp | None:
     inner, outer = u.src[0].arg, u.arg_as(Pad)
     if not isinstance(inner, Pad) or {inner.mode, outer.mode} != {"constant"} or u.src[0].src[1] is not u.src[1]:
         return None
-    before, after = (
-        tuple(a + b for a, b in zip(*side)) for side in ((inner.before, outer.before), (inner.after, outer.after))
-    )
-    return u.arena.make(Op.PAD, u.src[0].src, Pad(before, after))
+    return u.src[0].src[0].pad(_added(inner.before, outer.before), _added(inner.after, outer.after), u.src[1])
 
 
 @simplify.rule(Op.CONV, Op.POOL)
@@ -45,8 +44,8 @@ def pad_into_window(u: UOp) -> UOp | None:
     return u.arena.make(u.op, (padded.src[0], *u.src[1:]), replace(arg, window=window), u.type)
 
 
-def _added(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(sum, zip(a, b)))
+def _added(a: dim.Shape, b: dim.Shape) -> tuple[Any, ...]:
+    return tuple(map(add, a, b))
 
 
 def _blank(u: UOp) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from shapeopt.ir.args import Node, Type
+from shapeopt.ir.args import Type
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT16, FLOAT32, Op
 from shapeopt.ir.uop import UOp
@@ -17,12 +17,7 @@ LARGEST_BIAS = 1024  # a kernel adds its bias in an order of its own, in which a
 
 def contrib(op_type: str, inputs: Sequence[UOp | None], outputs: Sequence[Type | None], **attrs: Hashable) -> list[UOp]:
     """The results of a `com.microsoft` operator. None stands for an input or an output that is left out."""
-    given = [x for x in inputs if x]
-    sources = [x or given[0].arena.absent for x in inputs]
-    while sources[-1].op is Op.ABSENT:
-        sources.pop()
-    node = Node(op_type, tuple(outputs), tuple(attrs.items()), domain="com.microsoft")
-    return given[0].arena.node(node, tuple(sources))
+    return next(filter(None, inputs)).arena.operator(op_type, inputs, outputs, "com.microsoft", **attrs)
 
 
 def without_bias(u: UOp, users: Users) -> tuple[UOp, UOp | None]:

@@ -108,7 +108,7 @@ class Region:
 
     @cached_property
     def exits(self) -> list[UOp]:
-        return [u for u in self.members if self.users.escapes(u) or self._readers(u) != self.users[u]]
+        return self.users.exits(self.members, self.members)
 
     @cached_property
     def copied(self) -> list[UOp]:

@@ -213,7 +213,7 @@ def _scalable(bias: UOp, depth: int = FURTHEST) -> UOp:
 
 def _newest(x: UOp) -> UOp:
     """What is appended to a cache, which has the batch of the whole. Anything else as it is."""
-    return x.src[1] if x.op is Op.CONCAT and x.attrs["axis"] == 2 and len(x.src) == 2 else x
+    return x.src[1] if len(x.parts(2)) == 2 else x
 
 
 def _tokens(x: UOp) -> UOp:

@@ -46,8 +46,7 @@ class FeedForward(NamedTuple):
         first = [linear for u in inner if u.op not in BLOCKED and (linear := Linear.ending_in(u, users))]
         if not between or len(first) + len(between) < len(inner) or len({linear.x for linear in first}) != 1:
             return None
-        readers = {*between, last.product}
-        is_closed = all(u.shape == last.x.shape and not users.escapes(u) and readers >= {*users[u]} for u in inner)
+        is_closed = all(u.shape == last.x.shape for u in inner) and not users.exits(inner, {*between, last.product})
         has_numbers = all(x.is_constant and x.rank <= 4 for u in between for x in u.src if x.count == 1)
         return FeedForward(first, between, last) if is_closed and has_numbers else None
 

@@ -14,7 +14,7 @@ from shapeopt.ir.args import Node, Type
 from shapeopt.ir.graph import Users
 from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, opaque
 from shapeopt.passes.patterns.match import either_order, folded, is_close, with_number
 from shapeopt.passes.patterns.quantized import is_dequantized, is_quantizer, unwrapped
 from shapeopt.rewrite.choices import Gain
@@ -36,7 +36,7 @@ def keep_softmax_in_floats(u: UOp, users: Users) -> Iterator[Proposal]:
     if axis not in (-1, x.rank - 1) or not any(opaque_type(user) == "QuantizeLinear" for user in users[u]):
         return
     matrix = Type(FLOAT32, (dim.product(x.shape[:-1]), x.shape[-1]))
-    (rows,) = u.arena.node(Node("Flatten", (matrix,), (("axis", x.rank - 1),)), (x,))
+    rows = opaque("Flatten", [x], matrix, axis=x.rank - 1)
     yield {u: rows.apply(Op.SOFTMAX, axis=1).from_nodes_of(u).reshape(x.shape)}
 
 
@@ -56,7 +56,7 @@ def spell_quantized_gelu_to_fuse(erf: UOp, users: Users) -> Iterator[Proposal]:
         return
     gelu, halved = found
     if is_dequantized(x) and x.arena.dialect.opset >= 8:
-        (x,) = x.arena.node(Node("Sum", (x.type,)), (x,))
+        x = opaque("Sum", [x], x.type)
     elif halved is not gate or not any(map(is_quantizer, users[gelu])):
         return
     new_gate = (x / root).apply(Op.ERF) + 1

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Attrs, Ints, Move, Node, Type
+from shapeopt.ir.args import Ints, Move, Node, Type
 from shapeopt.ir.dim import Shape
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Reshape, Resize, Step
-from shapeopt.ir.uop import Declined, UOp
+from shapeopt.ir.uop import Declined, UOp, opaque
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode, upsampling_factors
 from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
 from shapeopt.rewrite.stages import lower
@@ -79,13 +79,10 @@ def repeat_voxels_as_images(u: UOp) -> UOp | None:
 
 def _linear(x: UOp, sizes: Shape, mapping: str) -> UOp:
     """A linear Resize of an image, by scales where those are whole numbers."""
-    shape, absent = (*x.shape[:2], *sizes), x.arena.absent
-    attrs = Attrs({MAPPING: mapping, "mode": "linear"})
-    node = Node("Resize", (Type(x.dtype, shape),), tuple(attrs.items()), given=attrs)
-    unused = absent if x.arena.dialect.opset >= 13 else x.constant([])
-    factors = _whole_factors(x, sizes)
+    shape, factors = (*x.shape[:2], *sizes), _whole_factors(x, sizes)
+    unused = x.arena.absent if x.arena.dialect.opset >= 13 else x.constant([])
     operands = (x.constant([1, 1, *factors]),) if factors else (unused, x.arena.sizes(shape))
-    return x.arena.node(node, (x, unused, *operands))[0]
+    return opaque("Resize", (x, unused, *operands), Type(x.dtype, shape), **{MAPPING: mapping}, mode="linear")
 
 
 def _whole_factors(x: UOp, sizes: Shape) -> Ints | None:

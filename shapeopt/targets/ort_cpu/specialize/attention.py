@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, concat
 from shapeopt.passes.patterns.attention import score_bytes, scores_chain
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import specialize
@@ -35,5 +35,4 @@ def attend_head_by_head(u: UOp, users: Users) -> Iterator[Proposal]:
             done[step] = step.redo(*(done.get(x) or part(x) for x in step.src))
         return done[u]
 
-    first, *rest = map(one, range(heads))
-    yield {u: first.apply(Op.CONCAT, *rest, axis=1)}
+    yield {u: concat(map(one, range(heads)), 1)}

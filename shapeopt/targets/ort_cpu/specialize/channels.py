@@ -14,7 +14,7 @@ from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.ops import ELEMENTWISE, FLOAT32, Op
 from shapeopt.ir.steps import Cut, Resize, Slice
 from shapeopt.ir.tensor import Array
-from shapeopt.ir.uop import Declined, UOp
+from shapeopt.ir.uop import Declined, UOp, concat
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, folded, total
 from shapeopt.passes.patterns.resizes import upsampling_factors
@@ -59,7 +59,7 @@ def _makers(whole: UOp, users: Users) -> list[UOp] | None:
             return None
         pending += (fresh := set(_images(u)) - inside)
         inside |= fresh
-    is_closed = all(not users.escapes(u) and inside.issuperset(users[u]) for u in inside - {whole})
+    is_closed = not users.exits(inside - {whole}, inside)
     return toposort([whole], sources=_images) if is_closed else None
 
 
@@ -96,9 +96,7 @@ def split_filters_not_images(u: UOp, users: Users) -> Iterator[Alternative]:
         return
     ranges = {reader: found for reader in users[whole] if (found := _channel_range(reader))}
     joins = [reader for reader in users[whole] if reader not in ranges]
-    if any(join.op is not Op.CONCAT or join.attrs["axis"] != 1 for join in joins) or not all(
-        map(has_whole_blocks, ranges)
-    ):
+    if any(whole not in join.parts(1) for join in joins) or not all(map(has_whole_blocks, ranges)):
         return
     pieces = list(pairwise(sorted({0, dim.number(whole.shape[1]), *chain(*ranges.values())})))
     if len(pieces) < 2 or not set(ranges.values()) <= set(pieces):
@@ -107,8 +105,7 @@ def split_filters_not_images(u: UOp, users: Users) -> Iterator[Alternative]:
     # Narrow Convs are slower. What they spare is a reorder, the Split, and the way back.
     narrow = toposort(parts.values(), sources=_images)
     pays = _time(narrow) < _time(makers) + 3 * pass_time(whole)
-    first, *rest = parts.values()
-    rejoined = {whole: first.apply(Op.CONCAT, *rest, axis=1)} if joins else {}
+    rejoined = {whole: concat(parts.values(), 1)} if joins else {}
     yield Alternative({reader: parts[piece] for reader, piece in ranges.items()} | rejoined, pays=pays)
 
 

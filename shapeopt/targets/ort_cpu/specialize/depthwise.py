@@ -12,7 +12,7 @@ from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Reshape
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, concat
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import repays_passes
@@ -84,9 +84,6 @@ def _convolved(x: UOp, filters: UOp, bias: UOp, phases: tuple[Phase, Phase]) -> 
 
 
 def _interleaved(parts: list[UOp], axis: int) -> UOp:
-    if len(parts) == 1:
-        return parts[0]
     shape = parts[0].shape
-    first, *rest = (part.reshape((*shape[: axis + 1], 1, *shape[axis + 1 :])) for part in parts)
-    joined = first.apply(Op.CONCAT, *rest, axis=axis + 1)
+    joined = concat((part.reshape((*shape[: axis + 1], 1, *shape[axis + 1 :])) for part in parts), axis + 1)
     return joined.reshape((*shape[:axis], shape[axis] * len(parts), *shape[axis + 1 :]))

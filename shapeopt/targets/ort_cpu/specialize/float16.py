@@ -72,5 +72,4 @@ def _widened(region: list[UOp], users: Users) -> Proposal:
         if not any(not x.is_constant and facts(x).fill >= LARGEST_FILL for x in (u, *u.src) if x.op is not Op.ABSENT):
             sources = (x if x.op is Op.ABSENT else wide.get(x) or x.cast(FLOAT32) for x in u.src)
             wide[u] = u.redo(*sources).from_nodes_of(u)
-    read = (u for u in wide if users.escapes(u) or not all(reader in wide for reader in users[u]))
-    return {u: wide[u].cast(FLOAT16) for u in read}
+    return {u: wide[u].cast(FLOAT16) for u in users.exits(wide, wide)}

@@ -9,7 +9,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Node, Type
 from shapeopt.ir.equations import Labels, einsum_labels
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, opaque
 from shapeopt.ir.view import Sub, View, merged
 from shapeopt.passes.patterns.match import moves_rows, traced
 from shapeopt.rewrite.cost import elements
@@ -84,8 +84,7 @@ def _looked_up(
     aligned = indices.transpose([indexed.index(label) for label in order if label in indexed])
     aligned = aligned.reshape([indices.shape[indexed.index(label)] if label in indexed else 1 for label in order])
     shape = tuple(sizes[label] for label in order)
-    pick = Node("GatherElements", (Type(u.dtype, shape),), attrs=(("axis", len(kept)),))
-    (picked,) = u.arena.node(pick, (products, aligned.expand(shape)))
+    picked = opaque("GatherElements", (products, aligned.expand(shape)), Type(u.dtype, shape), axis=len(kept))
     picked = picked.transpose([order.index(label) for label in result])
     return Alternative(
         {u: picked}, pays=elements(u) <= MOST_SHARING * elements(indices) and _pays(table, indices, sizes[free[0]])

@@ -16,13 +16,12 @@ from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.operators import is_float, opaque_type
 from shapeopt.ir.ops import FLOAT32, INT64, Op
-from shapeopt.ir.uop import Declined, UOp
+from shapeopt.ir.uop import Declined, UOp, opaque
 from shapeopt.ir.view import Sub, strides_of
 from shapeopt.passes.patterns.indices import (
     axis_of,
     is_indexing,
     numbered,
-    opaque,
     reduction_of,
     repeated_axes,
     without_repeats,

@@ -8,11 +8,11 @@ from functools import partial
 import numpy as np
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Conv, Pad, Window
+from shapeopt.ir.args import Conv, Window
 from shapeopt.ir.dim import Dim, Shape
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, concat
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import total
 from shapeopt.rewrite.cost import elements, products
@@ -50,8 +50,7 @@ def _pair_terms(linear: Linear, pairs: Dim) -> Iterator[UOp]:
     """
     u, x, window = linear.result, linear.x, linear.result.arg_as(Conv).window
     after = window.after[0] + 2 * pairs - u.shape[2]
-    pad = Pad((0, 0, window.before[0], 0, 0), (0, 0, after, 0, 0))
-    padded = x.arena.make(Op.PAD, (x, x.constant(0)), pad) if pad.axes else x
+    padded = x.pad((0, 0, window.before[0], 0, 0), (0, 0, after, 0, 0))
     middle = u.arena.ramp(2 * pairs, 1).reshape((pairs, 2))
     outer = middle + u.arena.sizes((-1, 1))
 
@@ -63,9 +62,9 @@ def _pair_terms(linear: Linear, pairs: Dim) -> Iterator[UOp]:
     # Left as Concats, the new filters take no more room in the file than the old.
     shape = linear.weight.shape[:2] + linear.weight.shape[3:]
     front, centre, back = (linear.weight.narrow(2, tap, tap + 1).reshape(shape) for tap in range(3))
-    shared = centre.apply(Op.CONCAT, back, axis=1).apply(Op.CONCAT, front.apply(Op.CONCAT, centre, axis=1), axis=0)
+    shared = concat([concat([centre, back], 1), concat([front, centre], 1)], 0)
     yield convolved(middle, shared, u.constant(np.tile(linear.bias.values, 2)) if linear.bias else u.arena.absent, 1)
-    yield convolved(outer, front.apply(Op.CONCAT, back, axis=0), u.arena.absent, 2)
+    yield convolved(outer, concat([front, back], 0), u.arena.absent, 2)
 
 
 def _in_pairs(linear: Linear, users: Users) -> Proposal:

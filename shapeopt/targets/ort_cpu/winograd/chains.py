@@ -33,9 +33,7 @@ class Chain:
     def proposal(self, convolve: Callable[[Rows], Rows]) -> Proposal:
         self._keep(self._conv, convolve(self._source(self._conv.src[0])))
         self._continue_after(self._conv)
-        users, covered = self._users, self._inner | self._rows.keys()
-        read = (u for u in self._rows if users.escapes(u) or not covered.issuperset(users[u]))
-        return {u: self._left(u) for u in read}
+        return {u: self._left(u) for u in self._users.exits(self._rows, self._inner | self._rows.keys())}
 
     def _source(self, x: UOp) -> Rows:
         width = math.gcd(*(dim.number(part.shape[1]) for part in x.src)) if joins_channels(x) else 0

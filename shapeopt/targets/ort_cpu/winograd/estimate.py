@@ -57,8 +57,7 @@ def kept_shares(savings: Mapping[UOp, float], users: Users, rates: WinogradWork)
     shares: dict[UOp, float] = {}
     for chain in (chain for u, chain in chains.items() if chain[0] is u):
         entries = {x for u in chain for x in u.src if x not in in_rows and not x.is_constant and x.is_typed}
-        exits = (u for u in chain if users.escapes(u) or not all(reader in in_rows for reader in users[u]))
-        ways = WinogradWork(entered=sum(map(elements, entries)), left=sum(map(elements, exits)))
+        ways = WinogradWork(entered=sum(map(elements, entries)), left=sum(map(elements, users.exits(chain, in_rows))))
         convs = [u for u in chain if u in savings]
         shares |= dict.fromkeys(convs, 1 - ways.time(rates) / sum(savings[u] for u in convs) if convs else 0)
     return shares

@@ -214,8 +214,7 @@ def _upsampling(u: UOp) -> Link | None:
 def _mirroring_pad(u: UOp) -> Link | None:
     if not isinstance(pad := u.arg, Pad) or pad.mode == "constant" or {0, 1} & {*pad.axes}:
         return None
-    spatial = Pad(pad.before[1:], pad.after[1:], pad.mode)
-    return Link(u.src[:1], lambda x: x.moved(u.arena.make(Op.PAD, (x.places, x.places.constant(0)), spatial)))
+    return Link(u.src[:1], lambda x: x.moved(x.places.pad(pad.before[1:], pad.after[1:], mode=pad.mode)))
 
 
 def _interleaved_phases(u: UOp) -> Link | None:

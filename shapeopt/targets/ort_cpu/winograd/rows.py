@@ -10,7 +10,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.dim import Dim
 from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Transpose
-from shapeopt.ir.uop import UOp
+from shapeopt.ir.uop import UOp, concat
 from shapeopt.targets.ort_cpu.winograd.tiling import Reach, Tiling, count_of, reshaped
 
 
@@ -83,7 +83,7 @@ class Rows:
         parts = [reshaped(x, (dim.product(x.shape[:-1]), self.channels)) for x in self.strips]
         if with_zeros or parts[1:]:
             parts.append(parts[0].constant(0).expand((1, self.channels)))
-        return parts[0].apply(Op.CONCAT, *parts[1:], axis=0) if parts[1:] else parts[0]
+        return concat(parts, 0)
 
 
 def _transposed(x: UOp, perm: Sequence[int]) -> UOp:
