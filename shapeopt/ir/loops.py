@@ -28,7 +28,7 @@ class Carried(NamedTuple):
         return self.following.src[1] if is_appended and op_type(self.initial) == "SequenceEmpty" else None
 
 
-class Affine(NamedTuple):
+class Line(NamedTuple):
     """The number `slope * turn + offset`."""
 
     slope: int
@@ -55,7 +55,7 @@ class Loop:
         counters: dict[UOp, Dim] = {self.body.params[0]: 0}
         for initial, param, following in self.carried:
             start = initial.dims if param.type in ((INT32, ()), (INT64, ())) else None
-            if start and self._affine(following, {param: 0}) == (1, 1):
+            if start and self._line(following, {param: 0}) == (1, 1):
                 counters[param] = start[0]
         return counters
 
@@ -85,22 +85,22 @@ class Loop:
             return None if left is None or right is None else left + right
         if u.op not in (Op.LESS, Op.GREATER):
             return None
-        low, high = (self._affine(x, self.counters) for x in (u.src if u.op is Op.LESS else u.src[::-1]))
+        low, high = (self._line(x, self.counters) for x in (u.src if u.op is Op.LESS else u.src[::-1]))
         return [high.offset - low.offset] if low and high and high.slope - low.slope == slope else None
 
-    def _affine(self, u: UOp, counters: dict[UOp, Dim], depth: int = 4) -> Affine | None:
+    def _line(self, u: UOp, counters: dict[UOp, Dim], depth: int = 4) -> Line | None:
         u = self.invariants.get(u, u)
         if u in counters:
-            return Affine(1, counters[u])
+            return Line(1, counters[u])
         if not depth or not u.is_typed or u.count != 1 or u.dtype not in COUNTING:
             return None
         if u.dims or (u.uniform is not None and u.uniform % 1 == 0):
             offset = u.dims[0] if u.dims else int(u.uniform)
-            return Affine(0, offset) if self.is_outer(offset) else None
-        terms = [self._affine(x, counters, depth - 1) for x in u.src if u.op in (Op.CAST, Op.ADD)]
+            return Line(0, offset) if self.is_outer(offset) else None
+        terms = [self._line(x, counters, depth - 1) for x in u.src if u.op in (Op.CAST, Op.ADD)]
         known = [term for term in terms if term]
         is_known = known and len(known) == len(terms)
-        return Affine(sum(term.slope for term in known), dim.total(term.offset for term in known)) if is_known else None
+        return Line(sum(term.slope for term in known), dim.total(term.offset for term in known)) if is_known else None
 
     def is_outer(self, size: Dim) -> bool:
         return is_outer(size, self.body)

@@ -40,7 +40,7 @@ def multiply_weights(u: UOp, users: Users) -> Iterator[Proposal]:
     inner = outer and outer.is_pointwise and users.only(outer.x) and Linear.ending_in(outer.x, users)
     if not outer or not inner or inner.product.op is Op.CONV_TRANSPOSE or inner.axis != outer.axis:
         return
-    if any(linear.conv and linear.conv.group != 1 for linear in (inner, outer)):
+    if inner.groups != 1 or outer.groups != 1:
         return
     axes = inner.output_axis, outer.output_axis
 

@@ -92,8 +92,7 @@ def add_weights_of_copies(u: UOp, users: Users) -> Iterator[Proposal]:
 def _dense_layer(u: UOp, users: Users) -> Linear | None:
     if u.src[0].op not in (Op.VIEW, Op.CONCAT, Op.EXPAND) or u.is_constant or not (linear := Linear.of(u, users)):
         return None
-    is_grouped = linear.conv and linear.conv.group != 1
-    return linear if not is_grouped and isinstance(linear.x.shape[linear.axis], int) else None
+    return linear if linear.groups == 1 and isinstance(linear.x.shape[linear.axis], int) else None
 
 
 def _before_flattening(linear: Linear) -> Linear:

@@ -35,7 +35,7 @@ def pool_before_product(u: UOp) -> UOp | None:
 def convolve_before_resizing(u: UOp, users: Users) -> Iterator[Proposal]:
     """A pointwise Conv of resized images, alone or joined as in a segmentation head, comes before each Resize."""
     linear = Linear.of(u)
-    if not linear or not linear.is_pointwise or not linear.conv or linear.conv.group != 1:
+    if not linear or not linear.is_pointwise or linear.groups != 1:
         return
     parts = linear.x.parts(1)
     resized = [index for index, part in enumerate(parts) if _enlarges(part, u)]

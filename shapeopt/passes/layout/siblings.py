@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from shapeopt.ir import dim
 from shapeopt.ir.args import Move
@@ -44,7 +43,7 @@ def compose_shared_view(u: UOp, users: Users) -> Iterator[Proposal]:
 def pick_channels_in_weights(u: UOp, users: Users) -> Iterator[Proposal]:
     """Splitting or shuffling the output channels of a product is done to its weights instead."""
     linear = Linear.of(u, users)
-    if not linear or (linear.conv and linear.conv.group != 1) or not (views := _views_of(linear.result, users)):
+    if not linear or linear.groups != 1 or not (views := _views_of(linear.result, users)):
         return
     proposal = {old: new for old, view in views.items() if (new := _picked(linear, view))}
     if len(proposal) == len(views):
@@ -64,8 +63,7 @@ def _picked(linear: Linear, view: View) -> UOp | None:
     def pick(constant: UOp, axis: int) -> UOp:
         return constant.view(View.windows(constant.shape, {axis: (start, (channels,))}))
 
-    bias = linear.bias and pick(linear.bias, 0)
-    result = replace(linear, weight=pick(linear.weight, linear.output_axis), bias=bias).build()
+    result = linear.of_outputs(pick).build()
     steps = iter(strides_of(tuple(sub.length for sub in channels)))
     ranges = tuple(
         tuple(r._replace(stride=next(steps)) if r.axis == axis else r for r in group) for group in placed.ranges

@@ -180,9 +180,8 @@ def _batched(turns: Turns, stacks: dict[Turns, UOp]) -> UOp | None:
 def _side_by_side(turns: Turns) -> UOp | None:
     """Layers that read one value with weights of their own are one wider layer."""
     linears = [linear for u in turns if (linear := Linear.of(u))]
-    if len(linears) < len(turns) or len({linear.x for linear in linears}) > 1 or turns[0].op is Op.CONV_TRANSPOSE:
-        return None
-    if linears[0].conv and linears[0].conv.group != 1:
+    is_dense = len(linears) == len(turns) and linears[0].groups == 1 and turns[0].op is not Op.CONV_TRANSPOSE
+    if not is_dense or len({linear.x for linear in linears}) > 1:
         return None
     shape, axis = turns[0].shape, linears[0].axis
     wide = Linear.side_by_side(linears).build()

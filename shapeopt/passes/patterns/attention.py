@@ -13,6 +13,7 @@ from shapeopt.ir.tensor import DType
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns import masks
+from shapeopt.passes.patterns.formula import Pattern, match
 from shapeopt.passes.patterns.match import FURTHEST, folded, is_wide_float, scaling
 
 HEADS_LAST = (0, 2, 1, 3)
@@ -56,8 +57,8 @@ class Attention:
         if weights.rank not in (3, 4) or values.rank != weights.rank:
             return None
         softmax = _source(weights, u.dtype)
-        if zeroes_nan := _zeroes_nan(softmax):
-            softmax = _source(softmax.src[2], u.dtype)
+        if guarded := match(softmax, zero_for_nan):
+            softmax = _source(guarded[0], u.dtype)
         if softmax.op is not Op.SOFTMAX or softmax.attrs["axis"] != softmax.rank - 1:
             return None
         scores = _scores(_uncast(softmax.src[0], u.dtype), FURTHEST)
@@ -72,7 +73,7 @@ class Attention:
         keys = keys.view(View.transpose(keys.shape, (0, 1, 3, 2)), compose=True)
         bias = scores.bias and with_heads(_padded(scores.bias, u.rank))
         scale = scores.scale * first * second
-        return Attention(scores.product, with_heads(queries), keys, with_heads(values), scale, bias, zeroes_nan)
+        return Attention(scores.product, with_heads(queries), keys, with_heads(values), scale, bias, bool(guarded))
 
 
 class _Scores(NamedTuple):
@@ -108,11 +109,8 @@ def _keeps_rows(old: Shape, new: Shape) -> bool:
     return dim.product(old[:-1]) == dim.product(new[:-1])
 
 
-def _zeroes_nan(u: UOp) -> bool:
-    if u.op is not Op.WHERE:
-        return False
-    test, zero, x = u.src
-    return test.op is Op.IS_NAN and test.src[0] is x and zero.uniform == 0 and u.shape == x.shape
+def zero_for_nan(p: Pattern) -> Pattern:
+    return p.apply(Op.IS_NAN).apply(Op.WHERE, 0, p)
 
 
 def _unscaled(u: UOp) -> tuple[float, UOp]:

@@ -17,7 +17,7 @@ from shapeopt.ir.uop import Declined, UOp, memoized
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.patterns.formula import matches
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import FURTHEST, either_order, folded, keeps_rows, traced
+from shapeopt.passes.patterns.match import FURTHEST, either_order, folded, is_all, keeps_rows, traced
 
 ENDINGS = (Op.MUL, Op.ADD, Op.SUB, Op.TANH, Op.RELU)  # the last operator of a step
 
@@ -36,7 +36,7 @@ class Gate:
         return Gate(self.bias + other.bias, self.weights | other.weights, self.others + other.others)
 
 
-class Step(NamedTuple):
+class TimeStep(NamedTuple):
     op_type: str
     gates: Sequence[Gate | None]  # in ONNX's order. A first step may lack the one that forgets
     hidden: UOp
@@ -54,7 +54,7 @@ class Step(NamedTuple):
 
 
 @memoized
-def step_of(u: UOp) -> Step | None:
+def step_of(u: UOp) -> TimeStep | None:
     """The step whose hidden state `u` is."""
     if u.op not in ENDINGS or u.dtype != FLOAT32 or u.is_constant or not u.rank or not isinstance(u.shape[-1], int):
         return None
@@ -65,16 +65,12 @@ def step_of(u: UOp) -> Step | None:
         return None
 
 
-def is_zero(u: UOp) -> bool:
-    return bool(u.uniform == 0)
-
-
-def _rnn(u: UOp) -> Iterator[Step]:
+def _rnn(u: UOp) -> Iterator[TimeStep]:
     if u.src[0].op in (Op.ADD, Op.GEMM, Op.MATMUL) and (gate := _read_by(u, u)).weights:
-        yield Step("RNN", [gate], u, attrs=(("activations", (u.op.value,)),))
+        yield TimeStep("RNN", [gate], u, attrs=(("activations", (u.op.value,)),))
 
 
-def _lstm(u: UOp) -> Iterator[Step]:
+def _lstm(u: UOp) -> Iterator[TimeStep]:
     for output, cell in matches(u, lambda o, c: o * c.apply(Op.TANH)):
         if output.op is not Op.SIGMOID:
             continue
@@ -83,7 +79,7 @@ def _lstm(u: UOp) -> Iterator[Step]:
             forget, old = rest or (None, None)
             if (keep.op, new.op) == (Op.SIGMOID, Op.TANH) and (not forget or forget.op is Op.SIGMOID):
                 gates = [_read_by(gate, u) if gate else None for gate in (keep, output, forget, new)]
-                yield Step("LSTM", gates, u, cell, None if not old or is_zero(old) else old)
+                yield TimeStep("LSTM", gates, u, cell, None if not old or is_all(old, 0) else old)
 
 
 def _blends(u: UOp) -> Iterator[tuple[UOp, UOp | None, UOp | None]]:
@@ -96,16 +92,17 @@ def _blends(u: UOp) -> Iterator[tuple[UOp, UOp | None, UOp | None]]:
     yield from ((z, a, None) for z, a in either_order(u, Op.MUL))
 
 
-def _gru(u: UOp) -> Iterator[Step]:
+def _gru(u: UOp) -> Iterator[TimeStep]:
     for update, a, b in _blends(u):
         for new, old, is_complement in ((b, a, False), (a, b, True)) if update.op is Op.SIGMOID else ():
             if new and new.op is Op.TANH and new.src[0].op in (Op.ADD, Op.GEMM, Op.MATMUL):
                 updating = _read_by(update, u)
-                old = None if not old or is_zero(old) else next((x for x in updating.weights if _is_alike(x, old)), old)
+                old = None if not old or is_all(old, 0) else old
+                old = old and next((x for x in updating.weights if _is_alike(x, old)), old)
                 for reset, gate, late_bias in _resets(_read_by(new, u), old, u):
                     gates = [updating, _read_by(reset, u), gate]
                     attrs = (("linear_before_reset", int(late_bias is not None)),)
-                    yield Step("GRU", gates, u, None, old, attrs, late_bias, is_complement)
+                    yield TimeStep("GRU", gates, u, None, old, attrs, late_bias, is_complement)
 
 
 def _is_alike(a: UOp, b: UOp) -> bool:
@@ -126,7 +123,7 @@ def _resets(gate: Gate, old: UOp | None, like: UOp) -> Iterator[tuple[UOp, Gate,
             yield reset, Gate(gate.bias, gate.weights) + Gate(0 * gate.bias, late.weights), late.bias
     for product, matrix in gate.weights.items():
         for reset, x in either_order(product, Op.MUL):
-            if reset.op is Op.SIGMOID and (_is_alike(x, old) if old else is_zero(x)):
+            if reset.op is Op.SIGMOID and (_is_alike(x, old) if old else is_all(x, 0)):
                 inputs = Gate(gate.bias, {x: w for x, w in gate.weights.items() if x is not product}, gate.others)
                 yield reset, inputs + Gate(0 * gate.bias, {old: matrix} if old else {}), None
 
@@ -171,7 +168,7 @@ def _products(x: UOp, matrix: UOp) -> Iterator[Gate]:
     if (widths := dim.static(part.shape[-1] for part in parts)) is None:
         raise Declined
     for part, width, end in zip(parts, widths, accumulate(widths)):
-        if not is_zero(part):
+        if not is_all(part, 0):
             yield Gate(np.zeros(()), {part: matrix.narrow(0, end - width, end)})
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -76,6 +76,10 @@ class Linear:
         return self.product.arg if isinstance(self.product.arg, Conv) else None
 
     @property
+    def groups(self) -> int:
+        return self.conv.group if self.conv else 1
+
+    @property
     def axis(self) -> int:
         """The channel axis, of the input and of the result."""
         return 1 if self.conv else self.product.rank - 1
@@ -106,6 +110,10 @@ class Linear:
         weight = self.x.arena.derive(lambda w: w.compress(is_chosen, inputs), (self.weight,), shape, key)
         return replace(self, x=concat((parts[index] for index in chosen), self.axis), weight=weight)
 
+    def of_outputs(self, pick: Callable[[UOp, int], UOp]) -> Linear:
+        """With the output channels that `pick` takes along an axis of a constant."""
+        return replace(self, weight=pick(self.weight, self.output_axis), bias=self.bias and pick(self.bias, 0))
+
     def terms(self) -> list[Linear]:
         """For a Conv of a Concat of channels, one Conv for each part. The first has the bias."""
         first, *rest = (self.of_parts(self.x.src, [index]) for index in range(len(self.x.src)))
@@ -113,11 +121,11 @@ class Linear:
 
     def _blocks(self, weight: Array) -> Array:
         """As [groups, weight axis 0, weight axis 1, taps]."""
-        groups, (first, second) = self.conv.group if self.conv else 1, self.weight.arg_as(Tensor).shape[:2]
+        groups, (first, second) = self.groups, self.weight.arg_as(Tensor).shape[:2]
         return weight.reshape(groups, first // groups, second, -1)
 
     def _spread(self, vector: Array, axis: int) -> Array:
-        return np.expand_dims(vector.reshape(self.conv.group if self.conv else 1, -1), (2 - axis, 3))
+        return np.expand_dims(vector.reshape(self.groups, -1), (2 - axis, 3))
 
     def rows(self, weight: Array) -> Array:
         """Values in the shape of the weights, as [output channels, terms]."""

@@ -24,10 +24,6 @@ def drowns_scores(fill: UOp) -> bool:
     return fill.uniform is not None and fill.uniform <= (DROWNING if fill.dtype == FLOAT32 else -math.inf)
 
 
-def is_zero(bias: UOp) -> bool:
-    return bias.op is Op.CONST and not bias.values.any()
-
-
 def magnitude(u: UOp, depth: int = FURTHEST, *, of_finite: bool = False) -> float:
     """A bound on the absolute values of `u`, or with `of_finite` on those that are not -inf."""
     if u.op is Op.CONST:

@@ -77,6 +77,13 @@ def inverse_of(u: UOp) -> UOp | None:
     return u.src[0] if u.op is Op.RECIPROCAL else None
 
 
+def is_all(u: UOp, value: float) -> bool:
+    """Unlike `uniform`, this reads a large constant too, such as an attention mask that hides nothing."""
+    if u.op is Op.CONST and u.dtype.kind in "biuf" and u.uniform is None and (values := u.values).size:
+        return bool(values.flat[0] == value and (values == value).all())
+    return bool(u.uniform == value)
+
+
 def is_close(value: float, exact: float, like: UOp, roundings: int = 1) -> bool:
     return math.isclose(value, exact, rel_tol=roundings * float(np.finfo(like.dtype).eps))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shapeopt.ir.args import Node
-from shapeopt.ir.operators import opaque_type
+from shapeopt.ir.operators import op_type, opaque_type
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 
@@ -14,12 +14,11 @@ def is_dequantized(u: UOp) -> bool:
 
 
 def is_quantizer(u: UOp) -> bool:
-    return isinstance(u.arg, Node) and not u.arg.domain and u.arg.op_type in ("QuantizeLinear", "DynamicQuantizeLinear")
+    return op_type(u) in ("QuantizeLinear", "DynamicQuantizeLinear")
 
 
 def unwrapped(u: UOp) -> UOp:
     """Arithmetic on a dequantized value as the operator that rules know. Anything else stays as it is."""
-    op_type = opaque_type(u)
-    if op_type not in ("Add", "Mul", "Div") or not any(map(is_dequantized, u.src)) or u.arg_as(Node).encoded:
+    if opaque_type(u) not in ("Add", "Mul", "Div") or not any(map(is_dequantized, u.src)) or u.arg_as(Node).encoded:
         return u
-    return u.src[0].apply(Op(op_type), u.src[1]) if all(x.is_typed for x in (u, *u.src)) else u
+    return u.src[0].apply(Op(op_type(u)), u.src[1]) if all(x.is_typed for x in (u, *u.src)) else u

@@ -9,7 +9,8 @@ from shapeopt.ir.ops import Op
 from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
-from shapeopt.passes.patterns.match import either_order, traced
+from shapeopt.passes.patterns.formula import matches
+from shapeopt.passes.patterns.match import traced
 
 
 class Rotary(NamedTuple):
@@ -23,12 +24,10 @@ class Rotary(NamedTuple):
     def of(u: UOp) -> Rotary | None:
         if u.op is not Op.ADD or u.rank != 4 or not isinstance(u.shape[3], int) or u.shape[3] % 2:
             return None
-        for straight, crossed in either_order(u, Op.ADD) if u.dtype.kind == "f" else ():
-            for x, cos in either_order(straight, Op.MUL):
-                for turned, sin in either_order(crossed, Op.MUL):
-                    fits = four_axes(x) == u.shape and cos.shape[-1:] == sin.shape[-1:] == u.shape[3:]
-                    if fits and _is_quarter_turn(turned, heads := x.reshape(u.shape)):
-                        return Rotary(heads, cos, sin)
+        for x, cos, turned, sin in matches(u, lambda x, cos, turned, sin: x * cos + turned * sin):
+            fits = u.dtype.kind == "f" and four_axes(x) == u.shape and cos.shape[-1:] == sin.shape[-1:] == u.shape[3:]
+            if fits and _is_quarter_turn(turned, heads := x.reshape(u.shape)):
+                return Rotary(heads, cos, sin)
         return None
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,12 +12,11 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Ints
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
-from shapeopt.passes.patterns.formula import match, matches
+from shapeopt.passes.patterns.formula import Pattern, match, matches
 from shapeopt.passes.patterns.match import (
     either_order,
     inverse_of,
     is_close,
-    operand_pairs,
     reduced,
     scaling,
     with_number,
@@ -25,6 +24,13 @@ from shapeopt.passes.patterns.match import (
 from shapeopt.rewrite.stages import recognize
 
 LONGEST_SCALE = 1 << 14  # a norm without a scale gets one of ones
+# TensorFlow's and Keras's spellings, in which `r` is the inverse deviation.
+DISTRIBUTED: tuple[Callable[..., Pattern], ...] = (
+    lambda x, r, mean: x * r - mean * r,
+    lambda x, r, mean: x * r + -mean * r,
+    lambda x, r, mean, shift: x * r + (shift - mean * r),
+    lambda x, r, mean, shift: x * r + (-mean * r + shift),
+)
 
 
 class Norm(NamedTuple):
@@ -108,24 +114,11 @@ def _quotient(u: UOp) -> Norm | None:
 
 
 def _distributed(u: UOp) -> Norm | None:
-    """TensorFlow's and Keras's `x * r - mean * r + shift`, where the shift is added to the second product."""
-    for product, offset in operand_pairs(u, u.op) if u.op in (Op.ADD, Op.SUB) else ():
-        for x, factor in either_order(product, Op.MUL):
-            for mean, other, shift in _subtracted(offset, is_negated=u.op is Op.SUB):
-                for norm in _inverse_deviations(factor) if other is factor else ():
-                    if norm.centred and norm.x is x and reduced(mean, "Mean") == (x, norm.axes):
-                        return norm._replace(shift=shift)
+    for x, factor, mean, *shift in (found for formula in DISTRIBUTED for found in matches(u, formula)):
+        for norm in _inverse_deviations(factor):
+            if norm.centred and norm.x is x and reduced(mean, "Mean") == (x, norm.axes):
+                return norm._replace(shift=shift[0] if shift else None)
     return None
-
-
-def _subtracted(u: UOp, *, is_negated: bool) -> Iterator[tuple[UOp, UOp, UOp | None]]:
-    """Each `(a, b, shift)` where `shift - a * b` is `u`, or `-u`. There may be no shift."""
-    if is_negated:
-        yield from ((a, b, None) for a, b in either_order(u, Op.MUL))
-        return
-    yield from ((a, b, shift) for a, b, shift in matches(u, lambda a, b, shift: shift - a * b))
-    yield from ((a, b, None) for a, b in matches(u, lambda a, b: -a * b))
-    yield from ((a, b, shift) for a, b, shift in matches(u, lambda a, b, shift: -a * b + shift))
 
 
 def _layer_norm(norm: Norm) -> UOp | None:

@@ -16,9 +16,9 @@ from shapeopt.ir.ops import FLOAT32, Op, broadcast_shapes
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp, concat
 from shapeopt.passes.patterns.batching import corner, most_stack_bytes, stack_bytes, stacked, turn_of, widened
-from shapeopt.passes.patterns.cells import ENDINGS, Step, is_zero, step_of
+from shapeopt.passes.patterns.cells import ENDINGS, TimeStep, step_of
 from shapeopt.passes.patterns.hoisting import Hoisting
-from shapeopt.passes.patterns.match import FURTHEST
+from shapeopt.passes.patterns.match import FURTHEST, is_all
 from shapeopt.passes.patterns.recurrence import Recurrence
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import peak
@@ -33,19 +33,19 @@ Matrices = tuple[UOp | None, ...]  # one for each gate
 class Cell(NamedTuple):
     """A step that has all its gates, with its matrices sorted into those for inputs and those for the state."""
 
-    step: Step
+    step: TimeStep
     inputs: dict[UOp, Matrices]
     recurrent: Matrices
 
     @staticmethod
-    def of(step: Step, hidden: UOp, cell: UOp | None) -> Cell | None:
+    def of(step: TimeStep, hidden: UOp, cell: UOp | None) -> Cell | None:
         """Where `step` goes on from these states."""
         inputs = step.weights
         is_whole = hidden in inputs and len(inputs) > 1 and all(map(all, inputs.values()))
         is_next = step.previous is {"LSTM": cell, "GRU": hidden, "RNN": None}[step.op_type]
         return Cell(step, inputs, inputs.pop(hidden)) if is_whole and is_next else None
 
-    def operands(self, other: Step) -> tuple[list[UOp], UOp | None] | None:
+    def operands(self, other: TimeStep) -> tuple[list[UOp], UOp | None] | None:
         """The inputs and the hidden state with which `other` is a step of this cell. None is a state of zeros."""
         own = self.step
         if (other.op_type, other.attrs, other.is_complement) != (own.op_type, own.attrs, own.is_complement):
@@ -75,7 +75,7 @@ class Cell(NamedTuple):
         # onnxruntime's kernels end the process if there is no step or no row.
         spare_rows, spare_steps = 1 - dim.minimum(rows, 1), 0 if runs else 1 - dim.minimum(count, 1)
         x = x.reshape((count, rows, x.shape[-1])).pad((0, 0, 0), (spare_steps, spare_rows, 0))
-        given = (None if not state or is_zero(state) else state.expand(shape) for state in initial)
+        given = (None if not state or is_all(state, 0) else state.expand(shape) for state in initial)
         starts = [state and state.reshape((1, rows, width)).pad((0, 0, 0), (0, spare_rows, 0)) for state in given]
         steps, padded = x.shape[:2]
         types = Type(FLOAT32, (steps, 1, padded, width)), *[Type(FLOAT32, (1, padded, width))] * len(initial)
@@ -168,7 +168,7 @@ def _first_shape(u: UOp, states: Sequence[Carried]) -> Shape:
     return tuple(dim.substitute(size, lambda symbol: sizes.get(own := dim.symbol(symbol), own)) for size in u.shape)
 
 
-def _steps_after(hidden: UOp, users: Users) -> Iterator[Step]:
+def _steps_after(hidden: UOp, users: Users) -> Iterator[TimeStep]:
     """The nearest steps that may read `hidden`."""
     reached, edge = {hidden}, [hidden]
     for _ in range(FURTHEST + 4):
@@ -177,7 +177,7 @@ def _steps_after(hidden: UOp, users: Users) -> Iterator[Step]:
         yield from (step for x in edge if (step := step_of(x)) and hidden in step.weights)
 
 
-def _next_step(cell: Cell, before: Step, users: Users) -> tuple[Step, list[UOp]] | None:
+def _next_step(cell: Cell, before: TimeStep, users: Users) -> tuple[TimeStep, list[UOp]] | None:
     for step in _steps_after(before.hidden, users):
         found = Cell.of(step, before.hidden, before.cell) and cell.operands(step)
         if found and found[1] is before.hidden:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 
 from shapeopt.ir.ops import BOOL, ELEMENTWISE, ROUNDINGS, Op
-from shapeopt.ir.tensor import Tensor
-from shapeopt.ir.uop import MOST_SCANNED, UOp
-from shapeopt.passes.patterns.match import folded, operand_pairs, without_leading_ones
+from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.match import folded, is_all, operand_pairs, without_leading_ones
 from shapeopt.rewrite.stages import fold, simplify
 
 NEUTRAL = {
@@ -25,17 +24,9 @@ def drop_neutral_operand(u: UOp) -> UOp | None:
     if u.op is Op.EQUAL and u.src[0].dtype != BOOL:
         return None
     for x, other in operand_pairs(u, u.op):
-        if x.count == u.count and _is_all(other, NEUTRAL[u.op]):
+        if x.count == u.count and is_all(other, NEUTRAL[u.op]):
             return x.expand(u.shape)
     return None
-
-
-def _is_all(u: UOp, value: float) -> bool:
-    """Unlike `uniform`, this reads a large constant too, such as an attention mask that hides nothing."""
-    if u.op is Op.CONST and u.dtype.kind in "biuf" and u.arg_as(Tensor).size > MOST_SCANNED:
-        values = u.values
-        return bool(values.flat[0] == value and (values == value).all())
-    return bool(u.uniform == value)
 
 
 @simplify.rule(*ABSORBING)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from shapeopt.ir.args import Node
+from shapeopt.ir.operators import op_type
 from shapeopt.ir.ops import INT32, INT64, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.match import either_order, folded, operand_pairs
@@ -50,12 +51,10 @@ def invert_comparison(u: UOp) -> UOp | None:
 @simplify.rule(Op.WHERE, Op.NODE, must_pay=True)
 def swap_branches(u: UOp) -> UOp | None:
     """A Where or an If on `not c` is one on `c` with its branches swapped."""
-    if not u.src or u.src[0].op is not Op.NOT:
+    if (u.op is Op.NODE and op_type(u) != "If") or u.src[0].op is not Op.NOT:
         return None
     condition = u.src[0].src[0]
     if not isinstance(node := u.arg, Node):
         return u.redo(condition, u.src[2], u.src[1])
-    if (node.domain, node.op_type) != ("", "If"):
-        return None
     bodies = tuple(body._replace(attribute=OTHER_BRANCH[body.attribute]) for body in node.bodies)
     return u.arena.make(Op.NODE, (condition, *u.src[1:]), replace(node, bodies=bodies), u.type)

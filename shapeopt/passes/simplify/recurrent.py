@@ -7,6 +7,7 @@ from shapeopt.ir.graph import toposort
 from shapeopt.ir.operators import op_type
 from shapeopt.ir.ops import Op
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.match import is_all
 from shapeopt.rewrite.stages import simplify
 
 INITIAL_STATES = {"LSTM": (5, 6), "GRU": (5,), "RNN": (5,)}
@@ -35,10 +36,5 @@ def _moved(u: UOp) -> tuple[UOp, ...]:
 
 
 def _is_zero(state: UOp) -> bool:
-    return all(_is_zero_fill(u) for u in toposort([state], sources=_moved) if not _moved(u))
-
-
-def _is_zero_fill(u: UOp) -> bool:
-    if op_type(u) == "ConstantOfShape":
-        return bool(u.arg_as(Node).given.get("is_zero"))
-    return u.op is Op.CONST and u.dtype.kind in "biuf" and not u.values.any()
+    fills = (u for u in toposort([state], sources=_moved) if not _moved(u))
+    return all(u.arg_as(Node).given.get("is_zero") if op_type(u) == "ConstantOfShape" else is_all(u, 0) for u in fills)

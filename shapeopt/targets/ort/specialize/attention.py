@@ -22,7 +22,7 @@ from shapeopt.ir.view import View
 from shapeopt.passes.patterns import masks
 from shapeopt.passes.patterns.attention import HEADS_LAST, Attention, score_bytes, with_heads
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import FURTHEST, folded, traced
+from shapeopt.passes.patterns.match import FURTHEST, folded, is_all, traced
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
@@ -82,7 +82,7 @@ class _Site:
         length = found.keys.shape[2]
         is_widened = found.bias and dim.broadcast(length, found.bias.shape[3]) != length
         self.length: Dim = found.values.shape[2] if is_widened else length
-        self.bias = None if not found.bias or masks.is_zero(found.bias) else found.bias
+        self.bias = None if not found.bias or is_all(found.bias, 0) else found.bias
 
     @cached_property
     def projections(self) -> list[Linear]:

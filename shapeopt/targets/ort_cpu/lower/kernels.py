@@ -8,6 +8,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
+from shapeopt.passes.patterns.attention import zero_for_nan
 from shapeopt.passes.patterns.formula import match
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.facts import Nan, facts, may_be_infinite
@@ -47,7 +48,7 @@ def zero_nan_weights_in_one_pass(u: UOp, users: Users) -> Iterator[Alternative]:
     Where a mask may fill a row with -inf, the shorter row of attention's result is zeroed instead, since a row of
     weights is NaN all along or nowhere.
     """
-    found = match(u, lambda p: p.apply(Op.IS_NAN).apply(Op.WHERE, 0, p))
+    found = match(u, zero_for_nan)
     if not found or (p := found[0]).op is not Op.SOFTMAX:
         return
     if u.dtype == FLOAT32 and u.arena.dialect.opset >= 10:

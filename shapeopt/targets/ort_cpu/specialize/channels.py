@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, pairwise
 
 import numpy as np
@@ -77,11 +78,7 @@ def _remade(makers: list[UOp], instead: Callable[[Linear], UOp]) -> UOp:
 
 
 def _part(makers: list[UOp], start: int, end: int) -> UOp:
-    def narrowed(linear: Linear) -> UOp:
-        bias = linear.bias and linear.bias.narrow(0, start, end)
-        return replace(linear, weight=linear.weight.narrow(0, start, end), bias=bias).build()
-
-    return _remade(makers, narrowed)
+    return _remade(makers, lambda linear: linear.of_outputs(lambda x, axis: x.narrow(axis, start, end)).build())
 
 
 def _time(values: list[UOp]) -> float:
@@ -132,13 +129,9 @@ def drop_dead_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     levels = folded(_remade(makers, _bias_as_image))
     if levels.op is not Op.CONST or not np.isfinite(levels.values).all() or any(map(may_be_infinite, (*makers, u))):
         raise Declined("a weight of 0 would make NaN of an infinity")
-
-    def thinned(linear: Linear) -> UOp:
-        bias = linear.bias and _taken(linear.bias, 0, kept)
-        return replace(linear, weight=_taken(linear.weight, 0, kept), bias=bias).build()
-
+    thinned = _remade(makers, lambda linear: linear.of_outputs(partial(_taken, indices=kept)).build())
     reader = reader.shift_inputs(u.constant(np.where(is_live, 0, levels.values.reshape(-1))))
-    reader = replace(reader, x=_remade(makers, thinned), weight=_taken(reader.weight, 1, kept))
+    reader = replace(reader, x=thinned, weight=_taken(reader.weight, 1, kept))
     yield {u: reader.scale_inputs(u.constant(np.arange(kept.size) < live.size)).build()}
 
 
