@@ -256,7 +256,9 @@ def _portable(rewriter: Rewriter, graph: Graph) -> Graph:
     for _ in range(MOST_ROUNDS):
         before = graph
         for stage in (stages.recognize, stages.algebra, stages.layout):
-            graph = rewriter.run(stage, rewriter.exhaust((stages.fold, stages.simplify), graph))
+            graph = rewriter.run(stage, tidy := rewriter.exhaust((stages.fold, stages.simplify), graph))
+            if stage is stages.recognize and graph is not tidy and graph.has_bodies:
+                break  # the next loop of a stack of cells is recognized before `layout` takes it apart
         if graph is before:
             return graph
     rewriter.trace.note_cap(f"{MOST_ROUNDS} rounds of the portable stages")

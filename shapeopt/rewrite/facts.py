@@ -174,6 +174,11 @@ def _root(x: Facts) -> Facts:
     return Facts(low, high, Nan.ANYWHERE if x.low < 0 else x.nan, fill, negative_zero=x.negative_zero)
 
 
+def _logarithm(_: UOp, x: Facts) -> Facts:
+    low, high = (math.log(x.low), math.log(x.high)) if x.low > 0 else (-inf, inf)
+    return Facts(low, high, Nan.ANYWHERE if x.low < 0 else x.nan)
+
+
 def _carried(u: UOp, x: Facts, given: tuple[Facts, ...], least: Exactness = Exactness.NONE) -> Facts:
     """`x` as arithmetic on `given`, whose rounding errors show in each of its elements that is not zero."""
     varying = [each for source, each in zip(operands(u), given) if not source.is_constant]
@@ -301,7 +306,7 @@ def _gate(u: UOp, x: Facts) -> Facts:
 # The attributes of another opaque operator may hold any constant.
 TAME_NODES = {"Reshape", "Slice", "Resize", "Upsample", "MaxPool", "AveragePool", "Conv", "ConvTranspose", "Einsum"}
 TAME_NODES |= {"Expand", "Split", "Tile", "GatherND", "GatherElements", "ScatterND", "GridSample", "DequantizeLinear"}
-TAME_NODES |= {"ScatterElements"}
+TAME_NODES |= {"ScatterElements", "LSTM", "GRU", "RNN"}
 TAME_MAPS = ("Asinh", "Atan", "Celu", "Elu", "Mean", "Mish", "PRelu", "Selu", "Shrink", "Softplus", "Swish", "Tan")
 TABLE: dict[str, Callable[..., Facts]] = {
     # The parameter of a body may be anything that the graph around it makes.
@@ -329,7 +334,7 @@ TABLE: dict[str, Callable[..., Facts]] = {
     Op.SQRT: lambda _, x: _root(x),
     Op.RECIPROCAL: lambda _, x: _inverse(x),
     Op.EXP: lambda _, x: Facts(0, 1 if x.high <= 0 else inf, x.nan, fill=0, negative_zero=False),
-    Op.LOG: lambda _, x: Facts(nan=Nan.ANYWHERE if x.low < 0 else x.nan),
+    Op.LOG: _logarithm,
     Op.LOG_SOFTMAX: lambda u, x: Facts(high=0, nan=_tame(u, x).nan),
     Op.SOFTMAX: lambda _, x: Facts(0, 1, Nan(x.nan > 0 or x.peak == inf), negative_zero=False),
     Op.SIGMOID: lambda _, x: Facts(0, 1, x.nan, negative_zero=False),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from shapeopt.formats.exporting.descriptions import Descriptions, NodeOutput
 from shapeopt.formats.exporting.names import Names, SizeNames
@@ -106,7 +106,10 @@ class Emitter:
         self.tensors.taken.update(fixed, (value.name for value in values))
         written.names.update(zip(graph.params, (value.name for value in proto.input)))
         written.names.update(zip(graph.captures, captured))
+        described = len(self.descriptions.results)
         self._fill(written, graph, [value.name for value in proto.output])
+        if any(map(_is_misdeclared, proto.input, graph.params)):  # onnx's checker would hold the true sizes against it
+            del self.descriptions.results[described:]
         if owner.op_type == "If":  # what a loop's body declares decides the shape of an empty result, so that stays
             self._correct_outputs(proto, graph)
 
@@ -193,6 +196,11 @@ class Emitter:
                 attributes[name] = proto.attribute.add(name=name, type="GRAPHS" if is_listed else "GRAPH")
             own, captured = captured[: len(body.captures)], captured[len(body.captures) :]
             self._body(attributes[name].graphs.add() if is_listed else attributes[name].g, body, own, node)
+
+
+def _is_misdeclared(value: ValueInfoProto, param: UOp) -> bool:
+    sizes = zip(value.type.tensor_type.shape.dim, param.type.shape or ())
+    return any(isinstance(size, int) and declared.dim_value not in (0, size) for declared, size in sizes)
 
 
 def _declare(proto: GraphProto, body: Graph) -> None:

@@ -66,6 +66,17 @@ def test_what_the_operator_cannot_do_stays(twist, form):
     assert "LSTM" not in cell_model("LSTM", form, 0, twist).ops
 
 
+@pytest.mark.parametrize("form", ["sequence", "unrolled"])
+def test_a_stack_of_cells_on_a_logarithm_is_recognized(form):
+    rng, make, length = np.random.default_rng(0), LoopBuilder(opset=17), 4 if form == "unrolled" else "T"
+    x = make.input([length, 2, INPUTS])
+    zeros, x = make.zeros(x, 1, WIDTH), make("Log", make("Add", make("Abs", x), 1e-6))
+    for _ in range(2):
+        _, x = looped(make, form, x, [zeros, zeros], random_step(make, "LSTM", rng), [WIDTH] * 3, length)
+        x = make("Slice", x, [0], [INPUTS], [2])
+    assert Rewrite(make.model(x, ranks=[3]), sizes=[{"T": 5}]).ops.count("LSTM") == 2
+
+
 def test_residual_layers_of_unlike_widths_are_no_steps():
     body = """a = Gemm(x, w, b); h = Relu(a); c = Gemm(h, r, d); e = MatMul(x, v); s = Add(c, e); y = Relu(s)"""
     weights = {"w": rand(3, 4), "b": rand(4), "r": rand(4, 6), "d": rand(6), "v": rand(3, 6)}
