@@ -81,7 +81,13 @@ def transfer(u: UOp, given: list[Facts]) -> Facts:
 
 
 def _row(u: UOp) -> Callable[..., Facts] | None:
-    return (_tame if op_type(u) in TAME_NODES else None) if isinstance(u.arg, Node) else TABLE.get(op_type(u))
+    if not isinstance(u.arg, Node):
+        return TABLE.get(op_type(u))
+    if op_type(u) in ("GatherElements", "GatherND"):
+        return lambda u, data, index: _moved(u, data)
+    if op_type(u) in ("ScatterElements", "ScatterND") and u.arg.given.get("reduction") not in ("add", "mul"):
+        return lambda u, data, index, updates: _moved(u, data, updates)
+    return _tame if op_type(u) in TAME_NODES else None
 
 
 def _inferred(root: UOp, *, is_local: bool) -> Facts:
@@ -305,8 +311,8 @@ def _gate(u: UOp, x: Facts) -> Facts:
 
 # The attributes of another opaque operator may hold any constant.
 TAME_NODES = {"Reshape", "Slice", "Resize", "Upsample", "MaxPool", "AveragePool", "Conv", "ConvTranspose", "Einsum"}
-TAME_NODES |= {"Expand", "Split", "Tile", "GatherND", "GatherElements", "ScatterND", "GridSample", "DequantizeLinear"}
-TAME_NODES |= {"ScatterElements", "LSTM", "GRU", "RNN"}
+TAME_NODES |= {"Expand", "Split", "Tile", "ScatterElements", "ScatterND", "GridSample", "DequantizeLinear"}
+TAME_NODES |= {"LSTM", "GRU", "RNN"}
 TAME_MAPS = ("Asinh", "Atan", "Celu", "Elu", "Mean", "Mish", "PRelu", "Selu", "Shrink", "Softplus", "Swish", "Tan")
 TABLE: dict[str, Callable[..., Facts]] = {
     # The parameter of a body may be anything that the graph around it makes.

@@ -163,10 +163,10 @@ def repeated_axes(u: UOp) -> list[int]:
     """Those along which a GatherElements or a ScatterElements takes all of its data at one index."""
     data, index = u.src[:2]
     whole = (axis for axis, size in enumerate(index.shape) if axis != axis_of(u) and size == data.shape[axis])
-    return [axis for axis in whole if index.shape[axis] == 1 or _only_repeats(index, axis)]
+    return [axis for axis in whole if index.shape[axis] == 1 or only_repeats(index, axis)]
 
 
-def _only_repeats(index: UOp, axis: int) -> bool:
+def only_repeats(index: UOp, axis: int) -> bool:
     if isinstance(index.arg, Move):
         return bool((axes := index.arg.view.axes) and not any(sub.stride for sub in axes[axis]))
     if index.op is Op.EXPAND:

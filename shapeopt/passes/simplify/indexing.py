@@ -9,8 +9,8 @@ from functools import reduce
 import numpy as np
 
 from shapeopt.ir import dim, generate
-from shapeopt.ir.args import Move, Node
-from shapeopt.ir.operators import op_type
+from shapeopt.ir.args import Move, Node, Type
+from shapeopt.ir.operators import op_type, opaque_type
 from shapeopt.ir.ops import ELEMENTWISE, INT32, INT64, Op
 from shapeopt.ir.steps import Cut, Reshape, Slice
 from shapeopt.ir.tensor import Array
@@ -23,6 +23,7 @@ from shapeopt.passes.patterns.indices import (
     coordinates,
     in_blocks,
     is_indexing,
+    only_repeats,
     progression,
     repeated_axes,
     without_repeats,
@@ -82,17 +83,35 @@ def merge_gathers(u: UOp) -> UOp | None:
 
 @simplify.rule(Op.VIEW, must_pay=True)
 def gather_only_what_is_read(u: UOp) -> UOp | None:
-    """A slice of what a Gather picked by a constant list is a Gather by that slice of the list."""
-    if (picked := u.src[0]).op is not Op.GATHER or not (steps := u.arg_as(Move).steps):
+    """A slice of what was gathered is a gather by that slice of the index."""
+    if not (listed := _listed_axes(picked := u.src[0])) or not (steps := u.arg_as(Move).steps):
         return None
-    first, *rest = steps
-    if not isinstance(first, Slice) or first.source != picked.shape:
+    (data, index), (first, *rest) = picked.src, steps
+    if not isinstance(first, Slice) or first.source != picked.shape or 0 in first.shape:
         return None
-    (x, indices), (cut, *other_cuts) = picked.src, first.cuts
-    if indices.op is not Op.CONST or indices.rank != 1 or cut.axis != picked.attrs["axis"] or other_cuts:
+    if not all(cut.axis in listed and index.shape[listed[cut.axis]] == picked.shape[cut.axis] for cut in first.cuts):
         return None
-    part = Slice(indices.shape, (cut._replace(axis=0),)).view
-    return reduce(UOp.step, rest, picked.redo(x, indices.view(part))) if part.is_static else None
+    cutting = Slice(index.shape, tuple(cut._replace(axis=listed[cut.axis]) for cut in first.cuts))
+    part = folded(index.step(cutting))
+    return reduce(UOp.step, rest, _gathered_like(picked, data, part, first.shape))
+
+
+def _listed_axes(u: UOp) -> dict[int, int]:
+    """The axes of a gather that only its index decides, and which of the index's each one is."""
+    if (u.op is not Op.GATHER and opaque_type(u) not in ("GatherElements", "GatherND")) or not is_indexing(u):
+        return {}
+    if u.op is Op.GATHER:
+        return {u.attrs["axis"] + axis: axis for axis in range(u.src[1].rank)}
+    if opaque_type(u) == "GatherElements":
+        return {axis_of(u): axis_of(u)} if u.src[1].rank == u.rank else {}
+    (data, index), batch = u.src, u.arg_as(Node).given.get("batch_dims", 0)
+    return {axis: axis for axis in range(batch, index.rank - 1)} if data.shape[:batch] == index.shape[:batch] else {}
+
+
+def _gathered_like(u: UOp, data: UOp, index: UOp, shape: dim.Shape) -> UOp:
+    if u.op is Op.GATHER:
+        return u.redo(data, index)
+    return u.arena.node(replace(u.arg_as(Node), outputs=(Type(u.dtype, shape),)), (data, index))[0]
 
 
 @simplify.rule(Op.GATHER, "GatherElements", "GatherND", must_pay=True)
@@ -139,19 +158,36 @@ def gather_runs_whole(u: UOp) -> UOp | None:
 
 
 @simplify.rule("GatherElements", must_pay=True)
+def gather_before_repeating(u: UOp) -> UOp | None:
+    """Data that are expanded to match their index, as for each point's neighbours, are read where they lie."""
+    if not is_indexing(u) or u.src[1].rank != u.src[0].rank:
+        return None
+    (data, index), axis = u.src, axis_of(u)
+    for other in (axis - 1, axis + 1):
+        if 0 <= other < u.rank and data.shape[other] != 1 and data.op is not Op.CONST and only_repeats(data, other):
+            shape = list(index.shape)
+            shape[axis], shape[other] = shape[axis] * shape[other], 1
+            picks = index.view(View.identity(tuple(shape)), compose=True)
+            return _gathered_like(u, without_repeats(data, [other]), picks, picks.shape).reshape(u.shape)
+    return None
+
+
+@simplify.rule("GatherElements", must_pay=True)
 def gather_whole_rows(u: UOp) -> UOp | None:
     """An index that only repeats along the last axes picks whole rows, and is never expanded."""
     if not is_indexing(u) or u.src[1].rank != u.src[0].rank:
         return None
     (data, index), axis, repeated = u.src, axis_of(u), repeated_axes(u)
     row = range(axis + 1, u.rank)
-    if not set(row) <= set(repeated) or dim.product(u.shape[axis + 1 :]) == 1:
+    if not set(row) <= set(repeated):
         return None
+    if dim.product(u.shape[axis + 1 :]) == 1:
+        return _columns_as_rows(u, [each for each in repeated if each < axis])
     if len(repeated) == u.rank - 1 and _has_elements_at_each(data, axis):
         return data.gather(without_repeats(index, repeated).reshape((u.shape[axis],)), axis)
     listed = (*u.shape[: axis + 1], 1)
-    picks = without_repeats(index, row).reshape(listed)
-    picks = _from_start(picks if picks.dtype == INT64 else picks.cast(INT64), data.shape[axis])
+    picks = without_repeats(index, row).reshape(listed[:-1])  # arithmetic is slow where the last axis has length 1
+    picks = _from_start(picks if picks.dtype == INT64 else picks.cast(INT64), data.shape[axis]).reshape(listed)
     if not axis:
         return opaque("GatherND", (data, picks), u.type)
     if listed[:axis] == data.shape[:axis] and u.arena.dialect.opset >= 12:
@@ -159,6 +195,19 @@ def gather_whole_rows(u: UOp) -> UOp | None:
     # The index may be for fewer samples than the data have.
     ramps = (u.arena.ramp(size).reshape((size, *[1] * (axis + 1 - a))) for a, size in enumerate(listed[:axis]))
     return opaque("GatherND", (data, concat([*(ramp.expand(listed) for ramp in ramps), picks], axis + 1)), u.type)
+
+
+def _columns_as_rows(u: UOp, repeated: list[int]) -> UOp | None:
+    """With the channels first, Transposes pay if there are more picks than columns, as for each point's neighbours."""
+    (data, index), axis = u.src, axis_of(u)
+    channels = [each for each in repeated if dim.at_most(2 * generate.SHORTEST_BLOCK, u.shape[each])]
+    if not channels or not dim.at_most(2 * data.shape[axis], u.shape[axis]):
+        return None
+    order = sorted(range(u.rank), key=channels.__contains__)
+    wide = without_repeats(index, channels).transpose(order).expand(tuple(u.shape[each] for each in order))
+    swapped = opaque("GatherElements", (data.transpose(order), wide), Type(u.dtype, wide.shape), axis=order.index(axis))
+    rows = gather_whole_rows(swapped)
+    return rows and rows.transpose(np.argsort(order).tolist())
 
 
 def _has_elements_at_each(data: UOp, axis: int) -> bool:

@@ -35,9 +35,16 @@ test_gathers = table(
     fires("index_as_view", SQUARE, "y = GatherND(x, i)", "Reshape Slice", weights={"i": np.c_[:64, :64]}),
     stays("index_as_view", SQUARE, "y = GatherND(x, i)", weights={"i": np.c_[:64, :64].clip(1)}),
     fires("gather_whole_rows", "float[1, 6, 4] x, int64[1, K, 1] i", ROWS, "Squeeze Gather"),
-    fires("gather_whole_rows", "float[2, 6, 4] x, int32[2, 999, 1] i", ROWS, "Cast Less Add Where GatherND"),
+    fires("gather_whole_rows", "float[2, 6, 4] x, int32[2, 999, 1] i", ROWS,
+          "Squeeze Cast Less Add Where Unsqueeze GatherND"),
     stays("gather_whole_rows", "float[2, 6, 5] x, int64[2, K, 1] i", ROWS),
     stays("gather_whole_rows", "float[2, 6, 4] x, int64[2, K, 4] i", ROWS),
+    stays("gather_before_repeating", "float[2, 1, 4] x, int64[2, 9, 4] i",
+          "wide = Expand(x, $[1, 99, 1]); y = GatherElements<axis = 1>(wide, i)"),
+    stays("gather_only_what_is_read", "float[2, 6, 4] x, int64[2, 9, 4] i",
+          "g = GatherElements<axis = 1>(x, i); y = Slice(g, $[1], $[3], $[2])"),
+    stays("gather_only_what_is_read", "float[2, 6, 4] x, int64[2, 9, 1] i",
+          "g = GatherND<batch_dims = 1>(x, i); y = Slice(g, $[1], $[2], $[0])"),
     fires("gather_along_one_axis", X + ", int64[K] i", "j = Unsqueeze(i, $[1]); y = GatherND(x, j)", "Gather",
           sizes=[{"N": 2, "K": 3}]),
     stays("gather_along_one_axis", "float[2, 6] x, int64[2, 1] i", "y = GatherND<batch_dims = 1>(x, i)"),
@@ -80,3 +87,46 @@ def test_frames_are_gathered_in_blocks(start, hop, fired):
     sizes = [{"T": length} for length in (205, 64, 20)]
     done = portable("float[2, T] x", body, weights={"steps": np.arange(64)}, sizes=sizes)
     assert ("gather_runs_whole" in done.fired) == fired
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_slices_of_what_is_gathered(seed):
+    rng, operator = np.random.default_rng(seed), ["Gather<axis = 1>", "GatherElements<axis = 1>", "GatherND"][seed % 3]
+    listed, axis = [((3, "K"), 2), ((2, "K", 16), 1), (("K", 2), 0)][seed % 3]
+    start, end, step = [(0, 3, 1), (1, 6, 2)][seed // 3]
+    body = f"g = {operator}(x, i); y = Slice(g, $[{start}], $[{end}], $[{axis}], $[{step}])"
+    feeds = [
+        {"x": rand(2, 5, 16), "i": rng.integers(-2, 2, [picks if size == "K" else size for size in listed])}
+        for picks in (9, 2, 0)
+    ]
+    done = portable(f"float[2, 5, 16] x, int64[{', '.join(map(str, listed))}] i", body, feeds=feeds)
+    assert "gather_only_what_is_read" in done.fired
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_gathers_from_expanded_data(seed):
+    """The repeated axis stands before or behind the gathered one, and the index may be shorter along it."""
+    rng, axis, repeats = np.random.default_rng(seed), 1 + seed % 2, [40, 40, 7][seed // 2]
+    data, wide, listed = ([2, *pair[:: -1 if axis == 2 else 1], 3] for pair in (["N", 1], [1, 40], ["K", repeats]))
+    build = Builder()
+    x, index = build.input(data), build.input(listed, TensorProto.INT64)
+    picked = build("GatherElements", build("Expand", x, wide), index, axis=axis)
+    feeds = [
+        {
+            x: rand(*(5 if n == "N" else n for n in data)),
+            index: rng.integers(-5, 5, [k if n == "K" else n for n in listed]),
+        }
+        for k in (9, 1, 0)
+    ]
+    assert "Expand" not in Rewrite(build.model(picked), feeds=feeds, target="portable").ops
+
+
+@pytest.mark.parametrize(("columns", "picks", "fired"), [(9, 99, True), (300, 8, False), ("N", 99, False)])
+def test_columns_are_gathered_as_rows_only_where_many_are_picked(columns, picks, fired):
+    feed = {
+        "x": rand(2, 32, 9 if columns == "N" else columns),
+        "i": np.random.default_rng(0).integers(-9, 9, (2, 1, picks)),
+    }
+    body = "wide = Expand(i, $[1, 32, 1]); y = GatherElements<axis = 2>(x, wide)"
+    done = portable(f"float[2, 32, {columns}] x, int64[2, 1, {picks}] i", body, feeds=[feed])
+    assert ("GatherElements" not in done.ops) == fired

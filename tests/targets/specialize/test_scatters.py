@@ -50,4 +50,4 @@ def test_random_scatters(seed):
     for nodes, edges in ((20, 90), (30, 4), (1, 5), (3, 0)):
         sizes = {name: eval(shape, {"B": 2, "N": nodes, "E": edges}) for name, shape in shapes.items()}
         feeds.append({"x": rand(*sizes["x"]), "z": rand(*sizes["z"]), "i": rng.integers(-nodes, nodes, sizes["i"])})
-    assert RULE in Rewrite(model(inputs, scatter + "(x, wide, z)"), feeds=feeds, trust_dim_names=True).fired
+    assert RULE in Rewrite(model(inputs, scatter + "(x, wide, z)"), feeds=feeds, trust_dim_names=seed % 3 == 0).fired

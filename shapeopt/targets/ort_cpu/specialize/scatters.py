@@ -16,6 +16,7 @@ from shapeopt.ir.dim import Dim
 from shapeopt.ir.graph import Users, toposort
 from shapeopt.ir.operators import is_float, opaque_type
 from shapeopt.ir.ops import FLOAT32, INT64, Op
+from shapeopt.ir.steps import Reshape
 from shapeopt.ir.uop import Declined, UOp, opaque
 from shapeopt.ir.view import Sub, strides_of
 from shapeopt.passes.patterns.indices import (
@@ -42,7 +43,7 @@ MOST_ROWS_PER_UPDATE = 4  # otherwise the passes over the result count for more
 @specialize.regional_rule("ScatterElements", types=[FLOAT32], exact=False, target=AnyCpu)
 def gather_rows_to_scatter(u: UOp, users: Users) -> Iterator[Alternative]:
     """Each row of the result gathers the rows that a ScatterElements would send to it, from a table of their places."""
-    if not is_indexing(u) or u.src[1].shape != u.src[2].shape or _is_left_over(u.src[1]):
+    if not is_indexing(u) or u.src[1].rank != u.src[2].rank or _is_left_over(u.src[1]):
         return
     across, axis = repeated_axes(u), axis_of(u)
     width = dim.product(u.shape[each] for each in across)
@@ -50,7 +51,7 @@ def gather_rows_to_scatter(u: UOp, users: Users) -> Iterator[Alternative]:
         return
     if reduction_of(u) in ("max", "min") and (may_make_nan(u.src[0]) or may_make_nan(u.src[2])):
         raise Declined("whether a NaN is kept depends on the order")
-    sent, held = (dim.generic(x.count) for x in (u.src[2], u))  # a first axis that is free here is no small batch
+    sent, held = (dim.generic(x.count) for x in (u.src[1], u))  # a first axis that is free here is no small batch
     pays = width >= LEAST_WIDTH and MOST_ROWS_PER_UPDATE * sent >= held and sent >= CPU.least_for_passes
     yield Alternative(lambda: {u: _by_rows(u, axis, across, width, users)}, pays=pays)
 
@@ -63,6 +64,8 @@ def _is_left_over(index: UOp) -> bool:
 
 def _by_rows(u: UOp, axis: int, across: list[int], width: int, users: Users) -> UOp:
     (data, index, updates), arena = u.src, u.arena
+    if updates.shape != index.shape:  # they must agree, though that is not known of their sizes
+        updates = updates.step(Reshape(updates.shape, index.shape))
     kept = [each for each in range(u.rank) if each not in across]
     order, shape = [*kept, *across], tuple(u.shape[each] for each in kept)
     rows, count = dim.product(shape), dim.product(index.shape[each] for each in kept)
@@ -77,7 +80,7 @@ def _by_rows(u: UOp, axis: int, across: list[int], width: int, users: Users) -> 
     else:
         turns, spread = index.shape[axis], dim.maximum(u.shape[axis], 1)
         slots = dim.minimum(2 * (turns // spread) + 1, turns + 1)  # an odd number has no period in common with most
-        result = _reduced(reduction, rows, slots, targets, sent, is_only_reader=users.only(updates) is u)
+        result = _reduced(reduction, rows, slots, targets, sent, is_only_reader=users.only(u.src[2]) is u)
     result = result.reshape((rows, *(u.shape[each] for each in across)))
     # A Reshape may have no way to say several sizes that can be 0. Where it has, this Gather becomes one.
     result = (result.gather(numbers, axis=0) if len(kept) > 1 else result).transpose(np.argsort(order).tolist())
