@@ -131,7 +131,7 @@ INTERFACE = _topic(
     "Inputs and outputs",
     (
         "--input-shape input_shapes",
-        "Fix an input's shape or change its batch: image:1,3,224,224.",
+        "Fix or change an input's shape: image:1,3,224,224. A name frees a size.",
         _many(values.INPUT_SHAPE),
     ),
     ("--dynamic-batch", "Free a fixed batch.", _SWITCH),

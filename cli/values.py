@@ -36,9 +36,13 @@ def _shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, re.split("[,x]", text))) if text else ()
 
 
-def _perhaps_named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def _input_shape(text: str) -> tuple[str, tuple[int | str, ...]]:
+    """Between commas, a size may be a name."""
     name, _, sizes = text.rpartition(":")
-    return name, _shape(sizes)
+    parts = sizes.split(",")
+    if not any(map(str.isidentifier, parts)) or not (name or parts[1:]):
+        return name, _shape(sizes)
+    return name, tuple(part if part.isidentifier() else int(part) for part in parts)
 
 
 def _range(text: str) -> tuple[float, float]:
@@ -66,7 +70,7 @@ def _bytes(text: str) -> int:
 
 
 SHAPE = _spelled("NAME:SHAPE", "image:1,3,224,224", _named(":", _shape))
-INPUT_SHAPE = _spelled("[NAME:]SHAPE", "image:1,3,224,224", _perhaps_named_shape)
+INPUT_SHAPE = _spelled("[NAME:]SHAPE", "image:1,3,224,224", _input_shape)
 DIM = _spelled("NAME=SIZE", "batch=1", _named("=", int))
 RANGE = _spelled("NAME:LOW,HIGH", "image:0,255", _named(":", _range))
 DIVISORS = _spelled("LOW,HIGH", "8,256", _divisors)

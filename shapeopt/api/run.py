@@ -45,7 +45,9 @@ class Run:
             paths.check_output(self._output, loaded, options)
         checks = options.verify and not options.fail_if_changed
         reference = reference_for(loaded, options, progress, checks=checks)
-        self._reference, report.fixed_axes, report.batch_axes, self._as_read = reference
+        self._reference, report.fixed_axes, report.resized_axes, report.batch_axes, self._as_read, hints = reference
+        report.hints += hints
+        self._notes = reference.notes
         self._on_disk = loaded.path if self._reference is loaded else None
         self._running = {name: getattr(options, name) for name in RUNNING}  # as the user gave them
         self._options = options = _with_profile(options, self._reference)
@@ -131,6 +133,7 @@ class Run:
         except CannotVerify:
             self._check_files()
             raise
+        self._report.verification.notes.extend(self._notes)
         if mismatch := self._report.verification.mismatch:
             self._check_files()
         return Outcome(mismatch, firings)
@@ -165,7 +168,7 @@ class Run:
         report.after = measure.figures(rewritten.model, rewritten.after, file_bytes=0)  # known once it is laid out
         shapes = self._plan.options.test_shapes
         report.assumed_sizes, report.guessed_sizes = measure.assumed_sizes(self._reference, rewritten.before, shapes)
-        same = rewritten.is_unchanged and not report.batch_axes and not self._is_frozen
+        same = rewritten.is_unchanged and not (report.batch_axes or report.resized_axes) and not self._is_frozen
         report.status = "unchanged" if same else "optimized"
         firings = [] if same else rewritten.trace.firings
         report.rules = measure.tally(firing.rule for firing in firings)

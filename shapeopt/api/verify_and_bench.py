@@ -38,7 +38,8 @@ def verify(
     first, second = read(original), read(candidate)
     if options.freeze_initializers is None and overridable(second.proto.graph) and second.proto.ir_version >= 4:
         options = replace(options, freeze_initializers=False)  # the candidate has kept them
-    reference = reference_for(first, options, progress, checks=True).model
+    wanted = reference_for(first, options, progress, checks=True)
+    reference = wanted.model
     result = prepared(second, Options(freeze_initializers=False))[0]
     verifier = Verifier(reference, options.part(VerifySettings), first.path if reference is first else None, progress)
     verification = conclusive(verifier.check(result, second.path if result is second else None))
@@ -46,6 +47,7 @@ def verify(
         raise CannotVerify(f"the feeds cannot tell whether the models agree, since {verification.doubt}")
     if verification.mismatch:
         raise CheckFailed(f"the models differ: {verification.mismatch}")
+    verification.notes.extend(wanted.notes)
     return verification
 
 

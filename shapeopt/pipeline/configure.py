@@ -67,11 +67,17 @@ def lift_model(
 
 def lift_to_edit(model: Model, keep: Sequence[str], skip: Sequence[str] = ()) -> tuple[Graph, Arena]:
     """The graph of `model` with only its sizes folded, to be changed and written back before any other rule runs."""
+    graph, rewriter = lift(
+        model, editing_start(model, skip), stages.fold, keep, False, size_profile(model.proto.graph, {})
+    )
+    return graph, rewriter.arena
+
+
+def editing_start(model: Model, skip: Sequence[str] = ()) -> Callable[[], Rewriter]:
     options = RewriteOptions(target="portable", skip=skip)
     arena = _arena(model, target := _target(options), options)
     arena.keeps_quantize_groups = False
-    start = partial(Rewriter, arena, Context(target, _chosen_rules(target, options)))
-    return lift(model, start, stages.fold, keep, False, size_profile(model.proto.graph, {}))[0], arena
+    return partial(Rewriter, arena, Context(target, _chosen_rules(target, options)))
 
 
 def _target(options: RewriteOptions) -> Target:

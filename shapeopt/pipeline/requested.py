@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from onnx import ValueInfoProto
 
 from shapeopt.errors import BadInput
@@ -40,6 +42,17 @@ def freezes(model: Model, options: RewriteOptions) -> bool:
     """Whether the inputs that have defaults become constants."""
     asked = options.freeze_initializers
     return prepare.lists_weights_by_habit(model.proto) if asked is None else asked
+
+
+def with_sizes(freed: Model, sizes: Mapping[str, int]) -> Model:
+    """A model whose sizes were freed under these names, with them fixed anew."""
+    model = freed.copy()
+    graph = model.proto.graph
+    with batch_axes.remembered(graph):
+        prepare.fix_dims(graph, sizes)
+    prepare.forget_output_names(graph, lambda text: any(name in text for name in sizes))
+    graph.ClearField("value_info")
+    return model
 
 
 def _cut(model: Model, options: RewriteOptions) -> None:

@@ -212,6 +212,7 @@ class Report:
     guessed_sizes: list[str] = field(default_factory=list)  # those of `assumed_sizes` that the user did not give
     bench_command: str | None = None
     deployment: Deployment | None = None
+    resized_axes: list[str] = field(default_factory=list)
 
     def fail(self, error: Exception) -> None:
         self.status = "failed"

@@ -52,6 +52,8 @@ def summary(report: Report) -> Iterator[Block]:
         yield from _growth(report)
     if report.fixed_axes:
         yield Line(f"fixed: {', '.join(report.fixed_axes)}")
+    if report.resized_axes:
+        yield Line(f"new size: {', '.join(report.resized_axes)}")
     if report.batch_axes:
         checked = ", checked against the original sample by sample" * bool(report.verification)
         yield Line(f"new batch: {', '.join(report.batch_axes)}{checked}")

@@ -22,8 +22,8 @@ class RewriteOptions:
     """Allow onnxruntime's own operators where they are faster."""
     providers: Sequence[str] = ("cpu",)
     """Where the model will run. Where the GPUs' own operators differ, `contrib` writes the forms that these take."""
-    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """Fix the shapes of inputs, or change a fixed batch. A size of -1 stays, and a model's only input may be ""."""
+    input_shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    """Fix or change the shapes of inputs. A name or -1 frees a size. A model's only input may be ""."""
     dynamic_batch: bool = False
     """Free a fixed batch."""
     test_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)

@@ -35,6 +35,7 @@ def test_any_file_name_will_do(command, folder, name, output):
 @pytest.mark.parametrize(
     ("flags", "keywords"),
     [
+        ("--input-shape x:1,3,height,-1", {"input_shapes": {"x": (1, 3, "height", -1)}}),
         ("--input-shape x:0:1x3x20 --input-shape y:-1,2", {"input_shapes": {"x:0": (1, 3, 20), "y": (-1, 2)}}),
         ("--dim batch=2 --test-shape scalar:", {"dims": {"batch": 2}, "test_shapes": {"scalar": ()}}),
         ("--input-range x:-1,2.5 --seed 0", {"input_ranges": {"x": (-1, 2.5)}, "seed": 0}),

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from onnx import GraphProto, TensorShapeProto, ValueInfoProto
 
-from shapeopt.formats.edits.prepare import fed
+from shapeopt.formats.edits.prepare import fed, is_fixed
 
 RECURRENT = ("LSTM", "GRU", "RNN")
 _DENOTATION = "DATA_BATCH"
@@ -53,19 +53,19 @@ def _free_batch(graph: GraphProto) -> tuple[list[Axis], list[Axis]]:
     if not (likely := likely_batch(graph)):
         return [], []
     first, index = likely
-    batch = _axes(first)[1 if _has_time_first(graph, first) else index]
-    if not _is_free(batch):
+    batch = _axes(first)[1 if has_time_first(graph, first) else index]
+    if is_fixed(batch):
         return [], []
 
     def found(values: Iterable[ValueInfoProto]) -> list[Axis]:
         """Some exporters give each axis a name of its own."""
-        free = ([axis for axis in _axes(value) if _is_free(axis)] for value in values if value.name != first.name)
+        free = ([axis for axis in _axes(value) if not is_fixed(axis)] for value in values if value.name != first.name)
         return [max(axes, key=lambda axis: "" != axis.dim_param == batch.dim_param) for axes in free if axes]
 
     return [batch, *found(fed(graph))], found(graph.output)
 
 
-def _has_time_first(graph: GraphProto, value: ValueInfoProto) -> bool:
+def has_time_first(graph: GraphProto, value: ValueInfoProto) -> bool:
     """Whether its second axis is that of a sequence or a state which a recurrent layer is fed."""
     layers = (node for node in graph.node if node.op_type in RECURRENT)
     plain = (node for node in layers if not any(each.name == "layout" and each.i for each in node.attribute))
@@ -76,7 +76,3 @@ def _has_time_first(graph: GraphProto, value: ValueInfoProto) -> bool:
 
 def _axes(value: ValueInfoProto) -> Sequence[Axis]:
     return value.type.tensor_type.shape.dim
-
-
-def _is_free(axis: Axis) -> bool:
-    return axis.dim_value < 0 or not axis.HasField("dim_value")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from onnx import GraphProto, ModelProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, TensorShapeProto, ValueInfoProto
 
 from shapeopt.errors import BadInput
 from shapeopt.formats.walk import all_graphs, all_nodes, captured_names, given_names, subgraphs
@@ -49,43 +49,37 @@ def _keep(items: Sequence[object], wanted: Callable[..., object]) -> None:
     items.extend(kept)  # type: ignore[attr-defined]
 
 
-def fix_shapes(graph: GraphProto, shapes: Mapping[str, Sequence[int]]) -> list[str]:
-    """Returns the axes that were fixed. One that has a size already stays, and so does one that is given -1."""
+def fix_shapes(graph: GraphProto, shapes: Mapping[str, Sequence[int | str]]) -> list[str]:
+    """Returns the axes that were fixed. One that has a size already stays, and a free one may get a name."""
     fixed = []
-    for value, sizes in _shaped_inputs(graph, shapes):
+    for value, sizes in shaped_inputs(graph, shapes):
         name, tensor = value.name, value.type.tensor_type
         if not tensor.HasField("shape"):
             tensor.shape.SetInParent()
             for _ in sizes:
                 tensor.shape.dim.add()
-        if len(sizes) != len(tensor.shape.dim) or min(sizes, default=0) < -1:
+        if len(sizes) != len(tensor.shape.dim) or any(
+            size == "" if isinstance(size, str) else size < -1 for size in sizes
+        ):
             raise BadInput(f"--input-shape: {name!r} needs {len(tensor.shape.dim)} sizes, not {list(sizes)}")
         for axis, (declared, size) in enumerate(zip(tensor.shape.dim, sizes)):
-            if size >= 0 and not (declared.HasField("dim_value") and declared.dim_value >= 0):
+            if is_fixed(declared):
+                continue
+            if isinstance(size, str):
+                declared.dim_param = size
+            elif size >= 0:
                 declared.dim_value = size
                 fixed.append(f"{name}[{axis}]={size}")
     return fixed
 
 
-def changed_batch(graph: GraphProto, shapes: Mapping[str, Sequence[int]]) -> tuple[int, int, dict[str, int]] | None:
-    """The old and the new batch, and its axis in each input, where `shapes` contradict what `fix_shapes` left."""
-    changes = [
-        (value.name, axis, declared.dim_value, size)
-        for value, sizes in _shaped_inputs(graph, shapes)
-        for axis, (declared, size) in enumerate(zip(value.type.tensor_type.shape.dim, sizes))
-        if size not in (-1, declared.dim_value)
-    ]
-    batch = next(((old, new) for _, axis, old, new in changes if axis == 0 and old and new), None)
-    axes: dict[str, int] = {}
-    for name, axis, old, new in changes:
-        if (old, new) != batch or axes.setdefault(name, axis) != axis:
-            raise BadInput(f"--input-shape: axis {axis} of {name!r} is {old}, not {new}, and only a batch can change")
-    return batch and (*batch, axes)
+def is_fixed(axis: TensorShapeProto.Dimension) -> bool:
+    return axis.HasField("dim_value") and axis.dim_value >= 0
 
 
-def _shaped_inputs(
-    graph: GraphProto, shapes: Mapping[str, Sequence[int]]
-) -> Iterator[tuple[ValueInfoProto, Sequence[int]]]:
+def shaped_inputs(
+    graph: GraphProto, shapes: Mapping[str, Sequence[int | str]]
+) -> Iterator[tuple[ValueInfoProto, Sequence[int | str]]]:
     inputs = {value.name: value for value in graph.input}
     for name, sizes in shapes.items():
         if not name:
