@@ -10,6 +10,7 @@ class AnyCpu(Ort):
 
     limits = *ORT_CPU, *EVERYWHERE
     fused_attention_bytes = CPU.cache_bytes + 1
+    has_fast_sigmoid = True
     splitting = Splitting(ratio=32, divisors=(4, 32))
 
 

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from shapeopt.ir.graph import Users
 from shapeopt.ir.operators import opaque_type
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.formula import match
+from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.target import AnyCpu
@@ -13,17 +17,21 @@ from shapeopt.targets.ort_cpu.target import AnyCpu
 SELU_ALPHA, SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 
 
-@lower.rule("Mish", Op.MUL, types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)
-def mish_from_one_exp(u: UOp) -> UOp | None:
+@lower.regional_rule("Mish", Op.MUL, types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)
+def mish_from_one_exp(u: UOp, users: Users, target: AnyCpu) -> Iterator[Proposal]:
     """The CPU's Softplus is scalar. Mish is `x * n / (2 - n)`, with `n = p * (2 - p)` and `p = Sigmoid(x)`."""
     found = u.src if u.op is Op.MAP else match(u, lambda x: x * x.map("Softplus").apply(Op.TANH))
     if not found:
-        return None
+        return
     (x,) = found
     # The Sigmoid kernel loses small results, so an Exp makes those. All stays within 0 and 2, as a quantizer needs.
-    p = x.apply(Op.CLIP, u.arena.absent, 0).exp() * abs(x).apply(Op.SIGMOID)
+    if target.has_fast_sigmoid:
+        p = x.apply(Op.CLIP, u.arena.absent, 0).exp() * abs(x).apply(Op.SIGMOID)
+    else:
+        small = (-abs(x)).exp()
+        p = small.apply(Op.MAX, x.apply(Op.HARD_SIGMOID, alpha=1.0, beta=1.0)) / (small + 1)  # 1 + x is below e^x
     n = p * (2 - p)
-    return x * (n / (2 - n))
+    yield {u: x * (n / (2 - n))}
 
 
 @lower.rule("Elu", "Selu", "Celu", types=[FLOAT32], since=8, pays=repays_passes, exact=False, target=AnyCpu)

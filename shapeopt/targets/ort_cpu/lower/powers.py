@@ -12,7 +12,7 @@ from shapeopt.rewrite.facts import local_facts, may_be_infinite
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
-from shapeopt.targets.ort_cpu.target import AnyCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu, OrtCpu
 
 LARGEST_EXPONENT = 8  # each factor adds a rounding
 FAST_EXPONENTS = (2, 3)  # which onnxruntime's fusions of norms and Gelu also look for
@@ -37,7 +37,7 @@ def power_from_roots_and_products(u: UOp) -> UOp | None:
     return _product(x, exponent) if exponent > 0 else 1 / _product(x, -exponent)
 
 
-@lower.regional_rule(Op.POW, types=[FLOAT32], since=8, pays=repays_passes, target=AnyCpu)
+@lower.regional_rule(Op.POW, types=[FLOAT32], since=8, pays=repays_passes, target=OrtCpu)
 def square_by_multiplying(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, Mul squares twice as fast as Pow. A Pow before a mean stays, since it may be part of a fused norm."""
     x, is_square = u.src[0], u.src[1].uniform == 2

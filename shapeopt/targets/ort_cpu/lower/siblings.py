@@ -11,10 +11,10 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.siblings import merged, siblings_of
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import lower
-from shapeopt.targets.ort_cpu.target import AnyCpu
+from shapeopt.targets.ort_cpu.target import OrtCpu
 
 
-@lower.regional_rule(Op.CONV, exact=False, target=AnyCpu)
+@lower.regional_rule(Op.CONV, exact=False, target=OrtCpu)
 def merge_sibling_convolutions(u: UOp, users: Users) -> Iterator[Proposal]:
     """On the CPU, each Conv of a sequence first copies out its windows. Those with equal windows share one copy."""
     x, conv = u.src[0], u.arg_as(Conv)

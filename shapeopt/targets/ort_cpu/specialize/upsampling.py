@@ -28,7 +28,7 @@ from shapeopt.targets.cpu import CPU
 from shapeopt.targets.cpu_time import conv_time
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST, SAME_3X3, can_block, channelwise
 from shapeopt.targets.ort_cpu.specialize.convolutions import ACTIVATIONS
-from shapeopt.targets.ort_cpu.target import OrtCpu
+from shapeopt.targets.ort_cpu.target import AnyCpu, OrtCpu
 from shapeopt.targets.ort_cpu.weight_room import weight_bytes
 from shapeopt.targets.ort_cpu.winograd.choice import Reserved, reserving
 
@@ -54,7 +54,7 @@ def _halved(u: UOp) -> UOp | None:
     return x if factors[2:] == (2, 2) else x.step(Resize(x.shape, (1, 1, factors[2] // 2, factors[3] // 2)))
 
 
-@specialize.rule(Op.CONV, since=11, exact=False, target=OrtCpu)
+@specialize.rule(Op.CONV, since=11, exact=False, target=AnyCpu)
 def convolve_upsampled_parts_apart(u: UOp) -> Alternative | None:
     """The upsampled channels of a Concat, as in a feature pyramid, get a Conv of their own that can stay small."""
     joined, window = u.src[0], u.arg_as(Conv).window
@@ -80,9 +80,9 @@ def convolve_upsampled_parts_apart(u: UOp) -> Alternative | None:
     since=11,
     pays=lambda u: dim.typical(u.src[0].shape[1]) >= CPU.least_upsampled_channels,
     exact=False,
-    target=OrtCpu,
+    target=AnyCpu,
 )
-def convolve_rows_before_doubling(u: UOp, users: Users, target: OrtCpu) -> Iterator[Alternative]:
+def convolve_rows_before_doubling(u: UOp, users: Users, target: AnyCpu) -> Iterator[Alternative]:
     """A 3x3 window over a doubled image sees only two different rows and columns, so a 2x2 Conv does its work."""
     x, filters, _ = u.src
     if u.arg_as(Conv).window != SAME_3X3 or not _is_plain(u) or not isinstance(x.shape[1], int) or not x.shape[1]:
