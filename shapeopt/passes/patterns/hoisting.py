@@ -25,15 +25,14 @@ class Hoisting:
         if (count := loop.count) is not None:
             self.stacks[loop.turn] = loop.turn.arena.ramp(count)
             inside = loop.varying([*(state.following for state in loop.states), *self._elements])
-            slices = [u for u in inside if u.op is Op.GATHER and self._is_turn(u.src[1])]
-            self._fits = room([*slices, *self._elements], count)
+            self._fits = room([*filter(self._is_slice, inside), *self._elements], count)
 
     @property
     def _elements(self) -> list[UOp]:
         return [each.element for each in self.loop.collected]
 
-    def _is_turn(self, index: UOp) -> bool:
-        return index in (self.loop.turn, self.loop.turn.cast(INT32))
+    def _is_slice(self, u: UOp) -> bool:
+        return u.op is Op.GATHER and u.src[1] in (self.loop.turn, self.loop.turn.cast(INT32))
 
     def stack_of(self, u: UOp) -> UOp | None:
         """Of a value that no state goes into."""
@@ -47,7 +46,7 @@ class Hoisting:
         loop, order = self.loop, self.loop.varying(roots)
         inside = set(order)
         for u in order if loop.count is not None else ():
-            src = (u.src[0], loop.turn) if u.op is Op.GATHER and self._is_turn(u.src[1]) else u.src
+            src = (u.src[0], loop.turn) if self._is_slice(u) else u.src
             if u in stacks or u in loop.pinned or any(x in inside and x not in stacks for x in src):
                 continue
             given = [stacks.get(x) for x in src]

@@ -27,6 +27,9 @@ from shapeopt.rewrite.stages import recognize
 
 FEWEST_STEPS = 3
 FAINT = 0.01
+# With more, onnxruntime's kernels are slower than the operators that they replace.
+MOST_RNN_STATE = 128  # elements
+MOST_GRU_ROWS = 16
 
 Matrices = tuple[UOp | None, ...]  # one for each gate
 
@@ -74,6 +77,10 @@ class Cell(NamedTuple):
         shapes = (1,) * (like.rank - 1), *(x.shape[1:-1] for x in inputs), *(x.shape[:-1] for x in states)
         batch = broadcast_shapes(*shapes)
         rows, shape = dim.product(batch), (*batch, width)
+        if self.step.op_type == "RNN" and not dim.at_most(rows * width, MOST_RNN_STATE):
+            raise Declined("the RNN operator is slow on a large state")
+        if self.step.op_type == "GRU" and dim.number(dim.substitute(rows, lambda _: 1)) > MOST_GRU_ROWS:
+            raise Declined("the GRU operator is slow on a large batch")
         x = concat((widened(x, x.shape[1:], like.rank).expand((count, *batch, 1)) for x in inputs), like.rank)
         # onnxruntime's kernels end the process if there is no step or no row.
         spare_rows, spare_steps = 1 - dim.minimum(rows, 1), 0 if runs else 1 - dim.minimum(count, 1)

@@ -40,10 +40,10 @@ def random_step(make, kind, rng, twist=""):
     return step
 
 
-def cell_model(kind, form, seed, twist=""):
+def cell_model(kind, form, seed, twist="", batch="B"):
     rng, make = np.random.default_rng(seed), LoopBuilder(opset=17)
     axis, length = int(rng.integers(2)), 4 if form == "unrolled" else "T"
-    x = make.input([length, "B", INPUTS] if axis == 0 else ["B", length, INPUTS])
+    x = make.input([length, batch, INPUTS] if axis == 0 else [batch, length, INPUTS])
     zeros = make.zeros(x, 1 - axis, WIDTH)
     count = 1 + (kind == "LSTM")
     initial = [make("Add", zeros, make.input([WIDTH])) if rng.random() < 0.5 else zeros for _ in range(count)]
@@ -56,8 +56,15 @@ def cell_model(kind, form, seed, twist=""):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cell_in_any_spelling_is_its_operator(kind, form):
-    done = cell_model(kind, form, seed=[*KINDS].index(kind) * len(FORMS) + FORMS.index(form))
+    seed = [*KINDS].index(kind) * len(FORMS) + FORMS.index(form)
+    done = cell_model(kind, form, seed, batch=2 if kind == "RNN" else "B")
     assert done.ops.count(kind.split(",")[0]) == 1 and not {"Loop", "Scan", "MatMul", "Gemm"} & set(done.ops)
+
+
+@pytest.mark.parametrize("form", ["sequence", "unrolled"])
+@pytest.mark.parametrize(("kind", "batch"), [("RNN", "B"), ("RNN", 32), ("GRU", 32)])
+def test_a_cell_stays_at_a_batch_where_its_operator_is_slow(kind, batch, form):
+    assert kind not in cell_model(kind, form, 0, batch=batch).ops
 
 
 @pytest.mark.parametrize("form", ["sequence", "unrolled"])
