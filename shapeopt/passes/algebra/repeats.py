@@ -17,7 +17,7 @@ from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import Axes, Sub, View, strides_of
 from shapeopt.passes.patterns.linear import Linear
-from shapeopt.passes.patterns.match import WIDE_FLOATS, keeps_rows, total, traced
+from shapeopt.passes.patterns.match import WIDE_FLOATS, folded, keeps_rows, total, traced
 from shapeopt.rewrite.cost import elements
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.stages import algebra
@@ -52,14 +52,18 @@ def multiply_repeats_once(u: UOp, users: Users) -> Iterator[Proposal]:
     spared = sum(dim.generic(parts[index].count - each.once.count) for index, each in repeated.items()) * per_channel
     if terms < (LEAST_CONV_TERMS if linear.conv else LEAST_TERMS) or spared < LEAST_SPARED:
         return
-    results, bias = [], linear.bias
+    others = [index for index in range(len(parts)) if index not in repeated]
+    whole = replace(linear.of_parts(parts, others), bias=None).build() if others else None
+    bias, minus = linear.bias, folded(u.constant(-1).expand((linear.product.shape[linear.axis],)))
     for index, each in repeated.items():
-        term = linear.of_parts(parts, [index]) if len(parts) > 1 else linear
-        results.append(each.spread(replace(term, x=each.once, bias=bias).build()))
+        term = replace(linear.of_parts(parts, [index]) if len(parts) > 1 else linear, x=each.once, bias=bias)
+        if whole and linear.conv:  # an Add would be taken for the Conv's residual, which may not broadcast
+            whole -= each.spread(term.scale_outputs(minus).build())
+        else:
+            whole = total([*filter(None, [whole]), each.spread(term.build())])
         bias = None
-    if others := [index for index in range(len(parts)) if index not in repeated]:
-        results.append(replace(linear.of_parts(parts, others), bias=None).build())
-    whole = total(results).expand(linear.product.shape)
+    assert whole
+    whole = whole.expand(linear.product.shape)
     yield {linear.result: whole if linear.product is u else whole.reshape(u.shape)}
 
 

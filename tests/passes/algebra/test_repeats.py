@@ -16,7 +16,7 @@ WEIGHTED = "p = Mul(x, g); y = ReduceSum(p, $[1])"
 test_cases = table(
     fires("multiply_repeats_once", USER, JOINED, "MatMul MatMul Add", weights={"w": rand(72, 32)}),
     stays("multiply_repeats_once", USER, JOINED, weights={"w": np.full((72, 32), np.inf, "f")}, feeds=[]),
-    fires("multiply_repeats_once", PLANES, SPREAD.format(""), "Conv Conv Add", weights={"w": rand(32, 72, 1, 1)}),
+    fires("multiply_repeats_once", PLANES, SPREAD.format(""), "Conv Conv Sub", weights={"w": rand(32, 72, 1, 1)}),
     stays("multiply_repeats_once", PLANES, SPREAD.format("<pads = [1, 1, 1, 1]>"), weights={"w": rand(32, 72, 3, 3)}),
     fires("add_weights_of_copies", "float[N, 1, 9, 9] x", GREY.format(""), "Conv", weights={"w": rand(6, 3, 3, 3)}),
     stays("add_weights_of_copies", "float[N, 1, 9, 9] x", GREY.format(", group = 3"), weights={"w": rand(6, 1, 3, 3)}),
