@@ -1,6 +1,8 @@
 """The suite also runs on the lowest versions that shapeopt takes, which cannot say or run every test's model."""
 
+import os
 import re
+import shutil
 from contextlib import contextmanager
 
 import pytest
@@ -49,3 +51,13 @@ def onnxruntime_web():
         return Installation.find()
     except CannotVerify as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def chromium(tmp_path):
+    """The command that opens a page, headless and with no network but the loopback."""
+    if not shutil.which("chromium"):
+        pytest.skip("needs chromium")
+    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    return ["chromium", "--headless", "--disable-gpu", *offline, *as_root, f"--user-data-dir={tmp_path / 'profile'}"]

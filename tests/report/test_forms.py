@@ -1,6 +1,5 @@
 import json
 import re
-import shutil
 import subprocess
 from pathlib import Path
 from urllib.parse import unquote
@@ -113,13 +112,10 @@ MEASURE = """<iframe src="report.html" width="1200" height="900" onload="
     }))"></iframe>"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_in_a_browser(hostile, tmp_path):
+def test_the_page_in_a_browser(hostile, chromium, tmp_path):
     (tmp_path / "report.html").write_text(shapeopt.as_html([hostile]), encoding="utf-8")
     (tmp_path / "measure.html").write_text(MEASURE)
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--allow-file-access-from-files", "--dump-dom"]
-    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    command = ["chromium", *flags, *offline, f"--user-data-dir={tmp_path}", (tmp_path / "measure.html").as_uri()]
+    command = [*chromium, "--allow-file-access-from-files", "--dump-dom", (tmp_path / "measure.html").as_uri()]
     dom = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     page = json.loads(unquote(re.search("<body>(.*)</body>", dom)[1]))
     nodes_before, nodes_after = page.pop("bars")

@@ -39,7 +39,8 @@ def test_contrib_fuses_an_rms_norm_with_an_add_that_broadcasts_at_most_its_batch
         "a = Add(m, skip); n = RMSNormalization(a, scale); t = Tanh(n); b = Add(a, t); y = RMSNormalization(b, scale)"
     )
     original = model(f"float[B, T, 8] x, float[{skip}, 8] skip", body, 23, scale=rand(8), w=rand(8, 8))
-    done = Rewrite(original, sizes=[{"B": 2, "T": 3}, {"B": 2, "T": 0}], contrib=contrib, trust_dim_names=True)
+    options = {"contrib": contrib, "trust_dim_names": True, "providers": ["cuda"], "target": "cpu"}
+    done = Rewrite(original, sizes=[{"B": 2, "T": 3}, {"B": 2, "T": 0}], **options)
     assert done.ops.count("SkipSimplifiedLayerNormalization") == fused
 
 

@@ -40,7 +40,9 @@ def test_scores_that_outgrow_the_cache_are_computed_head_by_head(monkeypatch):
     assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 1
     monkeypatch.setattr(CPU, "cache_bytes", 1000)
     monkeypatch.setattr(OrtCpu, "fused_attention_bytes", 1000 + 1)
-    assert Rewrite(ATTENTION.format("Add(s, mask)")).ops.count("Softmax") == 4
+    # Heads that are really this small would be joined again.
+    done = Rewrite(ATTENTION.format("Add(s, mask)"), skip=["batch_joined_work", "batch_work_on_slices"])
+    assert done.ops.count("Softmax") == 4
 
 
 def test_contrib_leaves_attention_that_fits_in_the_cache_of_a_cpu():
