@@ -26,6 +26,12 @@ test_cases = table(
         "y = MatMul(r, p)",
         "Squeeze Squeeze Transpose MatMul Unsqueeze",
     ),
+    fires(
+        "stack_small_products",
+        "float[2, 1, 3, 3] r, float[1000, 3, 1] p",
+        "e = Expand(r, $[2, 500, 3, 3]); f = Reshape(e, $[1000, 3, 3]); y = MatMul(f, p)",
+        "Reshape Squeeze Transpose MatMul Reshape",
+    ),
     stays("stack_small_products", "float[2, 500, 3, 3] r, float[2, 500, 3, 1] p", "y = MatMul(r, p)"),
     fires("sum_products_by_matmul", "float[N, 200, 64] x, float[N, 200, 1] g", WEIGHTED, "Reshape MatMul"),
     stays("sum_products_by_matmul", "float[N, 200, 64] x, float[N, 200, 64] g", WEIGHTED),
