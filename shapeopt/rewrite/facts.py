@@ -67,6 +67,11 @@ def may_make_nan(u: UOp) -> bool:
     return facts(u).nan is not Nan.NEVER
 
 
+def is_finite(u: UOp) -> bool:
+    """For a rule whose weights of 0 would spread an infinity or a NaN to elements that did not depend on it."""
+    return not may_be_infinite(u) and not may_make_nan(u)
+
+
 def operands(u: UOp) -> tuple[UOp, ...]:
     """The sources whose facts the row of `u` takes."""
     if not is_float(u) or not _row(u):

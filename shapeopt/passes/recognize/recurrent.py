@@ -20,7 +20,7 @@ from shapeopt.passes.patterns.cells import ENDINGS, TimeStep, step_of
 from shapeopt.passes.patterns.hoisting import Hoisting
 from shapeopt.passes.patterns.match import FURTHEST, is_all
 from shapeopt.passes.patterns.recurrence import Recurrence
-from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.rounding.constants import peak
 from shapeopt.rewrite.stages import recognize
@@ -72,7 +72,7 @@ class Cell(NamedTuple):
         if like.op is Op.TANH and self._is_faint:
             raise Declined("its values are small, and the RNN operator's Tanh is exact only to 1e-7")
         width, states = dim.number(like.shape[-1]), [x for x in initial if x]
-        if any(may_be_infinite(x) or may_make_nan(x) for x in (*inputs, *states)):
+        if not all(map(is_finite, (*inputs, *states))):
             raise Declined("the graph may make a NaN or an infinity, which the operator would clip")
         shapes = (1,) * (like.rank - 1), *(x.shape[1:-1] for x in inputs), *(x.shape[:-1] for x in states)
         batch = broadcast_shapes(*shapes)

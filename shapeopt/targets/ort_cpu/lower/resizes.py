@@ -9,7 +9,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.steps import Reshape, Resize, Step
 from shapeopt.ir.uop import Declined, UOp, opaque
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode, upsampling_factors
-from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.nchwc import can_block
@@ -44,7 +44,7 @@ def interpolate_as_images(u: UOp) -> UOp | None:
     x, scales, mapping = u.src[0], resize_scales(u), u.arg_as(Node).given.get(MAPPING, "half_pixel")
     if mapping.startswith("tf_") or (any(scale % 1 for scale in scales) if scales else resized_sizes(u) != u.shape):
         return None
-    if may_be_infinite(x) or may_make_nan(x):
+    if not is_finite(x):
         raise Declined("a neighbour of weight 0 would spread an infinity or a NaN in another way")
 
     def resized(image: UOp, source: Shape, sizes: Shape) -> UOp:

@@ -8,7 +8,7 @@ from shapeopt.ir import dim
 from shapeopt.ir.args import Reduce
 from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.ort_cpu.target import AnyCpu
 
@@ -28,7 +28,7 @@ def activate_extremes_only(u: UOp) -> UOp | None:
     x, axes = activation.src[0], reduction.axes
     if axes != tuple(range(axes[0], u.rank)) or not dim.at_most(1, dim.product(x.shape[axes[0] :])):
         return None
-    if may_be_infinite(x) or may_make_nan(x):
+    if not is_finite(x):
         return None
     smallest = u.arena.make(Op.REDUCE, (x,), replace(reduction, kind="Min", pooled=False))
     return activation.redo(u.redo(x)).apply(Op.MAX, activation.redo(smallest))

@@ -19,7 +19,7 @@ from shapeopt.ir.uop import Declined, UOp, concat
 from shapeopt.passes.patterns.linear import Linear
 from shapeopt.passes.patterns.match import FURTHEST, folded, total
 from shapeopt.passes.patterns.resizes import upsampling_factors
-from shapeopt.rewrite.facts import may_be_infinite
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import specialize
@@ -127,7 +127,7 @@ def drop_dead_channels(u: UOp, users: Users) -> Iterator[Proposal]:
     if not 0 < kept.size < is_live.size:
         return
     levels = folded(_remade(makers, _bias_as_image))
-    if levels.op is not Op.CONST or not np.isfinite(levels.values).all() or any(map(may_be_infinite, (*makers, u))):
+    if levels.op is not Op.CONST or not np.isfinite(levels.values).all() or not all(map(is_finite, (*makers, u))):
         raise Declined("a weight of 0 would make NaN of an infinity")
     thinned = _remade(makers, lambda linear: linear.of_outputs(partial(_taken, indices=kept)).build())
     reader = reader.shift_inputs(u.constant(np.where(is_live, 0, levels.values.reshape(-1))))
@@ -170,7 +170,7 @@ def widen_groups_to_blocks(u: UOp, _: Users) -> Iterator[Alternative]:
     if not linear or not can_block(u) or not has_whole_blocks(u) or u.shape[1] != linear.x.shape[1]:
         return
     channels, width, *kernel = map(dim.number, linear.weight.shape)
-    if not 1 < width < block or block % width or may_be_infinite(u):
+    if not 1 < width < block or block % width or not is_finite(u):
         return
 
     def propose() -> Proposal:

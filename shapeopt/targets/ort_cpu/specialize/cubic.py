@@ -14,7 +14,7 @@ from shapeopt.ir.ops import FLOAT32, INT64, Op
 from shapeopt.ir.tensor import Array
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.resizes import resize_scales, resized_sizes, spatial_resize_mode
-from shapeopt.rewrite.facts import may_be_infinite
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.stages import specialize
 from shapeopt.targets.cpu import CPU, computes
 from shapeopt.targets.ort_cpu.target import AnyCpu
@@ -53,11 +53,11 @@ def cubic_resize_as_matmuls(u: UOp) -> UOp | None:
     if spatial_resize_mode(u) != "cubic" or u.rank != 4 or not (axes := _axes(u)):
         return None
     x, (down, across) = u.src[0], axes
-    if may_be_infinite(x) and (down.may_stay or across.may_stay):
+    if not is_finite(x) and (down.may_stay or across.may_stay):
         raise Declined("where a size stays, taps of weight 0 would spread an infinity in another way")
     can_reshape = u.arena.dialect.allowzero or min(map(dim.low, x.shape[2:])) > 0
     # A fifth tap, of weight 0, would spread an infinity.
-    if down.factor and across.factor and can_reshape and not may_be_infinite(x):
+    if down.factor and across.factor and can_reshape and is_finite(x):
         wide = _enlarged(x.transpose(SWAP), across).transpose(SWAP)  # so the largest image is not transposed
         return _enlarged(wide, down)
     return _resampled(_resampled(x, down).transpose(SWAP), across).transpose(SWAP)

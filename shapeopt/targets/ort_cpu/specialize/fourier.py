@@ -18,7 +18,7 @@ from shapeopt.ir.uop import Declined, UOp
 from shapeopt.ir.view import Sub, View
 from shapeopt.passes.patterns.fourier_basis import fourier_basis
 from shapeopt.passes.patterns.indices import in_blocks
-from shapeopt.rewrite.facts import may_be_infinite
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.ledger import Proposal
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.rounding.spectra import is_filter_bank
@@ -71,7 +71,7 @@ def fourier_filters_as_stft(u: UOp, users: Users) -> Iterator[Alternative]:
     users.tried.update(alike)
     if not (basis := fourier_basis([each.src[1].values[:, 0] for each in alike])):
         return
-    if may_be_infinite(x):
+    if not is_finite(x):
         raise Declined("an infinity in its signal would become NaN")
     (batch, _, frames), (hop,), (taps,) = u.shape, window.strides, window.kernel
 

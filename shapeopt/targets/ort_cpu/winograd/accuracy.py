@@ -7,7 +7,7 @@ from shapeopt.ir.operators import floats, is_float
 from shapeopt.ir.ops import NORMS, PRODUCTS, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.guards import LARGEST_OFFSET
-from shapeopt.rewrite.facts import may_be_infinite, may_make_nan
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.rounding.constants import is_trained, peak
 from shapeopt.rewrite.rounding.magnifiers import MOST_CANCELLED, MOST_GAIN, factor_of
 
@@ -18,7 +18,7 @@ def require_even_values(conv: UOp) -> None:
     """This reads weights, so it waits until the convolution is picked."""
     if not _has_trained_filters(conv):
         raise Declined("its filters are a formula, whose results may be exact")
-    if may_be_infinite(conv) or may_make_nan(conv):
+    if not is_finite(conv):
         raise Declined("the graph may make an infinity or a NaN, which would spoil the other pixels of its tile")
     if any(_largest_constant(u) > LARGEST_OFFSET for u in toposort([conv], sources=_unscaled)):
         raise Declined("a large constant before it would drown the other pixels of its tile")

@@ -18,7 +18,7 @@ from shapeopt.ir.steps import Cut, Slice
 from shapeopt.ir.uop import UOp
 from shapeopt.ir.view import View
 from shapeopt.passes.patterns.resizes import upsampling_factors
-from shapeopt.rewrite.facts import may_be_infinite
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.targets.ort_cpu.nchwc import CHANNELS_FIRST, CHANNELS_LAST
 from shapeopt.targets.ort_cpu.winograd.convolve import biased
 from shapeopt.targets.ort_cpu.winograd.norms import GroupNorm, scale_and_shift
@@ -156,7 +156,7 @@ def _pool(u: UOp) -> Link | None:
         windows = (reshaped(rows, (dim.product(shape), math.prod(window.kernel), x.channels)) for rows, shape in strips)
         return Rows.tiled([taps.reduce(pool.kind, [1]) for taps in windows], tiling, x.channels)
 
-    return None if is_max and may_be_infinite(u) else Link(u.src[:1], compute, is_free=False)
+    return None if is_max and not is_finite(u) else Link(u.src[:1], compute, is_free=False)
 
 
 def _pointwise(u: UOp) -> Link | None:
