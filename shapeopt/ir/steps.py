@@ -89,6 +89,8 @@ class Reshape(Step):
     def operand(self) -> Shape:
         """The shape operand for `allowzero=0`: a 0 copies the source's size, and -1 needs no other size to be 0."""
         operand = [0 if self._is_copied(axis) else size for axis, size in enumerate(self.target)]
+        if 0 in self.target:
+            return tuple(operand)
         dynamic = [axis for axis, size in enumerate(self.target) if not isinstance(size, int)]
         maybe_zero = [axis for axis in dynamic if not at_most(1, self.target[axis])]
         computed = [axis for axis in dynamic if operand[axis] != 0]

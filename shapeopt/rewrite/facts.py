@@ -26,7 +26,6 @@ from shapeopt.ir.uop import MOST_SCANNED, UOp
 from shapeopt.rewrite.rounding.constants import is_layer, is_spectrum, is_trained, is_trained_bias
 
 FINITE = sys.float_info.max  # a bound that says only that. `_fitted` lowers it to that of the type
-Nan = IntEnum("Nan", "NEVER SOFTMAX_ROWS ANYWHERE", start=0)
 Exactness = IntEnum("Exactness", "NONE ZEROS ALL", start=0)
 
 
@@ -35,7 +34,7 @@ class Facts(NamedTuple):
 
     low: float = -inf  # of the elements that are not NaN
     high: float = inf
-    nan: Nan = Nan.ANYWHERE  # a Softmax makes whole rows of them, as where a mask hides every key
+    nan: bool = True  # it may hold one
     fill: float = inf  # the size that the graph's own constants give it, as those of a mask do
     zero: bool = True  # it may be 0
     negative_zero: bool = True
@@ -64,7 +63,7 @@ def may_be_infinite(u: UOp) -> bool:
 
 def may_make_nan(u: UOp) -> bool:
     """For a rule that would hide a NaN that the graph makes, or show one that it hides."""
-    return facts(u).nan is not Nan.NEVER
+    return facts(u).nan
 
 
 def is_finite(u: UOp) -> bool:
@@ -110,7 +109,7 @@ def _inferred(root: UOp, *, is_local: bool) -> Facts:
 def _of_type(dtype: DType | None) -> Facts:
     """All that is followed of an integer or a boolean."""
     low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if dtype is not None and dtype.kind in "iu" else (0, 1)
-    return Facts(float(low), float(high), Nan.NEVER, fill=0, negative_zero=False, whole=True)
+    return Facts(float(low), float(high), nan=False, fill=0, negative_zero=False, whole=True)
 
 
 @cache
@@ -143,7 +142,7 @@ def _corners(join: Callable[[float, float], float], a: Facts, b: Facts) -> Facts
     """The bounds of a sum or a product. Finite operands give finite bounds."""
     pairs = [(x, y) for x in (a.low, a.high) for y in (b.low, b.high)]
     ends = [join(x, y) if inf in (abs(x), abs(y)) else min(max(join(x, y), -FINITE), FINITE) for x, y in pairs]
-    nan = Nan.ANYWHERE if any(map(math.isnan, ends)) else max(a.nan, b.nan)
+    nan = a.nan or b.nan or any(map(math.isnan, ends))
     ends = [0 if math.isnan(end) else end for end in ends]
     return Facts(min(ends), max(ends), nan, whole=a.whole and b.whole)
 
@@ -154,7 +153,7 @@ def _plus(a: Facts, b: Facts) -> Facts:
 
 def _times(a: Facts, b: Facts) -> Facts:
     x = _corners(operator.mul, a, b)
-    nan = Nan.ANYWHERE if (a.zero and b.peak == inf) or (b.zero and a.peak == inf) else x.nan
+    nan = x.nan or (a.zero and b.peak == inf) or (b.zero and a.peak == inf)
     return x._replace(nan=nan, fill=max(a.fill, 1) * max(b.fill, 1), negative_zero=_has_sign(a) or _has_sign(b))
 
 
@@ -182,12 +181,12 @@ def _squared(x: Facts) -> Facts:
 
 def _root(x: Facts) -> Facts:
     low, high, fill = (math.sqrt(max(end, 0)) for end in (x.low, x.high, x.fill))
-    return Facts(low, high, Nan.ANYWHERE if x.low < 0 else x.nan, fill, negative_zero=x.negative_zero)
+    return Facts(low, high, x.nan or x.low < 0, fill, negative_zero=x.negative_zero)
 
 
 def _logarithm(_: UOp, x: Facts) -> Facts:
     low, high = (math.log(x.low), math.log(x.high)) if x.low > 0 else (-inf, inf)
-    return Facts(low, high, Nan.ANYWHERE if x.low < 0 else x.nan)
+    return Facts(low, high, x.nan or x.low < 0)
 
 
 def _carried(u: UOp, x: Facts, given: tuple[Facts, ...], least: Exactness = Exactness.NONE) -> Facts:
@@ -202,7 +201,7 @@ def _constant(u: UOp) -> Facts:
     tensor, exactness = u.arg_as(Tensor), Exactness.ZEROS if is_trained(u) else Exactness.ALL  # as an embedding is
     if u.dtype.kind != "f" or not tensor.bounds[0] <= tensor.bounds[1]:
         return Facts(exactness=exactness) if tensor.size else _of_type(None)
-    x = Facts(*tensor.bounds, Nan.NEVER, exactness=exactness)
+    x = Facts(*tensor.bounds, nan=False, exactness=exactness)
     if tensor.size > MOST_SCANNED:
         return x
     zeros, whole = (values := u.values)[values == 0], bool((np.trunc(values) == values).all())
@@ -214,14 +213,14 @@ def _moved(u: UOp, *given: Facts) -> Facts:
     low, high, nan, fill, zero, negative_zero, whole, counted, exactness = zip(*given)
     is_counted = counted[0] and u.op in (Op.VIEW, Op.PAD)
     exact = max(exactness) if u.op in MOVES else Exactness.ALL
-    return Facts(min(low), max(high), max(nan), max(fill), any(zero), any(negative_zero), all(whole), is_counted, exact)
+    return Facts(min(low), max(high), any(nan), max(fill), any(zero), any(negative_zero), all(whole), is_counted, exact)
 
 
 def _clamped(u: UOp, *given: Facts) -> Facts:
     if u.op is Op.CLIP:  # a missing bound is the largest finite number, or for float16 may be none
         far = inf if u.dtype.itemsize < 4 else _limits(u.dtype)[1]
         fill = far if given[0].peak == inf else 0
-        missing = (Facts(end, end, Nan.NEVER, fill, False, False, True) for end in (-far, far))
+        missing = (Facts(end, end, False, fill, False, False, True) for end in (-far, far))
         given = given[0], *(end if x.op is Op.ABSENT else own for x, own, end in zip(u.src[1:], given[1:], missing))
     pick = max if u.op is Op.MAX else min if u.op is Op.MIN else lambda ends: min(max(ends[:2]), ends[2])
     x, (lows, highs, *_) = _moved(u, *given), zip(*given)
@@ -267,7 +266,7 @@ def _power(u: UOp, x: Facts, by: Facts) -> Facts:
     low, high = (by.low, by.high) if exponent is None else (exponent, exponent)
     overflows = _is_huge(u, x) or math.log(max(x.fill, 1)) * high > math.log(_limits(u.dtype)[1])
     far = inf if overflows or (low < 0 and x.zero) or not u.src[1].is_constant or by.peak == inf else FINITE
-    nan = Nan.ANYWHERE if x.low < 0 and not by.whole else max(x.nan, by.nan)
+    nan = x.nan or by.nan or (x.low < 0 and not by.whole)
     return Facts(-far if _has_sign(x) else 0, far, nan, fill=0, negative_zero=_has_sign(x))
 
 
@@ -280,11 +279,11 @@ def _reduction(u: UOp, x: Facts) -> Facts:
     elif is_magnitude or kind in ("Sum", "Mean"):
         terms = _magnitude(x) if kind == "L1" else _squared(x) if is_magnitude else x
         is_mean = kind == "Mean" and u.arena.finite_inputs  # with `--exact` its sum may overflow
-        count = Facts(0, inf if _is_huge(u, terms) else 1 if is_mean else FINITE, Nan.NEVER, 0, False, False)
-        nan = Nan.ANYWHERE if _is_huge(u, terms) and terms.low < 0 < terms.high else x.nan
+        count = Facts(0, inf if _is_huge(u, terms) else 1 if is_mean else FINITE, False, 0, False, False)
+        nan = x.nan or (_is_huge(u, terms) and terms.low < 0 < terms.high)
         result = _times(terms, count)._replace(nan=nan)
     else:
-        result = _tame(u, x) if kind == "Prod" else Facts(nan=_tame(u, x).nan if kind == "LogSumExp" else Nan.ANYWHERE)
+        result = _tame(u, x) if kind == "Prod" else Facts(nan=kind != "LogSumExp" or _tame(u, x).nan)
     result = _carried(u, _root(result) if kind == "L2" else result, (x,))
     return result._replace(exactness=Exactness.ZEROS) if is_magnitude and is_spectrum(u.src[0]) else result
 
@@ -292,7 +291,7 @@ def _reduction(u: UOp, x: Facts) -> Facts:
 def _tame(u: UOp, *given: Facts) -> Facts:
     """Finite operands give a finite result."""
     is_wild = any(_is_huge(u, x) for x in given) or (u.op is Op.MOD and given[1].zero)
-    return Facts() if is_wild else Facts(-FINITE, FINITE, max(x.nan for x in given), max(x.fill for x in given))
+    return Facts() if is_wild else Facts(-FINITE, FINITE, any(x.nan for x in given), max(x.fill for x in given))
 
 
 def _layer(u: UOp, *given: Facts) -> Facts:
@@ -322,7 +321,7 @@ TAME_MAPS = ("Asinh", "Atan", "Celu", "Elu", "Mean", "Mish", "PRelu", "Selu", "S
 TABLE: dict[str, Callable[..., Facts]] = {
     # The parameter of a body may be anything that the graph around it makes.
     Op.PARAM: lambda u: (
-        Facts(-FINITE, FINITE, Nan.NEVER, 0) if u.arena.finite_inputs and u in u.arena.inputs else Facts()
+        Facts(-FINITE, FINITE, nan=False, fill=0) if u.arena.finite_inputs and u in u.arena.inputs else Facts()
     ),
     Op.CONST: _constant,
     **dict.fromkeys((*MOVES, Op.PICK, Op.WHERE, Op.PAD), _moved),
@@ -347,7 +346,7 @@ TABLE: dict[str, Callable[..., Facts]] = {
     Op.EXP: lambda _, x: Facts(0, 1 if x.high <= 0 else inf, x.nan, fill=0, negative_zero=False),
     Op.LOG: _logarithm,
     Op.LOG_SOFTMAX: lambda u, x: Facts(high=0, nan=_tame(u, x).nan),
-    Op.SOFTMAX: lambda _, x: Facts(0, 1, Nan(x.nan > 0 or x.peak == inf), negative_zero=False),
+    Op.SOFTMAX: lambda _, x: Facts(0, 1, x.nan or x.peak == inf, negative_zero=False),
     Op.SIGMOID: lambda _, x: Facts(0, 1, x.nan, negative_zero=False),
     Op.HARD_SIGMOID: lambda u, x: Facts(0, 1, x.nan if u.attrs.get("alpha", 1) else _tame(u, x).nan),
 }

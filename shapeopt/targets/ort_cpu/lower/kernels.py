@@ -11,7 +11,7 @@ from shapeopt.ir.uop import UOp
 from shapeopt.passes.patterns.attention import zero_for_nan
 from shapeopt.passes.patterns.formula import match
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.facts import Nan, facts, may_be_infinite
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.registry import Alternative
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import CPU, computes
@@ -65,7 +65,7 @@ def _weighs_finite_values(product: UOp, weights: UOp, softmax: UOp) -> bool:
     values = product.src[1]
     if values is weights or min(weights.rank, values.rank) < 2 or not dim.at_most(1, weights.shape[-1]):
         return False
-    return not may_be_infinite(values) and facts(values).nan is not Nan.ANYWHERE
+    return is_finite(values)
 
 
 def _zeroed_rows(product: UOp, softmax: UOp) -> UOp:

@@ -10,7 +10,7 @@ from shapeopt.ir.ops import FLOAT32, Op
 from shapeopt.ir.uop import Declined, UOp
 from shapeopt.passes.patterns.match import scalings
 from shapeopt.rewrite.cost import elements
-from shapeopt.rewrite.facts import Nan, facts, may_be_infinite
+from shapeopt.rewrite.facts import is_finite
 from shapeopt.rewrite.stages import lower
 from shapeopt.targets.cpu import repays_passes
 from shapeopt.targets.ort_cpu.target import AnyCpu
@@ -32,7 +32,7 @@ def cap_masked_scores(u: UOp) -> UOp | None:
     for scores, fill in (branches, branches[::-1]):
         is_lowest = fill.uniform is not None and fill.uniform <= np.finfo(u.dtype).min
         if is_lowest and elements(scores) == elements(u) and any(x.op is Op.MATMUL for _, x in scalings(scores)):
-            if may_be_infinite(scores) or facts(scores).nan is Nan.ANYWHERE:
+            if not is_finite(scores):
                 raise Declined("the mask may be there to hide an infinity or a NaN")
             caps = (u.constant(math.inf if branch is scores else fill.uniform) for branch in branches)
             capped = scores.apply(Op.MIN, mask.apply(Op.WHERE, *caps))
