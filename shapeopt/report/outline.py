@@ -7,6 +7,8 @@ from shapeopt.report import details, speed
 from shapeopt.report.data import Deployment, Report, RuleInfo, Tuning
 from shapeopt.report.document import Block, Heading, Line, Table
 from shapeopt.report.wording import counted, feed, interval, placement, size, some
+from shapeopt.rewrite.registry import RULES
+from shapeopt.rewrite.target import Target
 from shapeopt.runtime.benchmark import Benchmark
 from shapeopt.verification.outcome import Drift, Verification
 
@@ -71,6 +73,8 @@ def summary(report: Report) -> Iterator[Block]:
         yield from _deployment(report.deployment, report.target)
     if report.tuning:
         yield from _tuning(report.tuning)
+    if _is_for_cpu_kernels(report):
+        yield Line("written for onnxruntime's CPU kernels; converters and phones want --target portable", "faint")
     for benchmark in report.benchmarks:
         yield from speed.headline(benchmark)
     yield from (Line(f"hint: {hint}", "warning") for hint in report.hints)
@@ -79,6 +83,12 @@ def summary(report: Report) -> Iterator[Block]:
     elif report.status == "optimized" and not report.benchmarks and not report.tuning:
         how = f": {report.bench_command}" if report.bench_command else ", optimize with --bench"
         yield Line(f"to measure the speedup{how}")
+
+
+def _is_for_cpu_kernels(report: Report) -> bool:
+    """The lines on `--deploy` and `--tune` have a stronger warning of their own."""
+    is_plain = report.target in ("cpu", "web") and not (report.error or report.deployment or report.tuning)
+    return is_plain and any(RULES[rule].target is not Target for rule in report.rules)
 
 
 def known_figures(report: Report) -> Iterator[tuple[str, int, int, Callable[[int], str]]]:

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 import pytest
 from api.models import cluttered, layers, plant, wrong_third_tanh
 from markdown_it import MarkdownIt
+from passes.building import model
 
 import shapeopt
 from shapeopt.report.data import Figures
@@ -34,7 +35,9 @@ def plain():
         Figures(1200, {}, 5_000_000, 35, 2 * 10**9, 999, 40),
         Figures(300, {}, 5_001_000, 30, 10**9, 1998, 30),
     )
-    return shapeopt.Report("a.onnx", "b.onnx", "cpu", "optimized", before=before, after=after, rules={"fold": 900})
+    return shapeopt.Report(
+        "a.onnx", "b.onnx", "cpu", "optimized", before=before, after=after, rules={"fold_sizes": 900}
+    )
 
 
 def test_the_summary_as_text(plain):
@@ -45,7 +48,7 @@ def test_the_summary_as_text(plain):
         "  kernels                40     30    -25%",
         "  activation memory   999 B   2 kB   +100%",
         "  file size            5 MB   5 MB",
-        "900 rewrites: fold 900",
+        "900 rewrites: fold_sizes 900",
         "not verified",
         "to measure the speedup, optimize with --bench",
     ]
@@ -123,3 +126,12 @@ def test_the_page_in_a_browser(hostile, chromium, tmp_path):
     assert page.pop("drawn")[:2] == ["Transpose", "Transpose"]
     title = f"{SPELLED}: optimized (target cpu)"
     assert page == {"title": title, "foreign": 0, "beside": True, "fits": True, "scrolls": False}
+
+
+@pytest.mark.parametrize(
+    ("operator", "target", "is_said"), [("Mish", "cpu", True), ("Mish", "portable", False), ("Sin", "cpu", False)]
+)
+def test_a_result_for_the_cpus_kernels_names_the_target_portable(operator, target, is_said):
+    original = model("float[8, 4096] x", f"a = Identity(x); y = {operator}(a)")
+    report = shapeopt.optimize(original, target=target, verify=False).report
+    assert ("phones want --target portable" in shapeopt.as_text(report)) == is_said
