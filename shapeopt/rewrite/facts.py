@@ -216,6 +216,12 @@ def _moved(u: UOp, *given: Facts) -> Facts:
     return Facts(min(low), max(high), any(nan), max(fill), any(zero), any(negative_zero), all(whole), is_counted, exact)
 
 
+def _chosen(u: UOp, then: Facts, otherwise: Facts) -> Facts:
+    condition = u.src[0]
+    is_guard = condition.op is Op.IS_NAN and condition.src[0] is u.src[2]
+    return _moved(u, then, otherwise._replace(nan=False) if is_guard else otherwise)
+
+
 def _clamped(u: UOp, *given: Facts) -> Facts:
     if u.op is Op.CLIP:  # a missing bound is the largest finite number, or for float16 may be none
         far = inf if u.dtype.itemsize < 4 else _limits(u.dtype)[1]
@@ -324,7 +330,8 @@ TABLE: dict[str, Callable[..., Facts]] = {
         Facts(-FINITE, FINITE, nan=False, fill=0) if u.arena.finite_inputs and u in u.arena.inputs else Facts()
     ),
     Op.CONST: _constant,
-    **dict.fromkeys((*MOVES, Op.PICK, Op.WHERE, Op.PAD), _moved),
+    **dict.fromkeys((*MOVES, Op.PICK, Op.PAD), _moved),
+    Op.WHERE: _chosen,
     **dict.fromkeys((Op.MAX, Op.MIN, Op.CLIP), _clamped),
     **dict.fromkeys((Op.ADD, Op.SUB, Op.SUM), _sum),
     **dict.fromkeys((Op.REDUCE, Op.POOL), _reduction),

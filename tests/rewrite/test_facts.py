@@ -120,6 +120,8 @@ def test_a_row_that_is_all_masked_is_told_from_other_nans():
     weights = result_of("w = Where(keep, x, $-inf); y = Softmax(w)")
     assert may_make_nan(weights)
     assert facts(result_of("y = Sqrt(x)")).nan
+    assert not facts(result_of("r = Sqrt(x); n = IsNaN(r); y = Where(n, x, r)")).nan
+    assert facts(result_of("r = Sqrt(x); n = IsNaN(r); y = Where(n, r, x)")).nan
 
 
 def test_a_long_chain_needs_no_stack():
