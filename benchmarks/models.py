@@ -36,25 +36,21 @@ def compare(model: Path, folder: Path, args: argparse.Namespace) -> dict[str, fl
     usages = {name: measured(*command, model, folder / f"{name}.onnx") for name, command in PEERS.items()}
     peers = {name: usage for name, usage in usages.items() if usage and agrees(folder / f"{name}.onnx", feed, expected)}
     rivals = {"original": model} | {name: folder / f"{name}.onnx" for name in peers}
-    variants = {
-        "Latency": [],
-        "`--contrib`": ["--contrib"],
-        "`--tune`": ["--tune", "--tune-seconds", args.tune_seconds, "--input-data", feed_path],
-        "portable": ["--target", "portable"],
-    }
+    variants = {"Default": [], "`--deploy`": ["--deploy"], "`portable`": ["--target", "portable"]}
+    if args.tune_seconds:
+        variants["`--tune`"] = ["--tune", "--tune-seconds", args.tune_seconds, "--input-data", feed_path]
     ours = {name: folder / f"ours{index}.onnx" for index, name in enumerate(variants)}
     used = {
         n: measured(SHAPEOPT, "optimize", model, "-o", ours[n], "--no-verify", *flags) for n, flags in variants.items()
     }
     assert all(used.values()) and all(agrees(path, feed, expected) for path in ours.values()), model
-    portable = ours.pop("portable")
     # The least of several noisy figures is too low, so the winner is timed afresh.
     best = min((times := latencies(rivals, feed, args.seconds / 2)), key=times.__getitem__)
     times = latencies({"rival": rivals[best], **ours}, feed, args.seconds)
     return {name: times["rival"] / times[name] for name in ours} | {
-        "Nodes": min(map(nodes, rivals.values())) / nodes(portable),
-        "Tool time": min(usage.seconds for usage in peers.values()) / used["Latency"].seconds,
-        "Tool memory": min(usage.megabytes for usage in peers.values()) / used["Latency"].megabytes,
+        "Nodes": min(map(nodes, rivals.values())) / nodes(ours["`portable`"]),
+        "Tool time": min(usage.seconds for usage in peers.values()) / used["Default"].seconds,
+        "Tool memory": min(usage.megabytes for usage in peers.values()) / used["Default"].megabytes,
     }
 
 
@@ -62,7 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=float, default=4, help="time spent timing each model")
-    parser.add_argument("--tune-seconds", type=float, default=10)
+    parser.add_argument("--tune-seconds", type=float, help="also time --tune, with this budget")
     args = parser.parse_args()
     rows: dict[str, dict[str, float]] = {}
     for model in sorted(args.folder.glob("*.onnx")):
@@ -71,8 +67,9 @@ def main() -> None:
         if len(rows) == 1:
             print(f"| Model | {' | '.join(row)} |\n|---|{'--:|' * len(row)}")
         print(f"| {model.stem} | {' | '.join(f'{ratio:.2f}' for ratio in row.values())} |", flush=True)
-    means = (statistics.geometric_mean(column) for column in zip(*(row.values() for row in rows.values())))
-    print(f"| **Geomean** | {' | '.join(f'**{mean:.2f}**' for mean in means)} |")
+    columns = list(zip(*(row.values() for row in rows.values())))
+    for title, average in (("Geomean", statistics.geometric_mean), ("Median", statistics.median)):
+        print(f"| **{title}** | {' | '.join(f'**{average(column):.2f}**' for column in columns)} |")
 
 
 if __name__ == "__main__":

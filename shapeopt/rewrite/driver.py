@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -45,15 +44,17 @@ class Rewriter:
         """The enabled rules of `stage`: the local ones, and the regional ones."""
 
         def by_root(rules: list[Rule]) -> RulesByRoot:
-            opset = self.arena.dialect.opset
-            chosen = [self._bound(rule) for rule in rules if self.enabled(rule) and opset >= rule.since]
-            return {op: [rule for rule in chosen if op in rule.roots] for rule in chosen for op in rule.roots}
+            found: RulesByRoot = {}
+            for rule in (self._bound(rule) for rule in rules if self.enabled(rule) and opset >= rule.since):
+                for op in dict.fromkeys(rule.roots):
+                    found.setdefault(op, []).append(rule)
+            return found
 
+        opset = self.arena.dialect.opset
         return by_root(stage.local), by_root(stage.regional)
 
     def _bound(self, rule: Rule) -> Rule:
-        wants_target = "target" in inspect.getargs(rule.apply.__code__).args
-        return replace(rule, apply=partial(rule.apply, target=self.context.target)) if wants_target else rule
+        return replace(rule, apply=partial(rule.apply, target=self.context.target)) if rule.reads_target else rule
 
     def run(self, stage: Stage, graph: Graph) -> Graph:
         """One sweep of `stage` over `graph` and its bodies. The same object comes back if nothing changed."""

@@ -57,6 +57,10 @@ class Rule:
         """Whether it asks more of a root than its Op."""
         return bool(self.op_types or self.types or self.pays)
 
+    @cached_property
+    def reads_target(self) -> bool:
+        return "target" in inspect.signature(self.apply).parameters
+
     def takes(self, root: UOp) -> bool:
         if self.op_types and root.op in (Op.NODE, Op.MAP) and opaque_type(root) not in self.op_types:
             return False

@@ -7,11 +7,11 @@ import pytest
 from checker.example import FOLDER, examples, parse
 from checker.judge import Trial, report
 from checker.places import broken_promises
-from checker.variations import variants
+from checker.variations import VARIATIONS, variants
 
 import shapeopt
 
-VARIANTS = 40
+VARIANTS = len(VARIATIONS)  # so that each that applies has its turn
 FIXED_FAULTS = parse((FOLDER.parent / "fixed_faults.txt").read_text(encoding="utf-8"))
 EXAMPLES = [pytest.param(example, id=rule) for rule, some in examples().items() for example in some]
 
