@@ -36,6 +36,7 @@ WIDTHS = (16, 32, 48, 64, 64, 80, 96, 128, 128, 160, 192, 256, 256, 320, 384, 51
 KERNELS = [(3, 3)] * 12 + [(5, 5), (2, 2), (1, 7), (1, 11), (7,), (3, 3, 3)]
 EDGE = 16  # the channels before and after a chain, whose pointwise Convs bring it into NCHWc and out
 MOST_WEIGHTS = 5e6
+SKIPPED = ["specialize", "convolve_small_image_as_matmul"]  # so that the direct model keeps its Convs
 
 
 class Setting(NamedTuple):
@@ -47,7 +48,7 @@ class Setting(NamedTuple):
 
 SETTINGS = {
     "cpu": Setting("CPUExecutionProvider", 2, (1e8, 3e9), WINOGRAD),
-    "web": Setting("wasm", 1, (1e7, 3e8), WINOGRAD_IN_WASM),
+    "web": Setting("wasm", 1, (3e7, 6e8), WINOGRAD_IN_WASM),
 }
 
 
@@ -98,7 +99,7 @@ def random_chain(rng: random.Random, products: tuple[float, float]) -> tuple[str
 
 def build(rng: random.Random, target_name: str, folder: Path) -> Case:
     title, shape, chain = random_chain(rng, SETTINGS[target_name].products)
-    options = RewriteOptions(target=target_name, test_shapes={"x0": shape}, skip=["specialize"], max_fold_size=1 << 20)
+    options = RewriteOptions(target=target_name, test_shapes={"x0": shape}, skip=SKIPPED, max_fold_size=1 << 20)
     model, target = load(chain), TARGETS[target_name](options)
     direct = pipeline.rewrite(model, options, picks={})
     first, *convs, last = (u for u in direct.after.order if u.op is Op.CONV)

@@ -36,6 +36,7 @@ class WinogradWork(NamedTuple):
     weights: float = 0  # that are read, once for each strip
     packed: float = 0  # weights that a MatMul copies, once for each block
     transforms: float = 0  # their multiplications
+    between: float = 0  # the elements between the transforms of two axes
     spectra: float = 0  # the elements before and after the products
     reordered: float = 0  # those of them that go into and out of NCHWc
     rows: float = 0  # that are gathered
@@ -47,8 +48,9 @@ class WinogradWork(NamedTuple):
         return math.fsum(count * rate for count, rate in zip(self, rates))
 
 
-WINOGRAD = WinogradWork(0, 0.0066, 0.064, 0.1, 0.0076, 0, 0.18, 17, 13, 1.2, 0.79)
-WINOGRAD_IN_WASM = WINOGRAD  # on the scale of `unblocked_time`
+WINOGRAD = WinogradWork(0, 0.0066, 0.064, 0.1, 0.0076, 0.35, 0, 0.18, 17, 13, 1.2, 0.79)
+# On the scale of `unblocked_time`. Multiplying is so slow there that copies count for little.
+WINOGRAD_IN_WASM = WinogradWork(0, 0.0071, 0, 0.019, 0.0067, 0.029, 0.04, 0, 4.5, 2.9, 0.016, 0.35)
 
 
 def is_depthwise(u: UOp) -> bool:

@@ -31,6 +31,16 @@ def test_the_products_may_be_one_conv_in_groups(small_layers):
     assert (36 * 48, 16, 1, 1) in {u.type.shape for u in done.result.after.order}
 
 
+def test_each_axis_may_have_a_pass_of_its_own():
+    assert tuned(layer(), f"{LARGE} by axis").ops.count("MatMul") == 6
+
+
+@pytest.mark.parametrize(("target", "is_by_axis"), [("web", True), ("cpu", False)])
+def test_deploy_transforms_by_axis_only_where_multiplying_is_slow(target, is_by_axis):
+    (choice,) = pipeline.rewrite(load(layer()), RewriteOptions(target=target), picks={}).choices.values()
+    assert choice.for_clock[0].endswith("by axis") == is_by_axis
+
+
 def test_rewriting_the_result_again_does_not_fold_the_weights():
     once = tuned(layer()).model
     once.ClearField("metadata_props")

@@ -110,8 +110,11 @@ def timed_methods(u: UOp, target: AnyCpu) -> list[tuple[Method, float]]:
     is_doubled = bool(factors and u.arg_as(Conv).window == SAME_3X3 and not any(factor % 2 for factor in factors[2:]))
     if (key := (timed_methods, u.src[0].shape, u.src[1].shape, u.arg, is_doubled)) not in u.arena.memo:
         methods = [Method((Algorithm(4, 3, 3, is_doubled=True),) * 2)] if is_doubled else list(_best_cuts(u))
+        large = methods[0]
         if isinstance(target, OrtCpu) and not any(dim.number(size) % CPU.block for size in u.src[1].shape[:2]):
             methods += [method._replace(is_grouped=True) for method in methods]
+        if len(large.forward[0]) > 1:
+            methods.append(large._replace(is_by_axis=True))
         timed = ((method, work_of(u, method).time(_rates(target))) for method in methods)
         u.arena.memo[key] = sorted(timed, key=lambda pair: pair[1])  # layers repeat
     return list(u.arena.memo[key])

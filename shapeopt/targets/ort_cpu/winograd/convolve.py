@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +25,8 @@ from shapeopt.targets.ort_cpu.winograd.rows import Rows
 from shapeopt.targets.ort_cpu.winograd.tiling import Reach, Tiling, reshaped
 
 NARROW = 256  # channels
+
+Passes = list[list[Array]]  # for each pass over the data, the matrices of the axes that it transforms
 
 
 class Algorithm(NamedTuple):
@@ -63,11 +65,12 @@ class Method(NamedTuple):
 
     algorithms: tuple[Algorithm, ...]  # for each axis
     is_grouped: bool = False  # the products are one pointwise Conv, with a group for each point
+    is_by_axis: bool = False  # each axis is transformed in a pass of its own, which takes fewer multiplications
 
     @property
     def name(self) -> str:
         tiles = "x".join(f"F({each.outputs},{each.taps})" for each in self.algorithms if each.outputs > 1)
-        return tiles + " in groups" * self.is_grouped
+        return tiles + " in groups" * self.is_grouped + " by axis" * self.is_by_axis
 
     @property
     def points(self) -> int:
@@ -77,6 +80,17 @@ class Method(NamedTuple):
     def segments(self) -> int:
         return math.prod(each.segments for each in self.algorithms)
 
+    @property
+    def forward(self) -> Passes:
+        return self._passes([each.transforms.inputs for each in self.algorithms if each.outputs > 1])
+
+    @property
+    def backward(self) -> Passes:
+        return self._passes([each.transforms.outputs for each in self.algorithms if each.outputs > 1])
+
+    def _passes(self, matrices: list[Array]) -> Passes:
+        return [[matrix] for matrix in matrices] if self.is_by_axis else [matrices]
+
     def tiling(self, conv: UOp) -> Tiling:
         tile = tuple(each.outputs for each in self.algorithms)
         dilations = tuple(d if m > 1 else 1 for m, d in zip(tile, conv.arg_as(Conv).window.dilations))
@@ -85,25 +99,24 @@ class Method(NamedTuple):
 
 def convolve(conv: UOp, x: Rows, method: Method) -> Rows:
     window, tiling, algorithms = conv.arg_as(Conv).window, method.tiling(conv), method.algorithms
-    forward = _kronecker(conv, [algorithm.transforms.inputs for algorithm in algorithms])
-    backward = _kronecker(conv, [algorithm.transforms.outputs for algorithm in algorithms])
-    (points, gathered), area, blocks = forward.shape, backward.shape[0], tiling.blocks
+    forward, backward = (partial(_transform, each) for each in (method.forward, method.backward))
+    points, area, blocks = method.points, math.prod(tiling.tile), tiling.blocks
     inputs, outputs = conv.src[1].shape[1] * method.segments, conv.shape[1]
     filters = _transformed(conv.src[1], method)
 
     def by_matrices(pixels: UOp, tiles: Dim) -> UOp:
-        spectra = forward @ reshaped(pixels, (blocks, gathered, tiles * inputs))
+        spectra = forward(pixels, blocks, tiles * inputs)
         products = reshaped(spectra, (blocks, points, tiles, inputs)) @ filters
-        return backward @ reshaped(products, (blocks, points, tiles * outputs))
+        return backward(products, blocks, tiles * outputs)
 
     def in_groups(pixels: UOp, tiles: Dim) -> UOp:
         """A MatMul packs its weights in every run, which few tiles do not repay. A Conv has them packed at load."""
-        spectra = forward @ reshaped(pixels, (blocks * tiles, gathered, inputs))
+        spectra = forward(pixels, blocks * tiles, inputs)
         # A Conv takes an empty batch but no empty image.
         row = reshaped(spectra, (blocks * dim.minimum(tiles, 1), 1, dim.maximum(tiles, 1), points * inputs))
         image, grouped = row.step(Transpose(row.shape, CHANNELS_FIRST)), Conv(Window.plain((1, 1)), method.points)
         products = conv.arena.make(Op.CONV, (image, filters, conv.arena.absent), grouped)
-        results = backward @ reshaped(products, (blocks, points, outputs * tiles))
+        results = backward(products, blocks, outputs * tiles)
         return _swapped(reshaped(results, (blocks * area, outputs, tiles)))
 
     reaches = list(map(Algorithm.reach, algorithms, window.dilations, *_pads(window)))
@@ -111,6 +124,16 @@ def convolve(conv: UOp, x: Rows, method: Method) -> Rows:
     pixels = x.gather(tiling, reaches, by_tile=method.is_grouped)
     strips = list(map(in_groups if method.is_grouped else by_matrices, pixels, counts))
     return biased(Rows.tiled(strips, tiling, outputs), conv.src[2])
+
+
+def _transform(passes: Passes, x: UOp, batch: Dim, length: Dim) -> UOp:
+    """Of `x` as [batch, *places in a tile, length]."""
+    matrices = [_kronecker(x, factors) for factors in passes]
+    for index, matrix in enumerate(matrices):
+        later = dim.product(each.shape[1] for each in matrices[index + 1 :])
+        x = matrix @ reshaped(x, (batch, matrix.shape[1], later * length))
+        batch *= matrix.shape[0]
+    return x
 
 
 def biased(x: Rows, bias: UOp) -> Rows:
@@ -152,7 +175,7 @@ def _transformed(weight: UOp, method: Method) -> UOp:
 
 
 def _kronecker(like: UOp, factors: Sequence[Array]) -> UOp:
-    """The transforms of all axes in one, which saves passes over the data. The file holds only the factors."""
+    """The transforms of several axes in one. The file holds only the factors."""
 
     def product(a: UOp, b: UOp) -> UOp:
         shapes = ([size for pair in zip(*sides) for size in pair] for sides in ((a.shape, ones), (ones, b.shape)))

@@ -35,6 +35,10 @@ def work_of(conv: UOp, method: Method) -> WinogradWork:
         rows=rows,
         indices=0 if dim.static(conv.shape) else rows,
     )
+    if method.is_by_axis:
+        side, width = math.sqrt(points), math.sqrt(area)  # of a square tile, before and after
+        forward, backward = tiles * points * widened, tiles * side * width * outputs
+        work = work._replace(transforms=2 * side * forward + (side + width) * backward, between=forward + backward)
     return work._replace(reordered=spectra) if method.is_grouped else work._replace(packed=blocks * weights)
 
 
