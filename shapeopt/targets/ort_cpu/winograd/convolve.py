@@ -111,9 +111,10 @@ def convolve(conv: UOp, x: Rows, method: Method) -> Rows:
 
     def in_groups(pixels: UOp, tiles: Dim) -> UOp:
         """A MatMul packs its weights in every run, which few tiles do not repay. A Conv has them packed at load."""
-        spectra = forward(pixels, blocks * tiles, inputs)
-        # A Conv takes an empty batch but no empty image.
-        row = reshaped(spectra, (blocks * dim.minimum(tiles, 1), 1, dim.maximum(tiles, 1), points * inputs))
+        # A Conv takes an empty batch but no empty image. In onnxruntime 1.20, a MatMul is the other way round.
+        is_used, width = dim.minimum(tiles, 1), dim.maximum(tiles, 1)
+        spectra = forward(pixels, blocks * width, is_used * inputs)
+        row = reshaped(spectra, (blocks * is_used, 1, width, points * inputs))
         image, grouped = row.step(Transpose(row.shape, CHANNELS_FIRST)), Conv(Window.plain((1, 1)), method.points)
         products = conv.arena.make(Op.CONV, (image, filters, conv.arena.absent), grouped)
         results = backward(products, blocks, outputs * tiles)
