@@ -43,14 +43,15 @@ class WinogradWork(NamedTuple):
     indices: float = 0  # that are computed in each run
     entered: float = 0  # the elements on the way into a chain
     left: float = 0
+    copied: float = 0  # the elements that the links of a chain copy. Its rate is read from profiles
 
     def time(self, rates: WinogradWork) -> float:
         return math.fsum(count * rate for count, rate in zip(self, rates))
 
 
-WINOGRAD = WinogradWork(0, 0.0066, 0.064, 0.1, 0.0076, 0.35, 0, 0.18, 17, 13, 1.2, 0.79)
+WINOGRAD = WinogradWork(0, 0.0066, 0.064, 0.1, 0.0076, 0.35, 0, 0.18, 17, 13, 1.2, 0.79, 0.2)
 # On the scale of `unblocked_time`. Multiplying is so slow there that copies count for little.
-WINOGRAD_IN_WASM = WinogradWork(0, 0.0071, 0, 0.019, 0.0067, 0.029, 0.04, 0, 4.5, 2.9, 0.016, 0.35)
+WINOGRAD_IN_WASM = WinogradWork(0, 0.0071, 0, 0.019, 0.0067, 0.029, 0.04, 0, 4.5, 2.9, 0.016, 0.35, 0.03)
 
 
 def is_depthwise(u: UOp) -> bool:

@@ -6,14 +6,15 @@ import math
 from collections.abc import Mapping
 
 from shapeopt.ir import dim
-from shapeopt.ir.args import Conv
+from shapeopt.ir.args import Conv, Pool
 from shapeopt.ir.graph import Users
 from shapeopt.ir.ops import ELEMENTWISE, INT64, Op
 from shapeopt.ir.uop import UOp
-from shapeopt.rewrite.cost import elements, nbytes
+from shapeopt.rewrite.cost import elements, nbytes, products
 from shapeopt.targets.cpu_time import WinogradWork
 from shapeopt.targets.ort_cpu.winograd.chains import MOST_POINTWISE
 from shapeopt.targets.ort_cpu.winograd.convolve import Method
+from shapeopt.targets.ort_cpu.winograd.links import MOST_POOLED, usual_tiling
 
 # Roughly the links of a chain. Matching those themselves may read weights.
 LINKS = {*ELEMENTWISE, Op.VIEW, Op.CONCAT, Op.POOL, Op.PAD, Op.BATCH_NORM, Op.INSTANCE_NORM, Op.CONV_TRANSPOSE}
@@ -50,7 +51,7 @@ def extra_bytes(conv: UOp, method: Method) -> int:
 
 
 def kept_shares(savings: Mapping[UOp, float], users: Users, rates: WinogradWork) -> dict[UOp, float]:
-    """For each Conv, the share of its chain's `savings` that the ways into the chain and out of it leave."""
+    """For each Conv, the share of its chain's `savings` that its links and the ways in and out leave."""
     in_rows = _in_rows(savings, users)
     chains = {u: [u] for u in in_rows}
     for u in in_rows:
@@ -62,23 +63,36 @@ def kept_shares(savings: Mapping[UOp, float], users: Users, rates: WinogradWork)
     for chain in (chain for u, chain in chains.items() if chain[0] is u):
         entries = {x for u in chain for x in u.src if x not in in_rows and not x.is_constant and x.is_typed}
         ways = WinogradWork(entered=sum(map(elements, entries)), left=sum(map(elements, users.exits(chain, in_rows))))
+        spent = ways.time(rates) + sum(_link_work(u).time(rates) for u in chain if u not in savings)
         convs = [u for u in chain if u in savings]
-        shares |= dict.fromkeys(convs, 1 - ways.time(rates) / sum(savings[u] for u in convs) if convs else 0)
+        shares |= dict.fromkeys(convs, 1 - spent / sum(savings[u] for u in convs) if convs else 0)
     return shares
+
+
+def _link_work(u: UOp) -> WinogradWork:
+    """What a link does on rows, beyond what it does on an image. It also works where the tiles overhang."""
+    if u.op not in (Op.POOL, Op.CONV, Op.CONCAT) or not u.is_typed or u.rank < 3:
+        return WinogradWork()
+    tiling = usual_tiling(u)
+    covered = math.prod(tiling.tile) * dim.typical(tiling.tiles) / max(dim.typical(dim.product(u.shape[2:])), 1)
+    if u.op is Op.CONV:  # its bias and activation are no longer fused
+        return WinogradWork(products=(covered - 1) * products(u), copied=covered * elements(u))
+    copies = 2 * min(math.prod(u.arg.window.kernel), MOST_POOLED) if isinstance(u.arg, Pool) else 1
+    return WinogradWork(copied=copies * covered * elements(u))
 
 
 def _in_rows(fast: Mapping[UOp, float], users: Users) -> dict[UOp, None]:
     """The `fast` Convs, and the links that lead from one to another."""
-    products: dict[UOp, int] = {}  # the fewest pointwise Convs since a fast one
+    pointwise: dict[UOp, int] = {}  # the fewest pointwise Convs since a fast one
     for u in users:
         is_pointwise = u.op is Op.CONV and set(u.arg_as(Conv).window.kernel) == {1}
         if u in fast:
-            products[u] = 0
-        elif (is_pointwise or u.op in LINKS) and (ways := [products[x] for x in u.src if x in products]):
+            pointwise[u] = 0
+        elif (is_pointwise or u.op in LINKS) and (ways := [pointwise[x] for x in u.src if x in pointwise]):
             count = min(ways) + is_pointwise
-            products |= {u: count} if count <= MOST_POINTWISE else {}
+            pointwise |= {u: count} if count <= MOST_POINTWISE else {}
     kept: dict[UOp, None] = {}
-    for u in reversed(products):
+    for u in reversed(pointwise):
         if u in fast or any(reader in kept for reader in users[u]):
             kept[u] = None
     return kept

@@ -49,7 +49,7 @@ def link_of(u: UOp, users: Users) -> Link | None:
     return next((link for link in links if link and all(map(users.only, link.inner))), None)
 
 
-def _usual_tiling(u: UOp) -> Tiling:
+def usual_tiling(u: UOp) -> Tiling:
     """That of the most likely convolution of `u`."""
     tile = tuple(1 if size == 1 or axis < u.rank - 2 else 4 for axis, size in enumerate(u.shape[2:], 2))
     return Tiling.of(u, tile, (1,) * len(tile))
@@ -58,7 +58,7 @@ def _usual_tiling(u: UOp) -> Tiling:
 def _together(u: UOp, operands: Sequence[Rows], function: Callable[..., UOp]) -> Rows:
     """`function` of the operands' strips, once they are all in one order."""
     if len({(x.places, *(strip.shape[:-1] for strip in x.strips)) for x in operands}) > 1:
-        tiling = next((x.tiling for x in operands if x.tiling), _usual_tiling(u))
+        tiling = next((x.tiling for x in operands if x.tiling), usual_tiling(u))
         operands = [x.in_order(tiling) for x in operands]
     strips = tuple(function(*parts) for parts in zip(*(x.strips for x in operands)))
     return replace(operands[0], strips=strips, is_finite=all(x.is_finite for x in operands))
@@ -119,13 +119,13 @@ def _channel_slice(u: UOp) -> Link | None:
 def _group_norm(u: UOp) -> Link | None:
     if not (norm := GroupNorm.ending_in(u)):
         return None
-    return Link([norm.image], lambda x: norm.of(x, x.tiling or _usual_tiling(u), None), norm.inner)
+    return Link([norm.image], lambda x: norm.of(x, x.tiling or usual_tiling(u), None), norm.inner)
 
 
 def _group_norm_with_weights(u: UOp) -> Link | None:
     if u.op is not Op.BATCH_NORM or not (norm := GroupNorm.ending_in(u.src[0])):
         return None
-    return Link([norm.image], lambda x: norm.of(x, x.tiling or _usual_tiling(u), u), (u.src[0], *norm.inner))
+    return Link([norm.image], lambda x: norm.of(x, x.tiling or usual_tiling(u), u), (u.src[0], *norm.inner))
 
 
 def _batch_norm(u: UOp) -> Link | None:
@@ -144,7 +144,7 @@ def _pool(u: UOp) -> Link | None:
         return None
 
     def compute(x: Rows) -> Rows:
-        tiling = _usual_tiling(u)
+        tiling = usual_tiling(u)
         reaches = [  # a window that nearly fits overhangs by less than its stride
             Reach(np.add.outer(np.arange(m) * stride, np.arange(taps)), before, after + stride - 1, stride)
             for m, taps, before, after, stride in zip(
