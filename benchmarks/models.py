@@ -21,7 +21,9 @@ def agrees(path: Path, feed: dict[str, np.ndarray], expected: list[np.ndarray]) 
         actual = session(path, 2).run(None, feed)
     except Exception:  # a peer's model that does not load is no rival
         return False
-    return all(a.shape == b.shape and np.allclose(a, b, 0, 0.02 * np.abs(b).max()) for a, b in zip(actual, expected))
+    return all(
+        a.shape == b.shape and np.allclose(a, b, 0, 0.02 * np.abs(b).max(initial=0)) for a, b in zip(actual, expected)
+    )
 
 
 def nodes(path: Path) -> int:
