@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import pytest
+from api.models import operators
 from helpers import assert_agree, parse, rand, run
 from targets.winograd.tiled import RULE, SAME, filters
 
@@ -21,10 +22,6 @@ def chain(channels=192, side=32, between="Relu"):
 def sites(model, **options):
     deployment = shapeopt.inspect(model, deploy=True, **options).deployment
     return deployment.sites if deployment else {}
-
-
-def operators(model):
-    return [node.op_type for node in model.graph.node]
 
 
 def test_it_is_verified_without_a_clock_and_says_what_it_gave_up(monkeypatch):
@@ -80,3 +77,16 @@ def test_a_given_outlier_does_not_spoil_its_neighbours(tmp_path):
     (expected,), (spoiled,) = run(original, feed), run(unwarned, feed)
     assert np.abs(spoiled - expected).max() > 1e-3
     assert_agree([expected], run(warned, feed), 1e-4)
+
+
+@pytest.mark.parametrize("deploy", [False, True])
+def test_a_concat_of_a_dynamic_batch_as_channels_may_lie_between_two_convs(deploy):
+    body = f"""a = {SAME}(x, v)  t = Transpose<perm = [1, 0, 2, 3]>(a)  r = Relu(t)  c = Concat<axis = 1>(r, z)
+        b = Transpose<perm = [1, 0, 2, 3]>(c)  y = {SAME}(b, w)"""
+    weights = {name: filters(192, 192, 3, 3, seed=seed) for seed, name in enumerate("vw")}
+    model = parse(
+        f"g (float[N, 192, 32, 32] x, float[192, M, 32, 32] z) => (float[K, 192, 32, 32] y) {{ {body} }}", **weights
+    )
+    feed = {"x": rand(2, 192, 32, 32), "z": rand(192, 1, 32, 32)}
+    result = shapeopt.optimize(model, deploy=deploy, verify=False, skip=["layout"]).model
+    assert_agree(run(model, feed), run(result, feed), 2e-5)

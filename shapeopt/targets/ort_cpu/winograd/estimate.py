@@ -14,7 +14,7 @@ from shapeopt.rewrite.cost import elements, nbytes, products
 from shapeopt.targets.cpu_time import WinogradWork
 from shapeopt.targets.ort_cpu.winograd.chains import MOST_POINTWISE
 from shapeopt.targets.ort_cpu.winograd.convolve import Method
-from shapeopt.targets.ort_cpu.winograd.links import MOST_POOLED, usual_tiling
+from shapeopt.targets.ort_cpu.winograd.links import MOST_POOLED, is_image, usual_tiling
 
 # Roughly the links of a chain. Matching those themselves may read weights.
 LINKS = {*ELEMENTWISE, Op.VIEW, Op.CONCAT, Op.POOL, Op.PAD, Op.BATCH_NORM, Op.INSTANCE_NORM, Op.CONV_TRANSPOSE}
@@ -71,7 +71,7 @@ def kept_shares(savings: Mapping[UOp, float], users: Users, rates: WinogradWork)
 
 def _link_work(u: UOp) -> WinogradWork:
     """What a link does on rows, beyond what it does on an image. It also works where the tiles overhang."""
-    if u.op not in (Op.POOL, Op.CONV, Op.CONCAT) or not u.is_typed or u.rank < 3:
+    if u.op not in (Op.POOL, Op.CONV, Op.CONCAT) or not is_image(u):
         return WinogradWork()
     tiling = usual_tiling(u)
     covered = math.prod(tiling.tile) * dim.typical(tiling.tiles) / max(dim.typical(dim.product(u.shape[2:])), 1)

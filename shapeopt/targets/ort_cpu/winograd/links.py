@@ -40,10 +40,15 @@ class Link(NamedTuple):
     is_free: bool = True  # it is no slower on rows, so it is worth doing there even if no convolution follows
 
 
-def link_of(u: UOp, users: Users) -> Link | None:
+def is_image(u: UOp) -> bool:
+    """Whether it can be held as rows: it is computed in float32, and has pixels and a known number of channels."""
     if not u.is_typed or u.dtype != FLOAT32 or u.rank < 3 or u.is_constant or not isinstance(u.shape[1], int):
-        return None
-    if not u.shape[1] or not all(dim.at_most(1, size) for size in u.shape[2:]):
+        return False
+    return u.shape[1] > 0 and all(dim.at_most(1, size) for size in u.shape[2:])
+
+
+def link_of(u: UOp, users: Users) -> Link | None:
+    if not is_image(u):
         return None
     links = (match(u) for match in MATCHERS)
     return next((link for link in links if link and all(map(users.only, link.inner))), None)
